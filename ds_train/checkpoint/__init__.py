@@ -1,0 +1,1 @@
+"""Checkpoints: ranges of flattened tensors, which any layout can write and read."""

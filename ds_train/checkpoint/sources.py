@@ -1,0 +1,92 @@
+"""Finds out what a path or name stands for, and opens it."""
+
+import logging
+import re
+from functools import partial
+from pathlib import Path
+
+from ds_train.checkpoint import export, manifest
+from ds_train.checkpoint.folder import RunFolder, Shelf
+from ds_train.checkpoint.foreign import SUFFIXES, from_weights, read_files, read_json, weight_files
+from ds_train.checkpoint.manifest import Damaged
+from ds_train.checkpoint.native import find_native, read_native
+from ds_train.checkpoint.read import Checkpoint
+from ds_train.checkpoint.stored import StoredModel, StoredTensor, Weights, in_safetensors
+from ds_train.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def checkpoint_candidates(path: Path) -> list[Path]:
+    """Our checkpoints that a path stands for, newest first. It is one, a folder of them, or a run."""
+    if not (found := _candidates(path)):
+        raise UserError(f"{path} is no ds-train checkpoint, and holds none. For other weights, use init_from.")
+    return found
+
+
+def _candidates(path: Path) -> list[Path]:
+    if (path / manifest.NAME).is_file() or any(path.glob("rank_*.safetensors")):
+        return [path]
+    # A DeepSpeed checkpoint's tag may look like one of our names.
+    found = Shelf(path).newest_first() or RunFolder(path).checkpoints.newest_first()
+    return [] if found and find_native(found[0]) else found
+
+
+def open_model(name: str | Path) -> StoredModel:
+    """A run, a checkpoint of ours or DeepSpeed's, an export, a file of weights, or a Hugging Face name."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        path = _download(str(name))
+    if candidates := _candidates(path):
+        return _from_checkpoint(_newest_whole(candidates))
+    config = read_json((path if path.is_dir() else path.parent) / export.CONFIG)
+    if path.is_dir() and (native := find_native(path)):
+        return from_weights(native, read_native(native), config)
+    files = weight_files(path) if path.is_dir() else [path]
+    if config and config.get("format") == export.FORMAT and files[0].suffix == ".safetensors":
+        return export.read_export(path, config, {n: t for file in files for n, t in in_safetensors(file).items()})
+    return read_files(files, config)
+
+
+def _newest_whole(candidates: list[Path]) -> Checkpoint:
+    try:
+        checkpoint = Checkpoint(candidates[0])
+        checkpoint.verify()
+    except Damaged as error:
+        if len(candidates) == 1:
+            raise
+        log.warning("%s Trying the one before.", error)
+        return _newest_whole(candidates[1:])
+    return checkpoint
+
+
+def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
+    def weights(net: str, kind: str) -> Weights:
+        keys = checkpoint.keys(net, kind).items()
+        return {name: StoredTensor(checkpoint.layouts[key], partial(checkpoint.tensor, key)) for name, key in keys}
+
+    content = checkpoint.manifest
+    nets = {net: weights(net, "weights") for net in content.nets}
+    ema = {net: averaged for net in content.nets if (averaged := weights(net, "ema"))}
+    return StoredModel(checkpoint.path, nets, ema, content.config, content.progress.step)
+
+
+def _download(name: str) -> Path:
+    """A mistyped path should not be sent to the hub, so a name must not look like one."""
+    owner, _, model = name.partition("/")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(owner).exists() or model.endswith(SUFFIXES):
+        raise UserError(f"{name} does not exist.")
+    import huggingface_hub
+
+    try:
+        for wanted in (["*.safetensors"], ["*.ckpt", "*.bin", "*.pt", "*.pth"]):
+            patterns = [export.CONFIG, "*.index.json", *wanted]
+            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+            if any(any(folder.glob(pattern)) for pattern in wanted):
+                break
+    except Exception as error:  # The client raises its own errors and those of its HTTP library.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{name} is no path, and Hugging Face did not serve a model of that name: {reason}") from None
+    return folder
+
+

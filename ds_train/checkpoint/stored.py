@@ -1,0 +1,60 @@
+"""Weights on disk, whatever wrote them, read one tensor at a time."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ds_train.data.tensor_files import Layout, TensorFile
+from ds_train.errors import UserError, suggest
+
+UNNAMED = ""
+"""The network of a file that does not say which one it holds."""
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    layout: Layout
+    read: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "StoredTensor":
+        return cls(Layout.of(tensor), tensor.detach)
+
+
+Weights = dict[str, StoredTensor]
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    path: Path
+    nets: dict[str, Weights]
+    """The main network comes first."""
+    ema: dict[str, Weights] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    """As much of a config as the files hold: all of it, `task` and `custom_imports`, or nothing."""
+    step: int | None = None
+
+    def choose(self, net: str | None) -> str:
+        """The name of the wanted network, which by default is the main one."""
+        if net is None or list(self.nets) == [UNNAMED]:
+            return next(iter(self.nets))
+        if net not in self.nets:
+            raise UserError(f"{self.path} has no network {net!r}. {suggest(net, self.nets)}")
+        return net
+
+    def weights(self, net: str, *, ema: bool) -> Weights:
+        """An EMA has no frozen parameters and no buffers, so it is laid over the live weights."""
+        return self.nets[net] | (self.ema.get(net, {}) if ema else {})
+
+
+def stored(tensors: Mapping[str, Tensor]) -> Weights:
+    return {name: StoredTensor.of(tensor) for name, tensor in tensors.items()}
+
+
+def in_safetensors(path: Path) -> Weights:
+    file = TensorFile(path)
+    return {name: StoredTensor(layout, partial(file.read, name)) for name, layout in file.layouts.items()}

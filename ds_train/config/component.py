@@ -1,0 +1,62 @@
+"""A `dict(type=..., ...)` of a config, once it is checked."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ds_train.config.lengths import Length
+from ds_train.errors import UserError
+
+
+@dataclass(frozen=True)
+class Component:
+    key: str
+    type: str
+    factory: Callable[..., Any]
+    arguments: dict[str, Any]
+
+    def build(self, **supplied: Any) -> Any:
+        """Call the factory with its nested components built, and with what it takes of `supplied`."""
+        return self.call(self.build_arguments(), **supplied)
+
+    def build_arguments(self) -> dict[str, Any]:
+        return _build_nested(self.arguments)
+
+    def call(self, arguments: dict[str, Any], **supplied: Any) -> Any:
+        takes = inspect.signature(self.factory).parameters
+        try:
+            return self.factory(**arguments, **{name: supplied[name] for name in supplied if name in takes})
+        except (UserError, ValueError) as error:
+            raise UserError(f"{self.key}: {error}") from error
+
+
+def _build_nested(value: Any) -> Any:
+    if isinstance(value, Component):
+        return value.build()
+    if type(value) is dict:
+        return {name: _build_nested(item) for name, item in value.items()}
+    if type(value) is list:
+        return [_build_nested(item) for item in value]
+    return value
+
+
+def to_json(value: Any) -> Any:
+    """Any part of a checked config, in the form that a JSON config would give it."""
+    if isinstance(value, Component):
+        return {"type": value.type, **to_json(value.arguments)}
+    if isinstance(value, Length | os.PathLike):
+        return str(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        section = {}
+        for field in dataclasses.fields(value):
+            item = to_json(getattr(value, field.name))
+            section.update(item if field.metadata.get("inline") else {field.name: item})
+        return section
+    if isinstance(value, dict):
+        return {str(name): to_json(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    return value if value is None or isinstance(value, str | int | float) else repr(value)

@@ -1,0 +1,187 @@
+"""The dictionary that `deepspeed.initialize` gets: the config's choices over the user's own JSON."""
+
+import copy
+import logging
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ds_train.config.deepspeed_json import lookup, stated
+from ds_train.config.schema import HALF_WEIGHTS, Config, Engine
+from ds_train.errors import UserError, suggest
+
+log = logging.getLogger(__name__)
+
+_REPLACED = {
+    "communication_data_type",
+    "deterministic_mode",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "optimizer",
+    "scheduler",
+    "torch_autocast",
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+}
+"""Keys that have been checked against the config, which states the same thing."""
+
+_PASSED = {
+    "activation_checkpointing",
+    "bf16",
+    "comms_logger",
+    "data_types",
+    "disable_allgather",
+    "disable_python_gc",
+    "dump_state",
+    "flops_profiler",
+    "fp16",
+    "gradient_predivide_factor",
+    "log_level",
+    "memory_breakdown",
+    "prescale_gradients",
+    "steps_per_print",
+    "timers",
+    "wall_clock_breakdown",
+    "zero_allow_untested_optimizer",
+    "zero_force_ds_cpu_optimizer",
+    "zero_optimization",
+}
+"""DeepSpeed accepts any top-level key in silence, so we list those that work with the loop."""
+
+_NO_MASTERS = "the EMA and checkpoints need fp32 master weights in memory, up to date after each step"
+_REFUSED = {
+    "bf16.bf16_master_weights_and_grads": _NO_MASTERS,
+    "bf16.bf16_optimizer_states": _NO_MASTERS,
+    "fp16.fp16_master_weights_and_grads": _NO_MASTERS,
+    "zero_optimization.offload_optimizer.super_offload": _NO_MASTERS,
+    "zero_optimization.reflow": _NO_MASTERS,
+    "zero_optimization.zenflow": _NO_MASTERS,
+    "zero_optimization.cpu_offload": "it is deprecated; use engine.offload",
+    "zero_optimization.cpu_offload_param": "it is deprecated; use engine.offload",
+    "zero_optimization.leaf_module": "mark such modules with `data_dependent = True`",
+    "data_types.buffer_dtype": "buffers stay in fp32, so that statistics and schedules stay exact",
+    "data_types.param_dtype": "use engine.precision",
+}
+_ZERO_PLUS_PLUS = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients")
+
+
+def check_settings(engine: Engine, *, cuda: bool) -> None:
+    """Refuse what DeepSpeed would reject late, ignore, or train wrongly with."""
+    from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    user = stated(engine.deepspeed or {})
+    for name in user:
+        if name not in _PASSED | _REPLACED:
+            hint = suggest(name, _PASSED | _REPLACED)
+            raise UserError(f"engine.deepspeed.{name}: unknown or unsupported key. {hint}")
+    for key, reason in _refusals(user, engine, cuda).items():
+        if (value := lookup(user, key)) is not None and (value is not False or key.endswith("grad_norm")):
+            raise UserError(f"engine.deepspeed.{key}={value!r} cannot be used: {reason}.")
+    sections = {"zero_optimization": DeepSpeedZeroConfig, "fp16": DeepSpeedFP16Config, "bf16": DeepSpeedBF16Config}
+    for name, model in sections.items():
+        _check_section(model, user.get(name, {}), f"engine.deepspeed.{name}")
+
+    if engine.comm_dtype == "fp16" and engine.precision != "fp16":
+        log.warning(
+            "engine.comm_dtype='fp16' has no loss scaling here: small gradients become zero, and those "
+            "above 65504 skip the step. 'bf16' saves the same bytes and has neither problem."
+        )
+    if "activation_checkpointing" in user and not engine.activation_checkpointing:
+        log.warning("The JSON's activation_checkpointing has no effect. Set engine.activation_checkpointing.")
+    if "scheduler" in user:
+        log.warning("The JSON's scheduler has no effect. The rate follows optim.schedule.")
+    if lookup(user, "zero_optimization.overlap_comm") and engine.zero_stage < 2:
+        log.warning("The JSON's overlap_comm has no effect below stage 2, where a step reduces only once.")
+
+
+def _refusals(user: dict[str, Any], engine: Engine, cuda: bool) -> dict[str, str]:
+    """The keys that must be absent or off, given the other settings, each with the reason."""
+    refused = dict(_REFUSED)
+    for section in ("zero_optimization.offload_optimizer", "zero_optimization.offload_param"):
+        if lookup(user, f"{section}.device") == "nvme":
+            refused[f"{section}.device"] = f"{_NO_MASTERS}; use 'cpu'"
+        if lookup(user, f"{section}.ratio") != 1:
+            refused[f"{section}.ratio"] = "partial offload steps a second optimizer, whose state is not saved"
+    if lookup(user, "zero_optimization.compute_grad_norm") is False:
+        refused["zero_optimization.compute_grad_norm"] = "the norm tells which steps are not finite"
+    if "bf" not in str(lookup(user, "torch_autocast.dtype")) and lookup(user, "torch_autocast.enabled"):
+        refused["torch_autocast.enabled"] = "with float16 it erases the update; use engine.precision='fp16'"
+    if engine.zero_stage < 2:
+        refused["data_types.grad_accum_dtype"] = "it needs engine.zero_stage=2 or 3"
+    if not cuda:
+        refused |= {f"zero_optimization.{name}": "ZeRO++ needs GPUs" for name in _ZERO_PLUS_PLUS}
+    return refused
+
+
+def _check_section(model: type[BaseModel], values: Any, key: str) -> None:
+    from deepspeed.runtime.zero import offload_config
+
+    if not isinstance(values, dict):
+        raise UserError(f"{key}={values!r}: expected a dict.")
+    known = {spelt for name, field in model.model_fields.items() for spelt in (name, field.alias) if spelt}
+    nested = {
+        "offload_optimizer": offload_config.DeepSpeedZeroOffloadOptimizerConfig,
+        "offload_param": offload_config.DeepSpeedZeroOffloadParamConfig,
+    }
+    for name, value in values.items():
+        if name not in known:
+            raise UserError(f"{key}.{name}: unknown key. {suggest(name, known)}")
+        if name in nested:
+            _check_section(nested[name], value, f"{key}.{name}")
+    try:
+        model(**values)
+    except ValidationError as error:
+        lines = [f"{'.'.join([key, *map(str, each['loc'])])}: {each['msg']}." for each in error.errors()]
+        raise UserError("\n".join(lines)) from None
+
+
+def derive_settings(config: Config, net: str, *, parameters: int, ranks: int, cuda: bool) -> dict[str, Any]:
+    """The settings of one network, which has this many trained `parameters`."""
+    engine, stage = config.engine, config.engine.zero_stage
+    # DeepSpeed's default bucket is 2 GB. An eighth of the model lets reduction overlap with backward.
+    bucket = min(parameters, max(2**22, min(parameters // 8, 2**26)))
+    bucket += -bucket % 8
+    defaults: dict[str, Any] = {
+        "zero_optimization": {
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket * 8,
+            "stage3_prefetch_bucket_size": bucket,
+            "overlap_comm": cuda and ranks > 1,
+            "parameter_alignment": cuda and stage in (1, 2),  # The fastest kernels need aligned weights.
+        },
+        "fp16": {"hysteresis": 1},
+        "timers": {"throughput": {"enabled": False}},  # It would wait for the GPU at every micro-batch.
+    }
+    offloads: dict[str, Any] = {
+        name: {"device": "cpu"}
+        for name, part in (("offload_optimizer", "optimizer"), ("offload_param", "parameters"))
+        if engine.offload in (part, "all")
+    }
+    defaults["zero_optimization"] |= {name: {"pin_memory": cuda} for name in offloads}
+    required: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": config.data.micro_batch_size,
+        "gradient_accumulation_steps": config.data.accumulation(ranks),
+        "managed_gradient_accumulation": False,
+        # Left out, it would clip at 1.0. At stage 0 `Network` clips, since it needs the norm anyway.
+        "gradient_clipping": (config.optim.of(net).clip_grad_norm or 0.0) if stage else 0.0,
+        "zero_optimization": {"stage": stage, **offloads, **({"overlap_comm": False} if stage < 2 else {})},
+        "fp16": {"enabled": engine.precision == "fp16"},
+        "bf16": {"enabled": engine.precision == "bf16-true", "check_grad_overflow": True},
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    if engine.comm_dtype:
+        required["communication_data_type"] = engine.comm_dtype
+    if engine.precision not in HALF_WEIGHTS:
+        required["data_types"] = {"grad_accum_dtype": "fp32"}
+    user = {name: value for name, value in stated(engine.deepspeed or {}).items() if name in _PASSED}
+    if "prefetch_bucket_size" in user.get("zero_optimization", {}):  # The same key, without its prefix.
+        del defaults["zero_optimization"]["stage3_prefetch_bucket_size"]
+    return _merge(_merge(defaults, copy.deepcopy(user)), required)
+
+
+def _merge(base: Any, over: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {name: _merge(base.get(name), value) for name, value in over.items()}

@@ -1,0 +1,73 @@
+"""Lengths and intervals, in steps, in epochs or in time."""
+
+import math
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, Literal
+
+from pydantic_core import CoreSchema, core_schema
+
+_LENGTH = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d\d?)?)[_ ]*(step|epoch)?s?")
+_CLOCK_TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
+_TIME_PART = re.compile(r"(\d+(?:\.\d+)?)[_ ]*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)[_ ]*")
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def parse_seconds(value: object) -> float:
+    """Seconds from a number of them, "3h50m", "230 minutes", or SLURM's "3:50:00" and "1-00:00:00"."""
+    text = str(value).strip().lower()
+    if match := _CLOCK_TIME.fullmatch(text):
+        return sum(int(count or 0) * unit for count, unit in zip(match.groups(), _SECONDS.values(), strict=True))
+    if text and not _TIME_PART.sub("", text):
+        return sum(float(count) * _SECONDS[unit[0]] for count, unit in _TIME_PART.findall(text))
+    if text.count(":") == 1:
+        raise ValueError("that could be hours and minutes, or minutes and seconds; write H:MM:SS")
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError('expected seconds, or a time such as "3h50m" or "3:50:00"') from None
+
+
+@dataclass(frozen=True)
+class Length:
+    """A config writes it as 1000, "1000_steps" or "2.5_epochs"."""
+
+    count: float
+    unit: Literal["steps", "epochs"] = "steps"
+
+    @classmethod
+    def parse(cls, value: object) -> "Length":
+        match = _LENGTH.fullmatch(text := str(value).strip().lower())
+        if not match or (text.endswith("s") and not match[2]):
+            raise ValueError('expected a count of steps, such as 1000 or "1000_steps", or "10_epochs"')
+        count = float(match[1])
+        if match[2] != "epoch" and not count.is_integer():
+            raise ValueError("a count of steps must be whole")
+        return cls(int(count) if count.is_integer() else count, "epochs" if match[2] == "epoch" else "steps")
+
+    def __str__(self) -> str:
+        return f"{self.count}_{self.unit}"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(cls.parse)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Turns lengths into steps. Batches run on across epochs, so an epoch need not be whole steps."""
+
+    steps_per_epoch: Fraction
+
+    def steps(self, length: Length) -> int:
+        return math.ceil(self._exact(length))
+
+    def is_due(self, step: int, every: Length | None) -> bool:
+        """Whether an interval ended during the step that brought the count to `step`."""
+        if every is None or every.count == 0 or step == 0:
+            return False
+        return step // self._exact(every) > (step - 1) // self._exact(every)
+
+    def _exact(self, length: Length) -> Fraction:
+        return Fraction(str(length.count)) * (self.steps_per_epoch if length.unit == "epochs" else 1)

@@ -1,0 +1,95 @@
+"""Read, override, validate."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ds_train.config import deepspeed_json
+from ds_train.config.files import BUILT_IN, find_config, import_custom, read_config
+from ds_train.config.overrides import Typed, as_mapping, override, untyped
+from ds_train.config.schema import Config, Optim
+from ds_train.config.validate import validate
+from ds_train.errors import UserError
+
+
+def load_config(name: str, options: Sequence[str] = (), ranks: int = 1) -> Config:
+    """The checked config for a job of `ranks` processes. `options` are KEY=VALUE overrides."""
+    path = find_config(name)
+    with blame(name):
+        values = read_config(path, [field.name for field in dataclasses.fields(Config)])
+        values.setdefault("work_dir", _default_work_dir(path))
+        deepspeed_options = [option for option in options if option.startswith("engine.deepspeed.")]
+        for option in options:
+            if option not in deepspeed_options:
+                override(values, option)
+        deepspeed_json.inline(values, path.parent)  # So that an option can change one key of that file.
+        for option in deepspeed_options:
+            override(values, option)
+
+        values["custom_imports"] = _module_names(values.get("custom_imports"))
+        import_custom(values["custom_imports"], path.parent)
+        values["init_from"] = _warm_starts(values.get("init_from"))
+        claims = deepspeed_json.adopt(values)
+        config = validate_config(values)
+        deepspeed_json.check_agreement(claims, config, config.data.accumulation(ranks))
+    return config
+
+
+@contextmanager
+def blame(name: str) -> Iterator[None]:
+    """Put the config's name in front of the mistakes that are found in it."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error
+
+
+def validate_config(values: dict[str, Any]) -> Config:
+    optim = as_mapping(values.get("optim"))
+    if not isinstance(optim, dict):
+        return validate(Config, values)
+    # What the networks share is checked first, so that a mistake in it is reported once.
+    shared = {name: value for name, value in optim.items() if name != "nets"}
+    config = validate(Config, values | {"optim": shared})
+    overrides = as_mapping(optim.get("nets", {}))
+    if isinstance(overrides, dict):
+        overrides = {net: _overlay(shared, as_mapping(own)) for net, own in overrides.items()}
+    nets = validate(dict[str, Optim] | None, overrides, "optim.nets") or {}
+    return dataclasses.replace(config, optim=dataclasses.replace(config.optim, nets=nets))
+
+
+def _overlay(shared: dict[str, Any], own: Any) -> Any:
+    """One network's `optim`. Another optimizer or schedule does not inherit the first one's arguments."""
+    if not isinstance(own, dict):
+        return own
+    if own.get("type", shared["type"]) != shared["type"]:
+        general = {"lr", *(field.name for field in dataclasses.fields(Optim))}
+        shared = {name: value for name, value in shared.items() if name in general}
+    schedules = [as_mapping(each.get("schedule")) for each in (shared, own)]
+    if all(isinstance(schedule, dict) for schedule in schedules) and "type" not in schedules[1]:
+        own = own | {"schedule": schedules[0] | schedules[1]}
+    return shared | own
+
+
+def _module_names(value: Any) -> list[str]:
+    """`custom_imports` is a list of names, or mmengine's `dict(imports=[...])`."""
+    if isinstance(value := as_mapping(value), dict):
+        if untyped(value.get("allow_failed_imports")) or set(value) - {"imports", "allow_failed_imports"}:
+            raise UserError("custom_imports: write dict(imports=[...]). Every import must succeed.")
+        value = value.get("imports")
+    return validate(list[str] | None, value, "custom_imports") or []
+
+
+def _warm_starts(value: Any) -> list[Any]:
+    """`init_from` is a path, a dict with a path, or a list of these."""
+    if isinstance(value, Typed):
+        value = None if value.is_none() else value.items() if value.startswith("[") else value
+    sources = map(as_mapping, value if isinstance(value, list | tuple) else [] if value is None else [value])
+    return [each if isinstance(each, dict) else {"path": str(each) if isinstance(each, Path) else each} for each in sources]
+
+
+def _default_work_dir(path: Path) -> Path:
+    built_in = path.resolve().is_relative_to(BUILT_IN)
+    return Path("runs", path.parent.name if built_in else "", path.stem)

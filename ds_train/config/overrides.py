@@ -1,0 +1,113 @@
+"""`--cfg-options KEY=VALUE`. A value stays text until the field's type says what it means."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ds_train.errors import UserError
+
+_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
+_TOKEN = re.compile(r"(?<!\w)(?:'[^']*'|\"[^\"]*\")|.", re.DOTALL)
+_MAPPING = re.compile(r"\{(.*)\}|dict\((.*)\)", re.DOTALL)
+_SEQUENCE = re.compile(r"\[(.*)\]|\((.*)\)", re.DOTALL)
+_ENTRY = re.compile(r"(.+?)\s*[:=]\s*(.*)", re.DOTALL)
+_WORDS = {"none": None, "null": None, "true": True, "false": False}
+
+
+class Typed(str):
+    """Text as a user typed it on the command line."""
+
+    def is_none(self) -> bool:
+        return self.lower() in ("none", "null")
+
+    def text(self) -> str:
+        return self[1:-1] if _QUOTED.fullmatch(self) else str(self)
+
+    def items(self) -> list["Typed"]:
+        """The items of `[a, b]`, `(a, b)` or `a,b`."""
+        match = _SEQUENCE.fullmatch(self)
+        return list(_split(match[1] or match[2] or "" if match else self))
+
+    def entries(self) -> dict[str, "Typed"] | None:
+        """The entries of `{a: 1}` or `dict(a=1)`, or None if it is not written as a mapping."""
+        if not (match := _MAPPING.fullmatch(self)):
+            return None
+        pairs = [_ENTRY.fullmatch(entry) for entry in _split(match[1] or match[2] or "")]
+        if not all(pairs):
+            return None
+        return {Typed(pair[1]).text(): Typed(pair[2]) for pair in pairs if pair}
+
+    def guess(self) -> Any:
+        """The value for a field without a type. Zeros in front make a name, not a number."""
+        if self.lower() in _WORDS:
+            return _WORDS[self.lower()]
+        if re.fullmatch(r"[-+]?(0|[1-9]\d*)", self):
+            return int(self)
+        if re.fullmatch(r"[-+]?(0|[1-9]\d*|(?=\.\d))(\.\d*)?([eE][-+]?\d+)?", self):
+            return float(self)
+        if (entries := self.entries()) is not None:
+            return untyped(entries)
+        return untyped(self.items()) if _SEQUENCE.fullmatch(self) else self.text()
+
+
+def _split(text: str) -> Iterator[Typed]:
+    """Split at the commas outside brackets and quotes."""
+    depth, item = 0, ""
+    for token in _TOKEN.findall(text):
+        depth += (token in "[({") - (token in "])}")
+        if token == "," and depth == 0:
+            yield Typed(item.strip())
+            item = ""
+        else:
+            item += token
+    if item.strip():
+        yield Typed(item.strip())
+
+
+def untyped(value: Any) -> Any:
+    """A value with all typed text in it replaced by its likeliest meaning."""
+    if isinstance(value, Typed):
+        return value.guess()
+    if isinstance(value, dict):
+        return {name: untyped(item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(untyped(item) for item in value)
+    return value
+
+
+def as_mapping(value: Any) -> Any:
+    """Typed text as a dict, if it is written as one. Anything else is returned as it is."""
+    entries = value.entries() if isinstance(value, Typed) else None
+    return value if entries is None else entries
+
+
+def override(config: dict[str, Any], option: str) -> None:
+    """Apply one KEY=VALUE. A number in a dotted key picks an item of a list."""
+    key, equals, text = option.partition("=")
+    if not equals or not all(key.strip().split(".")):
+        raise UserError(
+            f"--cfg-options: {option!r} is not KEY=VALUE. Put no spaces around the equals sign, and quote "
+            "a value that has spaces: data.train.root='My Videos'."
+        )
+    _assign(config, key.strip().split("."), Typed(text), key)
+
+
+def _assign(node: Any, path: list[str], value: Typed, key: str) -> Any:
+    if not path:
+        return value
+    name, *rest = path
+    node = as_mapping(node)
+    if isinstance(node, Typed) and _SEQUENCE.fullmatch(node):
+        node = node.items()
+    if isinstance(node, list | tuple):
+        if not name.isdecimal() or int(name) >= len(node):
+            raise UserError(f"--cfg-options {key}: {name!r} is no index of a list of {len(node)} items.")
+        node = list(node)
+        node[int(name)] = _assign(node[int(name)], rest, value, key)
+        return node
+    if node is None or (isinstance(node, Typed) and node.is_none()):
+        node = {}
+    if not isinstance(node, dict):
+        raise UserError(f"--cfg-options {key}: {node!r} is a single value, and has no key {name!r}.")
+    node[name] = _assign(node.get(name), rest, value, key)
+    return node

@@ -1,0 +1,177 @@
+"""Every key of a config. docs/config.md says what each one does."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ds_train.config.component import Component
+from ds_train.config.lengths import Length, parse_seconds
+from ds_train.errors import UserError, either
+from ds_train.registry import DATASETS, OPTIMIZERS, SCHEDULES, TASKS
+
+Precision = Literal["fp32", "bf16", "bf16-true", "fp16"]
+HALF_WEIGHTS = ("bf16-true", "fp16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    train: Annotated[Component, DATASETS]
+    val: Annotated[Component, DATASETS] | None = None
+    test: Annotated[Component, DATASETS] | None = None
+    batch_size: PositiveInt
+    micro_batch_size: PositiveInt = 1
+    num_workers: NonNegativeInt = 4
+
+    def __post_init__(self) -> None:
+        if self.batch_size % self.micro_batch_size:
+            raise UserError(
+                f"data.micro_batch_size={self.micro_batch_size} does not divide "
+                f"data.batch_size={self.batch_size}. Use {either(_divisors(self.batch_size))}."
+            )
+
+    @property
+    def micro_batches(self) -> int:
+        """How many a step has, on any layout."""
+        return self.batch_size // self.micro_batch_size
+
+    def accumulation(self, ranks: int) -> int:
+        """How many micro-batches of a step fall to each rank."""
+        if self.micro_batches % ranks:
+            unit = self.micro_batch_size * ranks
+            below = self.batch_size // unit * unit
+            raise UserError(
+                f"data.batch_size={self.batch_size} cannot be split over {ranks} ranks with "
+                f"micro_batch_size={self.micro_batch_size}.\n"
+                f"Use {either(_divisors(self.micro_batches))} ranks, or set "
+                f"data.batch_size={either(size for size in (below, below + unit) if size)}."
+            )
+        return self.micro_batches // ranks
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    match: str
+    lr_mult: NonNegativeFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
+    frozen: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optim:
+    optimizer: Annotated[Component, OPTIMIZERS] = field(metadata={"inline": True})
+    clip_grad_norm: PositiveFloat | None = None
+    schedule: Annotated[Component, SCHEDULES] | None = None
+    groups: list[Group] = field(default_factory=list)
+    decay_1d: bool = True
+    nets: dict[str, "Optim"] = field(default_factory=dict)
+
+    def of(self, net: str) -> "Optim":
+        return self.nets.get(net, self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ema:
+    decay: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    start: Length = Length(0)
+    every: PositiveInt = 1
+    nets: list[str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    zero_stage: Literal[0, 1, 2, 3] = 2
+    precision: Precision = "bf16"
+    tf32: bool = True
+    activation_checkpointing: bool = False
+    comm_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    offload: Literal["optimizer", "parameters", "all"] | None = None
+    compile: bool | Literal["default", "max-autotune-no-cudagraphs"] = False
+    deterministic: bool = False
+    deepspeed: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        # Stage 0 loses the update in fp16, and keeps half-precision masters where we cannot shard them.
+        if self.zero_stage == 0 and self.precision in HALF_WEIGHTS:
+            raise UserError(
+                f"engine.precision={self.precision!r} does not train correctly at engine.zero_stage=0. "
+                "Use zero_stage=1, or precision='bf16'."
+            )
+        if self.offload and self.zero_stage == 0:
+            raise UserError("engine.offload needs engine.zero_stage=1, 2 or 3, but it is 0.")
+        if self.offload in ("parameters", "all") and self.zero_stage != 3:
+            raise UserError(
+                f"engine.offload={self.offload!r} needs engine.zero_stage=3, but it is {self.zero_stage}. "
+                "Raise the stage, or use offload='optimizer'."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train:
+    length: Length
+    stop_at: Length | None = None
+    time_limit: Annotated[PositiveFloat, BeforeValidator(parse_seconds)] | None = None
+    max_skipped_steps: PositiveInt = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    every: Length | None = Length(1000)
+    test_every: Length | None = None
+    start: Length = Length(0)
+    max_samples: PositiveInt | None = None
+    micro_batch_size: PositiveInt | None = None
+    previews: NonNegativeInt = 2
+    best: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    every: Length | None = Length(1000)
+    keep: PositiveInt | None = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resume:
+    reset_optimizer: bool = False
+    reset_nets: list[str] = field(default_factory=list)
+    allow_changed_data: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class InitFrom:
+    path: str
+    nets: list[str] | None = None
+    ema: bool = True
+    prefixes: dict[str, str] = field(default_factory=dict)
+    skip_mismatched: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logging:
+    every: Length = Length(10)
+    wandb: None = None
+    tensorboard: Literal[False] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    task: Annotated[Component, TASKS]
+    data: Data
+    optim: Optim
+    ema: Ema | None = None
+    engine: Engine = Engine()
+    train: Train
+    evaluation: Evaluation = Evaluation()
+    checkpoint: Checkpoint = Checkpoint()
+    resume: Resume = Resume()
+    init_from: list[InitFrom] = field(default_factory=list)
+    logging: Logging = Logging()
+    work_dir: Path
+    seed: NonNegativeInt = 0
+    custom_imports: list[str] = field(default_factory=list)

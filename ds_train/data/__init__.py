@@ -1,0 +1,5 @@
+"""Sample order, loaders, video reading and clip data sets."""
+
+from ds_train.data.video import probe, read_frames
+
+__all__ = ["probe", "read_frames"]

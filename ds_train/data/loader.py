@@ -1,0 +1,100 @@
+"""Turns planned micro-batches into batches on the device."""
+
+import ctypes
+import signal
+from collections.abc import Generator, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from ds_train.data.order import MicroBatch, seed_host
+from ds_train.errors import RunError
+from ds_train.stop import SIGNALS
+from ds_train.task import Batch
+
+PR_SET_PDEATHSIG = 1
+
+
+class Samples(Protocol):
+    """A map-style data set. It may also have `collate(samples)`, `describe(index)` and `names()`."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+def describe(dataset: Samples, index: int) -> str:
+    return f"{index} ({dataset.describe(index)})" if hasattr(dataset, "describe") else str(index)
+
+
+def listing(dataset: Samples) -> dict[str, Any]:
+    """What a resumed run compares, to know that its data is the same."""
+    return {"samples": len(dataset), "names": list(dataset.names()) if hasattr(dataset, "names") else []}
+
+
+def read_batch(dataset: Samples, micro_batch: MicroBatch) -> Batch:
+    samples = []
+    for draw in micro_batch.draws:
+        seed_host(draw.seed)
+        samples.append(dataset[draw.sample])
+    return getattr(dataset, "collate", default_collate)(samples)
+
+
+class _Batches(Dataset):
+    def __init__(self, dataset: Samples) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, micro_batch: MicroBatch) -> tuple[MicroBatch, Batch]:
+        try:
+            return micro_batch, read_batch(self.dataset, micro_batch)
+        except RunError as error:  # Raised in a worker, it would come back wrapped in a traceback.
+            return micro_batch, error
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _die_with_parent(_: int) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def load(
+    dataset: Samples, order: Iterable[MicroBatch], *, workers: int, device: torch.device
+) -> Generator[tuple[MicroBatch, Batch], None, None]:
+    """Each micro-batch of `order` with its batch. On CUDA the copy runs beside the previous one's work."""
+    cuda = device.type == "cuda"
+    loader = DataLoader(
+        _Batches(dataset),
+        sampler=order,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        prefetch_factor=4 if workers else None,
+        pin_memory=cuda,
+        worker_init_fn=_die_with_parent,
+        multiprocessing_context="fork" if workers else None,
+    )
+    # Schedulers signal every process of a job. The workers inherit this mask, and serve until we have saved.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        batches = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    copies = torch.cuda.Stream(device) if cuda else None
+    for micro_batch, batch in batches:
+        if isinstance(batch, RunError):
+            raise batch
+        yield micro_batch, batch if copies is None else _upload(batch, copies)
+
+
+def _upload(batch: Batch, copies: torch.cuda.Stream) -> Batch:
+    with torch.cuda.stream(copies):
+        batch = tree_map_only(torch.Tensor, lambda each: each.to(copies.device, non_blocking=True), batch)
+    compute = torch.cuda.current_stream(copies.device)
+    compute.wait_stream(copies)
+    for leaf in tree_leaves(batch):
+        if isinstance(leaf, torch.Tensor):
+            leaf.record_stream(compute)
+    return batch

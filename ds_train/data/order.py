@@ -1,0 +1,94 @@
+"""Order and randomness as functions of position, so that they are the same on any layout."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+
+def mix(*parts: int | str) -> int:
+    """A 63-bit hash that is the same on every machine and in every release."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def seed_host(seed: int) -> None:
+    """Seed the CPU generators of torch, NumPy and Python."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def shuffled(index: int, size: int, key: int) -> int:
+    """Item `index` of a random permutation of `range(size)`, in constant time and memory.
+
+    A Feistel network permutes the numbers of an even bit width, and results beyond `size` go round again.
+    """
+    bits = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for turn in range(6):
+            left, right = right, (left + mix(key, turn, right)) & mask
+        if (index := left << bits | right) < size:
+            return index
+
+
+class Draw(NamedTuple):
+    """A sample, and the seed of its augmentation."""
+
+    sample: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    draws: tuple[Draw, ...]
+    seed: int
+    """For the networks' own randomness, such as dropout."""
+    padding: bool = False
+    """A repeat that only keeps this rank in step with the others."""
+
+
+@dataclass(frozen=True)
+class TrainingOrder:
+    """An endless run of shuffled epochs, cut into steps and those into numbered micro-batches."""
+
+    size: int
+    batch_size: int
+    micro_batch_size: int
+    seed: int
+
+    def micro_batches(self, steps: range, rank: int, ranks: int) -> Iterator[MicroBatch]:
+        for step in steps:
+            for number in range(rank, self.batch_size // self.micro_batch_size, ranks):
+                first = step * self.batch_size + number * self.micro_batch_size
+                draws = tuple(map(self._draw, range(first, first + self.micro_batch_size)))
+                yield MicroBatch(draws, mix(self.seed, "step", step, number))
+
+    def _draw(self, position: int) -> Draw:
+        epoch, index = divmod(position, self.size)
+        sample = shuffled(index, self.size, mix(self.seed, "epoch", epoch))
+        return Draw(sample, mix(self.seed, "sample", position))
+
+
+def held_out_order(
+    samples: list[int], micro_batch_size: int, seed: int, rank: int, ranks: int
+) -> list[MicroBatch]:
+    """This rank's share of one pass. All shares are equally long, or ZeRO-3 would hang."""
+    groups = [samples[first : first + micro_batch_size] for first in range(0, len(samples), micro_batch_size)]
+    share = []
+    for number in range(rank, len(groups) + -len(groups) % ranks, ranks):
+        group = groups[number % len(groups)]
+        draws = tuple(Draw(sample, mix(seed, "held-out sample", sample)) for sample in group)
+        share.append(MicroBatch(draws, mix(seed, "held-out batch", group[0]), number >= len(groups)))
+    return share
+
+
+def spread(count: int | None, size: int) -> list[int]:
+    """At most `count` indices, evenly over `range(size)`. The first few of a folder are seldom typical."""
+    count = size if count is None else min(count, size)
+    return [index * size // count for index in range(count)]

@@ -1,0 +1,110 @@
+"""safetensors files, a part at a time.
+
+The library's writer wants all tensors in memory and copies them, and its reader maps the whole file.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ds_train.errors import UserError
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+BLOCK_BYTES = 2**24
+MAX_HEADER_BYTES = 10**8  # The format's own limit.
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.dtype.itemsize
+
+
+def file_order(layouts: Mapping[str, Layout]) -> list[str]:
+    """The order of the tensors' bytes after `header`. Wide types come first, which keeps all aligned."""
+    return sorted(layouts, key=lambda name: -layouts[name].dtype.itemsize)
+
+
+def header(layouts: Mapping[str, Layout], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": dict(metadata)}
+    offset = 0
+    for name in file_order(layouts):
+        layout = layouts[name]
+        offsets = [offset, offset := offset + layout.bytes]
+        entries[name] = {"dtype": DTYPE_NAMES[layout.dtype], "shape": layout.shape, "data_offsets": offsets}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def blocks(tensor: Tensor) -> Iterator[memoryview]:
+    """A tensor's bytes, with at most one block of them copied from the device at a time."""
+    for block in tensor.detach().contiguous().view(-1).split(BLOCK_BYTES // tensor.element_size()):
+        if len(block):
+            yield block.cpu().view(torch.uint8).numpy().data
+
+
+class TensorFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with path.open("rb") as file:
+                length = int.from_bytes(file.read(8), "little")
+                entries = json.loads(file.read(length) if length <= MAX_HEADER_BYTES else b"")
+            self.metadata: dict[str, str] = entries.pop("__metadata__", None) or {}
+            self.layouts = {name: Layout(tuple(e["shape"]), DTYPES[e["dtype"]]) for name, e in entries.items()}
+            self._starts = {name: 8 + length + entry["data_offsets"][0] for name, entry in entries.items()}
+            end = max((self._starts[name] + each.bytes for name, each in self.layouts.items()), default=0)
+        except OSError as error:
+            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise UserError(f"{path} is not a safetensors file, or has a tensor type we do not know.") from None
+        if end > path.stat().st_size:
+            raise UserError(f"{path} is cut short: it has {path.stat().st_size:,} of {end:,} bytes.")
+
+    def read(self, name: str, rows: range | None = None) -> Tensor:
+        """A tensor, or these rows of its first axis."""
+        shape, first = self.layouts[name].shape, 0
+        if rows is not None:
+            shape, first = (len(rows), *shape[1:]), rows.start * math.prod(shape[1:])
+        tensor = torch.empty(shape, dtype=self.layouts[name].dtype)
+        self.read_into(tensor.view(-1), name, first)
+        return tensor
+
+    def read_into(self, flat: Tensor, name: str, first: int) -> None:
+        """Fill a CPU tensor of the stored type with the elements from `first` on."""
+        if len(flat):
+            with self.path.open("rb") as file:
+                file.seek(self._starts[name] + first * flat.element_size())
+                if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:
+                    raise UserError(f"{self.path} was cut short while it was being read.")

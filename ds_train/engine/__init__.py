@@ -1,0 +1,1 @@
+"""The training loop, and all that stands between it and DeepSpeed."""

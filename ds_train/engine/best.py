@@ -1,0 +1,52 @@
+"""Keeps the checkpoint with the best `evaluation.best` apart from those that are pruned."""
+
+import logging
+import math
+from contextlib import suppress
+
+from ds_train.checkpoint.folder import Shelf
+from ds_train.checkpoint.manifest import Best, Damaged, Progress, read_manifest
+from ds_train.checkpoint.write import remove
+from ds_train.engine.plan import Plan
+from ds_train.engine.ranks import Ranks
+from ds_train.engine.saving import Saver
+from ds_train.task import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class BestKeeper:
+    def __init__(self, plan: Plan, shelf: Shelf, saver: Saver, ranks: Ranks) -> None:
+        self.metric = plan.config.evaluation.best
+        self.sign = -1 if self.metric and plan.task.metrics[self.metric.partition("/")[2]] == "min" else 1
+        self.shelf, self.saver, self.ranks = shelf, saver, ranks
+        kept = ranks.gather(self._kept() if ranks.is_first else None)[0]
+        self.best = Best(**kept) if kept else None
+
+    def _kept(self) -> dict[str, object] | None:
+        """The shelf may be ahead of the checkpoint that we resume from, so it has the last word."""
+        for path in self.shelf.newest_first():
+            with suppress(Damaged):
+                if (best := read_manifest(path).progress.best) and best.metric == self.metric:
+                    self._keep_only(best.step)
+                    return best.model_dump()
+        return None
+
+    def is_beaten(self, step: int, metrics: Metrics) -> bool:
+        """Takes note of a new best. The weights before the first step do not compete."""
+        # Rank 0 decides: a task's summary may round differently on another node.
+        value = self.ranks.gather(metrics[self.metric])[0] if self.metric in metrics and step else math.nan
+        if self.metric and math.isfinite(value) and (not self.best or self.sign * (value - self.best.value) > 0):
+            self.best = Best(metric=self.metric, value=value, step=step)
+            return True
+        return False
+
+    def save(self, progress: Progress) -> None:
+        log.info("Saved %s, the best by %s so far", self.saver.save(self.shelf, progress), self.metric)
+        if self.ranks.is_first:
+            self._keep_only(progress.step)
+
+    def _keep_only(self, step: int) -> None:
+        for path in self.shelf.newest_first():
+            if path != self.shelf.path(step):
+                remove(path)

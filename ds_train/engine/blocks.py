@@ -1,0 +1,59 @@
+"""Activation checkpointing and compilation of the blocks that a model marks."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ds_train.config.schema import Engine
+from ds_train.engine.buffers import saved_buffers
+
+
+def marked(module: nn.Module, mark: str) -> list[nn.Module]:
+    """The outermost modules that have this attribute set."""
+    if getattr(module, mark, False):
+        return [module]
+    return list(dict.fromkeys(block for child in module.children() for block in marked(child, mark)))
+
+
+def prepare_blocks(module: nn.Module, engine: Engine) -> None:
+    """We replace `forward` and wrap no module: names stay, and ZeRO-3's hooks on a block stay outside."""
+    blocks = marked(module, "checkpointable")
+    if engine.compile:
+        # All blocks of a class share one code object, which each new shape compiles again.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
+        mode = "default" if engine.compile is True else engine.compile
+        for block in blocks or [module]:
+            block.forward = torch.compile(block.forward, mode=mode, dynamic=False)
+    if engine.activation_checkpointing:
+        for block in blocks:
+            block.forward = functools.partial(_checkpointed, block, block.forward)
+
+
+def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+
+    def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        before = [(owner, name, getattr(owner, name).clone()) for _, owner, name in saved_buffers(block)]
+        return nullcontext(), _bound(before)
+
+    # The reentrant form, and DeepSpeed's own, never train a block whose input needs no gradient.
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+
+
+@contextmanager
+def _bound(buffers: list[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
+    """The second run of a block sees the buffers that the first saw, and its updates are thrown away."""
+    current = [(owner, name, getattr(owner, name)) for owner, name, _ in buffers]
+    try:
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer)
+        yield
+    finally:
+        for owner, name, buffer in current:
+            setattr(owner, name, buffer)

@@ -1,0 +1,78 @@
+"""Scores held-out data, each sample exactly once on any number of ranks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ds_train.config.schema import Config
+from ds_train.data.loader import Samples, load
+from ds_train.data.order import MicroBatch, held_out_order, seed_host, spread
+from ds_train.engine.hardware import seed_device
+from ds_train.engine.ranks import Ranks
+from ds_train.errors import Interrupted, UserError
+from ds_train.monitor.previews import write_previews
+from ds_train.task import Batch, Metrics, Task
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    task: Task
+    config: Config
+    ranks: Ranks
+    call: Callable[[Callable[[], Any]], Any]
+    """Runs a function in the networks' precision and, in training, through their engine."""
+    should_stop: Callable[[], bool] = lambda: False
+    """Asked before each micro-batch. If it says so, which it must on all ranks, `Interrupted` is raised."""
+
+    def score(self, dataset: Samples) -> Metrics:
+        settings, ranks = self.config.evaluation, self.ranks
+        samples = spread(settings.max_samples, len(dataset))
+        size = settings.micro_batch_size or self.config.data.micro_batch_size
+        order = held_out_order(samples, size, self.config.seed, ranks.rank, ranks.size)
+        workers = min(len(order) - 1, self.config.data.num_workers)
+        records: list[Any] = []
+        for micro_batch, results in self._run(self.task.evaluate, dataset, order, workers):
+            if len(results) != len(micro_batch.draws):
+                raise UserError(
+                    f"{type(self.task).__name__}.evaluate returned {len(results)} records for "
+                    f"{len(micro_batch.draws)} samples. It must return one for each."
+                )
+            if not micro_batch.padding:
+                records += zip([draw.sample for draw in micro_batch.draws], results, strict=True)
+        pairs = sorted((pair for share in ranks.gather(records) for pair in share), key=lambda pair: pair[0])
+        return {name: float(value) for name, value in self.task.summarize([pair[1] for pair in pairs]).items()}
+
+    def preview(self, dataset: Samples, stem: Path) -> None:
+        """Every rank computes every preview, since ZeRO-3 needs them all for each call."""
+        samples = spread(self.config.evaluation.previews, len(dataset))
+        order = held_out_order(samples, 1, self.config.seed, rank=0, ranks=1)
+        for number, (_, previews) in enumerate(self._run(self.task.preview, dataset, order, workers=0)):
+            if self.ranks.is_first:
+                write_previews(previews, stem.with_name(f"{stem.name}_{number}"))
+
+    def _run(
+        self, work: Callable[[Batch], Any], dataset: Samples, order: list[MicroBatch], workers: int
+    ) -> Iterator[tuple[MicroBatch, Any]]:
+        device = self.ranks.device
+        with self._evaluating(), closing(load(dataset, order, workers=workers, device=device)) as batches:
+            for micro_batch, batch in batches:
+                if self.should_stop():
+                    raise Interrupted
+                seed_host(micro_batch.seed)
+                seed_device(micro_batch.seed, device)
+                yield micro_batch, self.call(partial(work, batch))
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            if self.config.engine.compile:  # Compiling again for these shapes would cost more than it saves.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for net in self.task.nets.values():
+                stack.callback(net.eval().train)
+            yield

@@ -1,0 +1,86 @@
+"""Ends every rank, with one message and one status, when any rank fails.
+
+The others may be waiting in a collective that never returns, and not every launcher kills them. So a
+thread on each rank watches the job's store for the news.
+"""
+
+import json
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+
+from ds_train.errors import RunError
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.5
+_ending = threading.Lock()
+
+
+@contextmanager
+def end_together(store: dist.Store, rank: int, size: int) -> Iterator[None]:
+    if size == 1:
+        try:
+            yield
+        except Exception as error:
+            log.debug(_explain(error, rank))
+            raise
+        return
+    finished = threading.Event()
+    # With a connection of its own: the main thread may be blocked on the shared one.
+    watcher = threading.Thread(target=_watch, args=(store.clone(), finished, rank), daemon=True)
+    watcher.start()
+    try:
+        yield
+    except BaseException as error:
+        _fail(store, error, rank)
+    finished.set()
+    watcher.join()
+
+
+def _explain(error: BaseException, rank: int) -> str:
+    if isinstance(error, RunError):
+        return str(error)
+    return f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+
+
+def _fail(store: dist.Store, error: BaseException, rank: int) -> None:
+    _ending.acquire()
+    message, status = _explain(error, rank), error.exit_status if isinstance(error, RunError) else 1
+    try:
+        if store.add("ds_train/failures", 1) == 1:
+            print(message, file=sys.stderr, flush=True)
+            store.set("ds_train/failure", json.dumps([message, status]))
+        message, status = json.loads(store.get("ds_train/failure"))
+    except dist.DistError:
+        print(message, file=sys.stderr, flush=True)
+    _exit(message, status)
+
+
+def _watch(store: dist.Store, finished: threading.Event, rank: int) -> None:
+    try:
+        while not store.check(["ds_train/failure"]):
+            if finished.wait(POLL_SECONDS):
+                return
+        message, status = json.loads(store.get("ds_train/failure"))
+        _ending.acquire()
+    except dist.DistError:
+        _ending.acquire()
+        message, status = f"Rank {rank} lost contact with rank 0, and stops.", 1
+        print(message, file=sys.stderr, flush=True)
+    _exit(message, status)
+
+
+def _exit(message: str, status: int) -> None:
+    log.debug(message)  # For train.log. The console has it already.
+    time.sleep(2 * POLL_SECONDS)  # Until all have read the news, rank 0's store must stay.
+    if sys.stdout.isatty():
+        print("\x1b[?25h", end="", flush=True)  # The progress bar hid the cursor.
+    os._exit(status)  # An orderly exit would wait for the process group.

@@ -1,0 +1,59 @@
+"""Parameter groups by name pattern."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from ds_train.config.schema import Group, Optim
+from ds_train.errors import UserError, suggest
+
+
+def _matches(rule: Group, net: str, name: str) -> bool:
+    """A pattern covers a name with or without its network in front, and all that lies below it."""
+    patterns = rule.match, f"{rule.match.rstrip('.')}.*"
+    return any(fnmatchcase(each, pattern) for each in (name, f"{net}.{name}") for pattern in patterns)
+
+
+def check_rules(optim: Optim, nets: Mapping[str, nn.Module]) -> None:
+    """A pattern that matches nothing is a misspelling."""
+    for rule in dict.fromkeys(rule for net in nets for rule in optim.of(net).groups):
+        names = [
+            (net, name)
+            for net in nets
+            if rule in optim.of(net).groups
+            for name, _ in nets[net].named_parameters()
+        ]
+        if not any(_matches(rule, net, name) for net, name in names):
+            parts = {name.rsplit(".", depth)[0] for _, name in names for depth in range(name.count(".") + 1)}
+            near = suggest(rule.match, parts)
+            hint = near if len(near) < 200 else f"Names look like {names[0][1]!r}."
+            raise UserError(f"optim.groups: {rule.match!r} matches no parameter. {hint}")
+
+
+def parameter_groups(net: str, module: nn.Module, optim: Optim) -> list[dict[str, Any]]:
+    """Freeze what the rules freeze, and group the rest. Later rules override earlier ones, key by key.
+
+    Freezing has to be decided here: DeepSpeed trains wrongly what is thawed after it starts.
+    """
+    groups = defaultdict(list)
+    for name, parameter in module.named_parameters():
+        lr_mult, decay = 1.0, None
+        for rule in optim.groups:
+            if _matches(rule, net, name):
+                lr_mult = lr_mult if rule.lr_mult is None else rule.lr_mult
+                decay = decay if rule.weight_decay is None else rule.weight_decay
+                if rule.frozen is not None:
+                    parameter.requires_grad_(not rule.frozen)
+        if parameter.ndim <= 1 and not optim.decay_1d:
+            decay = 0.0
+        if parameter.requires_grad:
+            groups[lr_mult, decay].append(parameter)
+    if not groups:
+        raise UserError(f"Every parameter of {net} is frozen. Thaw some, or take it out of the task's nets.")
+    return [
+        {"params": parameters, "lr_mult": lr_mult} | ({} if decay is None else {"weight_decay": decay})
+        for (lr_mult, decay), parameters in groups.items()
+    ]

@@ -1,0 +1,48 @@
+"""Process-wide settings of torch, CUDA and DeepSpeed."""
+
+import logging
+import os
+import resource
+
+import torch
+
+from ds_train.config.schema import Engine
+from ds_train.engine.ranks import Ranks
+from ds_train.errors import UserError
+
+
+def prepare_process(engine: Engine, ranks: Ranks) -> None:
+    """Call it before CUDA or DeepSpeed is first used: both read the environment only once."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    if engine.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = not engine.deterministic
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = engine.tf32
+    if "OMP_NUM_THREADS" not in os.environ and ranks.local_size > 1:
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks.local_size))
+    if ranks.device.type == "cuda":
+        torch.cuda.set_device(ranks.device)
+    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
+
+    import deepspeed
+
+    # On CPU it would first compile for 45 s, and leave 69 MB per rank in shared memory.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    chatter = logging.getLogger("DeepSpeed")
+    chatter.handlers, chatter.propagate = [logging.NullHandler()], False
+    if engine.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+        raise UserError("engine.precision='fp16' needs hardware that has fp16. Use 'bf16' or 'fp32' here.")
+
+
+def seed_device(seed: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """Since the start: allocated on the GPU, or else resident in this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -1,0 +1,126 @@
+"""Builds and checks all of a run that needs no process group, so that mistakes show before one starts."""
+
+import logging
+from dataclasses import dataclass
+from fractions import Fraction
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ds_train.config.component import Component
+from ds_train.config.deepspeed_settings import check_settings
+from ds_train.config.lengths import Clock
+from ds_train.config.schema import Config
+from ds_train.data.loader import Samples, read_batch
+from ds_train.data.order import Draw, MicroBatch, mix, seed_host
+from ds_train.engine.blocks import marked
+from ds_train.engine.groups import check_rules, parameter_groups
+from ds_train.engine.schedules import Schedule, Timeline, constant
+from ds_train.errors import UserError, suggest
+from ds_train.task import Task
+
+log = logging.getLogger(__name__)
+
+DATA_FILE = "data.json"
+
+
+@dataclass(frozen=True)
+class NetPlan:
+    name: str
+    module: nn.Module
+    argument: str | None
+    """The task's argument that it is, if the config builds it."""
+    optimizer: Optimizer
+    schedule: Schedule
+    ema_start: int | None
+    """None if this network has no EMA."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    task: Task
+    datasets: dict[str, Samples]
+    """"train", and "val" and "test" if the config has them."""
+    clock: Clock
+    nets: list[NetPlan]
+
+
+def make_plan(config: Config, *, cuda: bool) -> Plan:
+    check_settings(config.engine, cuda=cuda)
+    datasets = build_datasets(config, ("train", "val", "test"))
+    task, arguments = build_task(config.task, config.seed)
+    check_data(task, datasets)
+    _check_against_task(config, task, datasets)
+    clock = Clock(Fraction(len(datasets["train"]), config.data.batch_size))
+    nets = [_plan_net(net, arguments.get(net), task, config, clock, cuda) for net in task.nets]
+    return Plan(config, task, datasets, clock, nets)
+
+
+def build_task(component: Component, seed: int) -> tuple[Task, dict[str, str]]:
+    """The task, and for each network that it was given, the name of that argument."""
+    seed_host(mix(seed, "task"))
+    task = component.call(arguments := component.build_arguments())
+    if not isinstance(task, Task) or not getattr(task, "nets", None):
+        raise UserError(f"task: {component.type} must subclass ds_train.task.Task, and set `nets`.")
+    return task, {net: name for net in task.nets for name in arguments if arguments[name] is task.nets[net]}
+
+
+def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples]:
+    datasets = {}
+    for split in splits:
+        if component := getattr(config.data, split):
+            seed_host(mix(config.seed, "data", split))
+            datasets[split] = component.build(training=split == "train")
+            if not len(datasets[split]):
+                raise UserError(f"data.{split} has no samples.")
+    return datasets
+
+
+def check_data(task: Task, datasets: dict[str, Samples]) -> None:
+    for split, dataset in datasets.items():
+        try:
+            task.check(read_batch(dataset, MicroBatch((Draw(0, 0),), 0)), training=split == "train")
+        except UserError as error:
+            raise UserError(f"data.{split}: {error}") from None
+        if split != "train" and type(task).evaluate is Task.evaluate:
+            raise UserError(f"data.{split}: {type(task).__name__} has no `evaluate`. Add one, or drop this set.")
+
+
+def _check_against_task(config: Config, task: Task, datasets: dict[str, Samples]) -> None:
+    ema_nets = config.ema.nets if config.ema else None
+    named = {
+        "optim.nets": list(config.optim.nets),
+        "ema.nets": ema_nets or [],
+        "resume.reset_nets": config.resume.reset_nets,
+        "init_from.nets": [net for source in config.init_from for net in source.nets or []],
+    }
+    for key, names in named.items():
+        for name in names:
+            if name not in task.nets:
+                raise UserError(f"{key}: the task has no network {name!r}. {suggest(name, task.nets)}")
+    check_rules(config.optim, task.nets)
+    if best := config.evaluation.best:
+        held_out = [split for split in datasets if split != "train"]
+        suffixes = ["", "_ema"] if config.ema and ema_nets != [] else [""]
+        known = [f"{split}{end}/{name}" for split in held_out for end in suffixes for name in task.metrics]
+        if best not in known:
+            hint = suggest(best, known) if known else "It takes data.val and a task with metrics; else set None."
+            raise UserError(f"evaluation.best={best!r} is not among this run's metrics. {hint}")
+    if config.engine.activation_checkpointing and not any(marked(net, "checkpointable") for net in task.nets.values()):
+        log.warning("engine.activation_checkpointing has no effect: no module has `checkpointable = True`.")
+
+
+def _plan_net(net: str, argument: str | None, task: Task, config: Config, clock: Clock, cuda: bool) -> NetPlan:
+    optim, ema = config.optim.of(net), config.ema
+    timeline = Timeline(clock, config.train.length, lambda step: task.active_net(step) == net)
+    groups = parameter_groups(net, task.nets[net], optim)
+    on_gpu = cuda and config.engine.offload not in ("optimizer", "all")
+    return NetPlan(
+        net,
+        task.nets[net],
+        argument,
+        optim.optimizer.build(params=groups, on_gpu=on_gpu),
+        optim.schedule.build(timeline=timeline) if optim.schedule else constant(timeline),
+        timeline.updates(ema.start) if ema and (ema.nets is None or net in ema.nets) else None,
+    )

@@ -1,0 +1,107 @@
+"""A training job, from its config to its last checkpoint."""
+
+import errno
+import json
+import logging
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.sources import checkpoint_candidates
+from ds_train.checkpoint.warm_start import warm_start
+from ds_train.config.component import to_json
+from ds_train.config.load import blame, load_config
+from ds_train.engine.hardware import prepare_process
+from ds_train.engine.plan import Plan, make_plan
+from ds_train.engine.ranks import Ranks
+from ds_train.engine.resuming import find_resumption, rewind
+from ds_train.engine.stopping import Stop
+from ds_train.errors import RunError, UserError
+from ds_train.monitor.logs import log_to_file
+from ds_train.monitor.reporter import describe_parameters
+from ds_train.stop import StopListener
+
+log = logging.getLogger(__name__)
+
+SHARING_TIMEOUT_SECONDS = 65  # NFS may remember for a minute that a folder did not exist.
+
+
+def train(name: str, options: Sequence[str], resume: Path | None, ranks: Ranks, listener: StopListener) -> None:
+    config = load_config(name, options, ranks.size)
+    folder = RunFolder(config.work_dir)
+    with blame(name):
+        prepare_process(config.engine, ranks)
+        plan = make_plan(config, cuda=ranks.device.type == "cuda")
+        if not (checkpoint_candidates(resume) if resume else folder.checkpoints.newest_first()):
+            for source in config.init_from:
+                warm_start(plan.task.nets, source)
+
+    from ds_train.engine.loop import Loop  # It imports DeepSpeed, which `prepare_process` must precede.
+
+    with ExitStack() as held, ranks.joined(), _disk_errors_explained():
+        if ranks.is_first:
+            held.enter_context(folder.locked())
+            held.enter_context(log_to_file(folder.log))
+        _check_shared(folder, ranks)
+        log.info(_describe(plan, ranks))
+        resumption = find_resumption(plan, folder, resume, ranks)
+        if ranks.is_first:
+            rewind(folder, resumption, chosen=resume is not None)
+            folder.config.write_text(json.dumps(to_json(config), indent=2) + "\n", encoding="utf-8")
+        stop = Stop(listener, ranks, folder.stop_file)
+        loop = Loop(plan, resumption, ranks, stop)
+        loop.run()
+        stop.acknowledge()
+        if loop.step >= loop.length and loop.reported:
+            log.info("The run is complete at step %d.", loop.step)
+        elif stop.reason:
+            log.info("Stopped at step %d by %s. The same command goes on from here.", loop.step, stop.reason)
+        else:
+            log.info("Stopped at step %d by train.stop_at. Raise or remove it to go on.", loop.step)
+
+
+@contextmanager
+def _disk_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            raise
+        raise RunError(
+            f"The run cannot write {error.filename or 'to its folder'}: {error.strerror}. Its checkpoints "
+            "are whole. Free some space, and run the same command to go on from the newest."
+        ) from None
+
+
+def _check_shared(folder: RunFolder, ranks: Ranks) -> None:
+    """Rank 0 leaves a file, which all must see: a checkpoint is the files of all ranks in one folder."""
+    token = folder.root / f".job_{ranks.gather(secrets.token_hex(4))[0]}"
+    if ranks.is_first:
+        token.touch()
+    ranks.barrier()
+    deadline = time.monotonic() + SHARING_TIMEOUT_SECONDS
+    while not token.exists() and time.monotonic() < deadline:
+        time.sleep(0.5)
+    blind = [str(rank) for rank, sees in enumerate(ranks.numbers(token.exists())) if not sees]
+    if ranks.is_first:
+        token.unlink()
+    if blind:
+        raise UserError(
+            f"Rank {', '.join(blind)} cannot see rank 0's files in work_dir. It must be on a file system that "
+            "all nodes share, such as a folder that one of them exports over NFS. Code and data may be local."
+        )
+
+
+def _describe(plan: Plan, ranks: Ranks) -> str:
+    config, data = plan.config, plan.config.data
+    sizes = ", ".join(f"{len(dataset):,} {split}" for split, dataset in plan.datasets.items())
+    return (
+        f"Run folder: {config.work_dir}\n"
+        f"{ranks.size} x {ranks.device.type}, ZeRO-{config.engine.zero_stage}, {config.engine.precision}, "
+        f"{plan.clock.steps(config.train.length):,} steps. Batch {data.batch_size} = {ranks.size} (ranks) x "
+        f"{data.accumulation(ranks.size)} (accumulation) x {data.micro_batch_size}. Samples: {sizes}.\n"
+        f"{describe_parameters(plan.task.nets)}"
+    )

@@ -1,0 +1,106 @@
+"""Moves one network's state between the shard view and a checkpoint."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ds_train.checkpoint.manifest import NetState
+from ds_train.checkpoint.read import Checkpoint
+from ds_train.checkpoint.write import Range
+from ds_train.engine import internals
+from ds_train.engine.buffers import saved_buffers
+from ds_train.engine.network import Network
+from ds_train.engine.ranks import Ranks
+from ds_train.engine.shards import even_share
+
+OPTIMIZER = "optimizer."
+
+
+def _is_counter(name: str, value: Any, master: Tensor) -> bool:
+    """Optimizer state is either one value per element, or a number such as Adam's step."""
+    return name == "step" or not isinstance(value, Tensor) or value.shape != master.shape
+
+
+def _flats(network: Network, index: int) -> dict[str, Tensor]:
+    """A master, and each tensor that is laid out like it, by kind."""
+    master = network.shards.masters[index]
+    flats = {"weights": master} | ({"ema": network.ema.values[index]} if network.ema else {})
+    state = network.optimizer.state.get(master, {})
+    return flats | {OPTIMIZER + name: each for name, each in state.items() if not _is_counter(name, each, master)}
+
+
+def own_ranges(network: Network, ranks: Ranks) -> Iterator[Range]:
+    """Views of all that this rank saves. Over all ranks they cover each element once."""
+    for piece in network.shards.pieces:
+        first, end = 0, piece.stop - piece.start
+        if network.shards.replicated:
+            first, end = even_share(end, ranks.rank, ranks.size)
+        for kind, flat in _flats(network, piece.master).items():
+            key, shape = f"{network.name}/{kind}/{piece.name}", network.shapes[piece.name]
+            yield Range(key, shape, piece.start + first, piece.within(flat)[first:end])
+    for name, values in network.frozen.items():
+        first, _ = even_share(math.prod(network.shapes[name]), ranks.rank, ranks.size)
+        yield Range(f"{network.name}/weights/{name}", network.shapes[name], first, values)
+    for name, owner, own_name in saved_buffers(network.module) if ranks.is_first else []:
+        buffer = getattr(owner, own_name).detach()
+        yield Range(f"{network.name}/weights/{name}", tuple(buffer.shape), 0, buffer.flatten())
+
+
+def net_state(network: Network, optimizer: str, argument: str | None) -> NetState:
+    counters = {
+        name: value
+        for master in network.shards.masters
+        for name, value in network.optimizer.state.get(master, {}).items()
+        if value is not None and _is_counter(name, value, master)
+    }
+    return NetState(
+        updates=network.updates,
+        skipped=network.skipped,
+        skipped_in_a_row=network.skipped_in_a_row,
+        loss_scaler=internals.loss_scaler_state(network.engine),
+        optimizer=optimizer,
+        optimizer_counters={name: float(value) for name, value in counters.items()},
+        argument=argument,
+        aliases=_aliases(network.module),
+    )
+
+
+def _aliases(module: nn.Module) -> dict[str, str]:
+    """Tied parameters, and the buffers of modules that are registered twice."""
+    stored = {id(getattr(owner, own_name)): name for name, owner, own_name in saved_buffers(module)}
+    stored |= {id(parameter): name for name, parameter in module.named_parameters()}
+    every = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    return {name: stored[id(tensor)] for name, tensor in every if stored.get(id(tensor), name) != name}
+
+
+@torch.no_grad()
+def restore_unsharded(net: str, module: nn.Module, checkpoint: Checkpoint) -> None:
+    """Frozen parameters and buffers, which have no master. They are loaded before DeepSpeed starts."""
+    frozen = {name: each for name, each in module.named_parameters() if not each.requires_grad}
+    buffers = {name: getattr(owner, own_name) for name, owner, own_name in saved_buffers(module)}
+    for name, tensor in (frozen | buffers).items():
+        tensor.copy_(checkpoint.tensor(f"{net}/weights/{name}"))
+
+
+@torch.no_grad()
+def restore_shards(network: Network, checkpoint: Checkpoint, *, with_optimizer: bool) -> None:
+    """Each rank reads the ranges that it owns now. A plain `load_state_dict` would be undone by the next step."""
+    state, prefix = checkpoint.manifest.nets[network.name], f"{network.name}/{OPTIMIZER}"
+    moments = {key.removeprefix(prefix).partition("/")[0] for key in checkpoint.layouts if key.startswith(prefix)}
+    for master in network.shards.masters if with_optimizer and moments else []:
+        counters = {name: master.new_tensor(value) for name, value in state.optimizer_counters.items()}
+        network.optimizer.state[master] = counters | {name: torch.zeros_like(master) for name in sorted(moments)}
+    for piece in network.shards.pieces:
+        for kind, flat in _flats(network, piece.master).items():
+            key = f"{network.name}/{kind}/{piece.name}"
+            if kind == "ema" and key not in checkpoint.layouts:  # A new EMA, or a parameter that was frozen.
+                key = f"{network.name}/weights/{piece.name}"
+            if key in checkpoint.layouts:
+                piece.within(flat).copy_(checkpoint.read(key, piece.start, piece.stop))
+    network.shards.publish()
+    network.updates, network.skipped = state.updates, state.skipped
+    network.skipped_in_a_row = state.skipped_in_a_row
+    internals.restore_loss_scaler(network.engine, state.loss_scaler)

@@ -1,0 +1,98 @@
+"""One step of training: the networks, their buffers, and what to do when a step is not finite."""
+
+import functools
+import logging
+import math
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from ds_train.data.loader import describe
+from ds_train.data.order import MicroBatch, seed_host
+from ds_train.engine.blocks import prepare_blocks
+from ds_train.engine.buffers import StepBuffers
+from ds_train.engine.hardware import seed_device
+from ds_train.engine.network import Network, Update
+from ds_train.engine.plan import NetPlan, Plan
+from ds_train.engine.ranks import Ranks
+from ds_train.engine.resuming import Resumption
+from ds_train.engine.state import restore_shards, restore_unsharded
+from ds_train.errors import RunError, UserError, suggest
+from ds_train.task import Batch
+
+log = logging.getLogger(__name__)
+
+Terms = dict[str, Tensor]
+SAMPLES_NAMED = 8
+
+
+class Trainer:
+    def __init__(self, plan: Plan, resumption: Resumption | None, ranks: Ranks) -> None:
+        self.task, self.config, self.ranks = plan.task, plan.config, ranks
+        self.dataset = plan.datasets["train"]
+        self.networks = {net.name: self._start(net, resumption) for net in plan.nets}
+        self.buffers = StepBuffers(self.task.nets.values(), plan.config.data.micro_batches)
+        for helper in self.task.helpers.values():
+            prepare_blocks(helper.to(ranks.device).requires_grad_(False).eval(), plan.config.engine)
+        self.active: Network | None = None
+
+    def _start(self, net: NetPlan, resumption: Resumption | None) -> Network:
+        if resumption is None or net.name not in resumption.nets:
+            return Network(net, self.config, self.ranks)
+        restore_unsharded(net.name, net.module, resumption.checkpoint)
+        network = Network(net, self.config, self.ranks)
+        restore_shards(network, resumption.checkpoint, with_optimizer=resumption.with_optimizer)
+        return network
+
+    def update(
+        self, net: str, step: int, batches: Iterable[tuple[MicroBatch, Batch]]
+    ) -> tuple[Update, list[Terms]]:
+        """Train one network on this rank's share of a step. Returns the terms of each micro-batch too."""
+        network = self._activate(net)
+        micro_batches, terms = [], []
+        self.buffers.begin_step()
+        for micro_batch, batch in batches:
+            seed_host(micro_batch.seed)
+            seed_device(micro_batch.seed, self.ranks.device)
+            terms.append(network.accumulate(functools.partial(self.task.loss, net, batch, step)))
+            micro_batches.append(micro_batch)
+            self.buffers.end_micro_batch()
+        update = network.step()
+        if update.applied:
+            self.buffers.apply_step()
+        else:
+            self._explain_skip(network, step, update, list(zip(micro_batches, terms, strict=True)))
+        return update, terms
+
+    def _activate(self, net: str) -> Network:
+        if net not in self.networks:
+            raise UserError(f"active_net returned {net!r}, which is not in `nets`. {suggest(net, self.networks)}")
+        if self.networks[net] is not self.active:
+            self.active = self.networks[net]
+            for network in self.networks.values():
+                network.set_active(network is self.active)
+        return self.networks[net]
+
+    def _explain_skip(
+        self, network: Network, step: int, update: Update, results: list[tuple[MicroBatch, Terms]]
+    ) -> None:
+        own = [
+            ([draw.sample for draw in each.draws], [name for name in terms if not math.isfinite(terms[name])])
+            for each, terms in results
+        ]
+        found = [entry for share in self.ranks.gather(own) for entry in share]
+        names = list(dict.fromkeys(name for _, bad in found for name in bad))
+        samples = sorted({sample for samples, bad in found if bad or not names for sample in samples})
+        listed = ", ".join(describe(self.dataset, sample) for sample in samples[:SAMPLES_NAMED])
+        more = f" and {len(samples) - SAMPLES_NAMED} more" if len(samples) > SAMPLES_NAMED else ""
+        cause = f"{', '.join(names) or 'the gradient'} not finite for samples {listed}{more}"
+        if network.skipped_in_a_row >= self.config.train.max_skipped_steps:
+            raise RunError(
+                f"{network.name} skipped {network.skipped_in_a_row} steps in a row, which is "
+                f"train.max_skipped_steps. In step {step + 1}: {cause}.\n"
+                "Look at those samples, or lower optim.lr."
+            )
+        if not names and network.precision == "fp16":  # That is how the loss scale finds its level.
+            log.debug("Step %d skipped: %s overflowed at loss scale %g.", step + 1, network.name, update.loss_scale)
+        else:
+            log.warning("Step %d skipped for %s: %s.", step + 1, network.name, cause)

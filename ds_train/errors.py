@@ -1,0 +1,34 @@
+"""Failures that end the program with one message and no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """The run cannot go on, for a reason that the message explains in full."""
+
+    exit_status = 1
+
+
+class UserError(RunError):
+    """A mistake in a config, a command or a file. The message names the cause and the fix."""
+
+    exit_status = 2
+
+
+class Interrupted(Exception):
+    """All ranks have agreed to stop, and leave what they are doing at the same place."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice or, if none is near, all of them."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    if near := difflib.get_close_matches(word.lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[near[0]]!r}?"
+    return f"Choose from: {', '.join(sorted(by_lower.values()))}." if by_lower else "There are none."
+
+
+def either(values: Iterable[object]) -> str:
+    """Join values as in "1, 2 or 4"."""
+    *most, last = map(str, values)
+    return f"{', '.join(most)} or {last}" if most else last

@@ -1,0 +1,1 @@
+"""What a run shows of itself: the console, train.log, metrics.jsonl and previews."""

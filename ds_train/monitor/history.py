@@ -1,0 +1,33 @@
+"""metrics.jsonl: one line per reported step, in order, as if the run had never stopped."""
+
+import json
+import math
+import mmap
+from pathlib import Path
+
+from ds_train.task import Metrics
+
+
+def append(path: Path, step: int, metrics: Metrics) -> None:
+    finite = {name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())}
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps({"step": step, **finite}) + "\n")
+
+
+def cut_after(path: Path, step: int) -> None:
+    """Drop the lines of later steps, and one that a kill cut short. It reads only what it drops."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    with path.open("r+b") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as lines:
+            end = lines.rfind(b"\n") + 1
+            while end and _step(lines[(start := lines.rfind(b"\n", 0, end - 1) + 1) : end]) > step:
+                end = start
+        file.truncate(end)
+
+
+def _step(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["step"])
+    except (KeyError, TypeError, ValueError):
+        return math.inf

@@ -1,0 +1,60 @@
+"""Where messages go. The console gets ours; train.log also gets details and DeepSpeed's."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit, but a job whose launcher has died must still save."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)  # Users' text stays text.
+
+
+class _ToConsole(logging.Handler):
+    """Keeps what it has shown until the run has a folder, so that train.log misses nothing."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self.early: list[logging.LogRecord] | None = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.early is not None:
+            self.early.append(record)
+        warning = record.levelno >= logging.WARNING
+        console.print(f"{'Warning: ' * warning}{record.getMessage()}", style="yellow" if warning else None)
+
+
+def log_to_console(*, speaking: bool) -> None:
+    """Only one rank is speaking."""
+    logger = logging.getLogger("ds_train")
+    logging.raiseExceptions = False  # A full disk is reported once, by the save that it stops.
+    logger.setLevel(logging.DEBUG)
+    logger.handlers, logger.propagate = [_ToConsole() if speaking else logging.NullHandler()], False
+
+
+@contextmanager
+def log_to_file(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    loggers = [logging.getLogger("ds_train"), logging.getLogger("DeepSpeed")]
+    for shown in loggers[0].handlers:
+        if isinstance(shown, _ToConsole):
+            for record in shown.early or []:
+                handler.handle(record)
+            shown.early = None
+    for logger in loggers:
+        logger.addHandler(handler)
+    yield  # After an error the handler stays, to record it.
+    for logger in loggers:
+        logger.removeHandler(handler)
+    handler.close()

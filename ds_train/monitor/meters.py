@@ -1,0 +1,79 @@
+"""The figures of the steps between two lines of metrics.jsonl."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ds_train.task import Metrics
+
+Item = TypeVar("Item")
+
+
+class Averages:
+    """Means over all micro-batches of all ranks. Values stay on their device until they are pooled."""
+
+    def __init__(self, totals: dict[str, list[float]], latest: Metrics) -> None:
+        self.pending: dict[str, list[Tensor]] = defaultdict(list)
+        self.totals = dict(totals)
+        """The sum and the count of each value, over all ranks."""
+        self.latest = dict(latest)
+
+    def add(self, prefix: str, values: Mapping[str, Tensor]) -> None:
+        for name, value in values.items():
+            self.pending[prefix + name].append(value.reshape(()))
+
+    def note(self, prefix: str, **values: float) -> None:
+        """Values that all ranks share, and of which only the last counts."""
+        self.latest |= {prefix + name: value for name, value in values.items()}
+
+    def pool(self, gather: Callable[[Any], list[Any]]) -> None:
+        own = {name: (torch.stack(values).double().sum(), len(values)) for name, values in self.pending.items()}
+        self.pending.clear()
+        for share in gather(own):
+            for name, (total, count) in share.items():
+                before = self.totals.get(name, [0.0, 0])
+                self.totals[name] = [before[0] + total, before[1] + count]
+
+    def take(self) -> Metrics:
+        metrics = {name: total / count for name, (total, count) in self.totals.items()} | self.latest
+        self.totals, self.latest = {}, {}
+        return metrics
+
+
+class Speed:
+    """Throughput of the training steps alone, without evaluation and saving."""
+
+    def __init__(self) -> None:
+        self.samples, self.seconds, self.waited = 0, 0.0, 0.0
+
+    @contextmanager
+    def training(self, samples: int) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.samples += samples
+        self.seconds += time.perf_counter() - start
+
+    def waiting_for(self, items: Iterator[Item]) -> Iterator[Item]:
+        start = time.perf_counter()
+        for item in items:
+            self.waited += time.perf_counter() - start
+            yield item
+            start = time.perf_counter()
+
+    def take(self) -> Metrics:
+        metrics = {"samples_per_s": self.samples / self.seconds, "data_wait_s": self.waited} if self.samples else {}
+        self.samples, self.seconds, self.waited = 0, 0.0, 0.0
+        return metrics
+
+    @staticmethod
+    def worst(ranks: list[Metrics]) -> Metrics:
+        """The slowest rank sets the pace, and the fullest one the limit."""
+        return {
+            f"perf/{name}": (min if name == "samples_per_s" else max)(rank[name] for rank in ranks)
+            for name in ranks[0]
+        }

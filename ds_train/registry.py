@@ -1,0 +1,50 @@
+"""The names that a config's `type` keys can take."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from mmengine.registry import Registry
+
+from ds_train.errors import UserError, suggest
+
+FAMILIES = "ds_train.models"
+
+
+class Catalog(Registry):
+    """An mmengine registry that imports its built-in entries when they are first needed.
+
+    `supplied` names the constructor arguments that the trainer passes, which a config cannot set.
+    """
+
+    def __init__(self, name: str, *, built_in: str | None = None, supplied: tuple[str, ...] = ()) -> None:
+        super().__init__(name, scope="ds_train")
+        self.built_in = built_in
+        self.supplied = supplied
+
+    def everything(self) -> dict[str, Callable[..., Any]]:
+        for family in pkgutil.iter_modules(importlib.import_module(FAMILIES).__path__):
+            importlib.import_module(f"{FAMILIES}.{family.name}")
+        return self.module_dict
+
+    def find(self, name: str) -> Callable[..., Any]:
+        # Not `Registry.get`, which would import any dotted name that it does not know.
+        if self.built_in:
+            importlib.import_module(self.built_in)
+        if name in self.module_dict:
+            return self.module_dict[name]
+        spelt = [known for known in self.everything() if known.lower() == name.lower()]
+        if name not in spelt and len(spelt) != 1:
+            raise UserError(
+                f"no {self.name} is called {name!r}. {suggest(name, self.module_dict)} "
+                "For one of your own, name its module in custom_imports."
+            )
+        return self.module_dict[name if name in spelt else spelt[0]]
+
+
+TASKS = Catalog("task")
+MODELS = Catalog("model")
+DATASETS = Catalog("data set", built_in="ds_train.data.clips", supplied=("training",))
+OPTIMIZERS = Catalog("optimizer", built_in="ds_train.engine.optimizers", supplied=("params", "on_gpu"))
+SCHEDULES = Catalog("schedule", built_in="ds_train.engine.schedules", supplied=("timeline",))

@@ -1,0 +1,72 @@
+"""Requests to stop, as one process sees them. It imports no torch, so that it can listen from the start."""
+
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+REASONS = (
+    *(each.name for each in SIGNALS),
+    "the STOP file",
+    "train.time_limit",
+    "the end of the launcher",
+)
+LAUNCHERS = {
+    "deepspeed",
+    "deepspeed.launcher.launch",
+    "deepspeed.launcher.runner",
+    "ds",
+    "ds-train",
+    "torch.distributed.run",
+    "torchrun",
+}
+
+
+class StopListener:
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+        self.signal: str | None = None
+        self.interrupted_at: float | None = None
+        self.launchers = _launchers()
+        for number in SIGNALS:
+            signal.signal(number, self._note)
+
+    def _note(self, number: int, _: object) -> None:
+        self.signal = signal.Signals(number).name
+        if number == signal.SIGINT:
+            # A second Ctrl-C means "now". One that follows at once is only the launcher's echo.
+            self.interrupted_at = self.interrupted_at or time.monotonic()
+            if time.monotonic() - self.interrupted_at > 1:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+
+    def reason(self, stop_file: Path | None, time_limit: float | None) -> str | None:
+        """One of `REASONS`, if this process should stop."""
+        if self.signal:
+            return self.signal
+        if stop_file is not None and stop_file.exists():
+            return "the STOP file"
+        if time_limit is not None and time.monotonic() - self.started >= time_limit:
+            return "train.time_limit"
+        return None if all(map(_is_alive, self.launchers)) else "the end of the launcher"
+
+
+def _launchers() -> list[psutil.Process]:
+    """`deepspeed` starts a second launcher, and neither ends the ranks when it is killed."""
+    launchers = []
+    with suppress(psutil.Error):
+        for ancestor in psutil.Process().parents():
+            if not any(Path(word).name in LAUNCHERS for word in ancestor.cmdline()[:4]):
+                break
+            launchers.append(ancestor)
+    return launchers
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

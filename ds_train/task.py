@@ -1,0 +1,97 @@
+"""All that the loop knows about a model family."""
+
+import statistics
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from torch import Tensor, nn
+
+Batch: TypeAlias = Any
+"""Collated samples, with every tensor on the training device."""
+
+Record: TypeAlias = dict[str, Any]
+"""What evaluation keeps of one sample: numbers, text, tensors, and lists and dicts of them."""
+
+Metrics: TypeAlias = dict[str, float]
+
+
+@dataclass
+class Loss:
+    """The scalar to minimise, as a mean over the micro-batch, and scalars to log beside it."""
+
+    value: Tensor
+    terms: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class Original:
+    """Another project's checkpoint, under our tensor names."""
+
+    nets: dict[str, dict[str, Tensor]]
+    """State dicts, the main network's first."""
+    ema: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    """Averaged weights. Whatever they lack is taken from `nets`."""
+    task: dict[str, Any] | None = None
+    """The `task` section of a config, if the files tell the architecture."""
+
+
+class Task(ABC):
+    """Named networks, and the losses that train them, in plain PyTorch.
+
+    The loop moves the networks to the device, sets their mode and precision, seeds torch before each
+    micro-batch, and alone does backward, accumulation, clipping, stepping and all communication.
+
+    Two attributes mark a module for the loop. `checkpointable = True` makes it a unit of activation
+    checkpointing and compilation. `data_dependent = True` says that its input decides which of its
+    children run, so that ZeRO-3 gathers it whole.
+    """
+
+    nets: Mapping[str, nn.Module]
+    """The trained networks, the main one first. Each has its own optimizer, schedule and EMA."""
+
+    helpers: Mapping[str, nn.Module] = {}
+    """Networks that are never trained or saved, such as a perceptual loss."""
+
+    metrics: Mapping[str, Literal["min", "max"]] = {}
+    """The metrics that can choose the best checkpoint, and which end of each is better."""
+
+    def active_net(self, step: int) -> str:
+        """The network that this step updates, counting from 0. It must depend on `step` alone."""
+        return next(iter(self.nets))
+
+    @abstractmethod
+    def loss(self, net: str, batch: Batch, step: int) -> Loss:
+        """The loss of one micro-batch. The other networks are frozen meanwhile."""
+
+    def evaluate(self, batch: Batch) -> list[Record]:
+        """One record per sample. Only a task with held-out data needs it."""
+        raise NotImplementedError
+
+    def summarize(self, records: list[Record]) -> Metrics:
+        """Metrics from all records, in the data set's order, with tensors as numbers and lists."""
+        values = defaultdict(list)
+        for record in records:
+            for name, value in record.items():
+                if isinstance(value, int | float):
+                    values[name].append(value)
+        return {name: statistics.fmean(column) for name, column in values.items()}
+
+    def preview(self, batch: Batch) -> dict[str, Tensor]:
+        """Named uint8 pictures (H, W, 3) and videos (T, H, W, 3) for a batch of one held-out sample."""
+        return {}
+
+    def check(self, batch: Batch, *, training: bool) -> None:  # noqa: B027 (optional)
+        """Raise `UserError` if the task cannot take such a batch. It runs on the CPU, before training."""
+
+    def predict(self, source: Path, destination: Path) -> None:
+        """What `ds-train predict` runs. Further keyword arguments become its `--options`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def read_original(content: Mapping[str, Any], config: Mapping[str, Any] | None) -> Original | None:
+        """Translate a file of the family's original project, with the config.json beside it, if it is one."""
+        return None

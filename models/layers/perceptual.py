@@ -1,0 +1,71 @@
+"""LPIPS, from the `lpips` package."""
+
+import pickle
+import warnings
+from pathlib import Path
+from typing import Literal, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ds_train.errors import UserError
+from ds_train.registry import MODELS
+
+_TORCHVISION = {"vgg": "VGG16_Weights.IMAGENET1K_V1", "alex": "AlexNet_Weights.IMAGENET1K_V1"}
+
+
+@MODELS.register_module()
+class LPIPS(nn.Module):
+    """The distances (N,) between two sets of pictures (N, 3, H, W) in [-1, 1].
+
+    `weights` is a file with torchvision's state dict of the backbone. Without it, torchvision downloads one.
+    """
+
+    checkpointable = True
+
+    def __init__(self, net: Literal["vgg", "alex"] = "vgg", weights: Path | None = None) -> None:
+        import lpips  # It imports torchvision and SciPy, which takes seconds.
+
+        super().__init__()
+        self.smallest_side = {"vgg": 16, "alex": 31}[net]
+        features = _download(net) if weights is None else _read(Path(weights))
+        with warnings.catch_warnings(action="ignore"):  # It calls torchvision in a deprecated way.
+            self.distance = lpips.LPIPS(net=net, pnet_rand=True, verbose=False)
+        # The package's keys are "slice2.5.weight" for torchvision's "features.5.weight".
+        own = self.distance.net.state_dict()
+        found = {key: features.get(f"features.{key.partition('.')[2]}", torch.empty(0)) for key in own}
+        if any(found[key].shape != own[key].shape for key in own):
+            raise UserError(f"{weights} is not torchvision's {_TORCHVISION[net]}, which net={net!r} needs.")
+        self.distance.net.load_state_dict(found)
+        self.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)  # Its heads contain dropout.
+
+    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+        return self.distance(first, second).flatten().float()
+
+
+def _download(net: str) -> dict[str, Tensor]:
+    import torchvision
+
+    weights = torchvision.models.get_weight(_TORCHVISION[net])
+    try:
+        return weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
+    except (OSError, RuntimeError) as error:
+        raise UserError(
+            f"cannot download the LPIPS backbone ({error}). Fetch {weights.url} on another machine and "
+            "name that file in `weights`, or set this key to None to do without LPIPS."
+        ) from None
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except (EOFError, RuntimeError, TypeError, pickle.UnpicklingError, safetensors.SafetensorError):
+        raise UserError(f"{path} is not a state dict of plain tensors.") from None

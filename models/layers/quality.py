@@ -1,0 +1,37 @@
+"""Per-clip scores of a reconstruction. Both videos are (B, C, T, H, W) in [0, 1]."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange, reduce
+from torch import Tensor
+
+SSIM_WINDOW = 11
+
+
+def psnr(video: Tensor, reconstruction: Tensor) -> Tensor:
+    """Mean over the frames' own PSNR. A perfect frame counts as 100 dB."""
+    error = reduce((video - reconstruction).square(), "b c t h w -> b t", "mean")
+    return -10 * error.clamp(min=1e-10).log10().mean(dim=1)
+
+
+def ssim(video: Tensor, reconstruction: Tensor) -> Tensor:
+    """With a Gaussian window of sigma 1.5, over the positions where all of it lies in the frame."""
+    # The variances are small differences of large numbers: neither autocast nor TF32 may touch them.
+    x, y = video.double(), reconstruction.double()
+    offsets = torch.arange(SSIM_WINDOW, dtype=x.dtype, device=x.device) - SSIM_WINDOW // 2
+    window = torch.softmax(-offsets.square() / (2 * 1.5**2), dim=0)
+
+    def blur(planes: Tensor) -> Tensor:
+        planes = rearrange(planes, "b c t h w -> (b c t) 1 h w")
+        return F.conv2d(F.conv2d(planes, window.view(1, 1, -1, 1)), window.view(1, 1, 1, -1))
+
+    mean_x, mean_y = blur(x), blur(y)
+    product, squares = mean_x * mean_y, mean_x.square() + mean_y.square()
+    luminance = (2 * product + 0.01**2) / (squares + 0.01**2)
+    structure = (2 * (blur(x * y) - product) + 0.03**2) / (blur(x * x + y * y) - squares + 0.03**2)
+    return (luminance * structure).reshape(len(video), -1).mean(dim=1)
+
+
+def flicker(video: Tensor, reconstruction: Tensor) -> Tensor:
+    """Mean error of the frame-to-frame change. It needs two frames."""
+    return reduce((reconstruction - video).diff(dim=2).abs(), "b c t h w -> b", "mean")

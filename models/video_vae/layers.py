@@ -1,0 +1,173 @@
+"""The layers of WF-VAE. Each maps (B, T, H, W, C) and a `Stream` to (B, T, H, W, C).
+
+With the channels last, layer norm needs no copy, frames fold into the batch for free, and convolutions
+get the memory format that cuDNN and oneDNN prefer.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ds_train.models.layers.norm import LayerNorm
+from ds_train.models.video_vae.stream import WHOLE, Stream
+
+NORM_GROUPS = 32
+
+
+class Chain(nn.ModuleList):
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__(layers)
+
+    def forward(self, x: Tensor, stream: Stream) -> Tensor:
+        for layer in self:
+            x = layer(x, stream)
+        return x
+
+
+class FrameConv(nn.Conv2d):
+    """3x3 within each frame. At stride 2 it pads only the right and bottom edges."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        super().__init__(inputs, outputs, 3, stride, padding=int(stride == 1))
+
+    def forward(self, x: Tensor, stream: Stream = WHOLE) -> Tensor:
+        if self.stride[0] == 2:
+            x = F.pad(x, (0, 0, 0, 1, 0, 1))
+        frames = super().forward(x.flatten(0, 1).permute(0, 3, 1, 2))
+        return frames.permute(0, 2, 3, 1).unflatten(0, x.shape[:2])
+
+
+class CausalConv(nn.Conv3d):
+    """3x3x3 that sees no later frame. Two copies of the first frame stand for the past."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
+        super().__init__(inputs, outputs, 3, stride, padding=(0, int(stride == 1), int(stride == 1)))
+
+    def forward(self, x: Tensor, stream: Stream = WHOLE) -> Tensor:
+        if self.stride[0] == 2:
+            x = F.pad(x, (0, 0, 0, 1, 0, 1))
+        past = stream.recall(self)
+        x = torch.cat([x[:, :1].expand(-1, 2, -1, -1, -1) if past is None else past, x], dim=1)
+        stream.remember(self, x[:, self.stride[0] - 3 :])
+        return super().forward(x.permute(0, 4, 1, 2, 3)).permute(0, 2, 3, 4, 1)
+
+
+Conv = type[FrameConv] | type[CausalConv]
+
+
+class GroupNorm(nn.GroupNorm):
+    def __init__(self, channels: int, per_frame: bool) -> None:
+        super().__init__(NORM_GROUPS, channels, eps=1e-6)
+        self.per_frame = per_frame
+
+    def forward(self, x: Tensor) -> Tensor:
+        samples = x.flatten(0, 1) if self.per_frame else x
+        return super().forward(samples.movedim(-1, 1)).movedim(1, -1).reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class Style:
+    """The choices that hold throughout one model."""
+
+    norm_type: Literal["layernorm", "groupnorm"]
+    dropout: float
+    attention: bool
+    linear_in_time: bool
+
+    def norm(self, channels: int, per_frame: bool = False) -> nn.Module:
+        if self.norm_type == "groupnorm":
+            return GroupNorm(channels, per_frame)
+        return LayerNorm(channels, eps=1e-6)
+
+
+class Residual(nn.Module):
+    checkpointable = True
+
+    def __init__(self, inputs: int, outputs: int, style: Style, conv: Conv = CausalConv) -> None:
+        super().__init__()
+        self.norm1 = style.norm(inputs, per_frame=conv is FrameConv)
+        self.conv1 = conv(inputs, outputs)
+        self.norm2 = style.norm(outputs, per_frame=conv is FrameConv)
+        self.conv2 = conv(outputs, outputs)
+        self.shortcut = nn.Linear(inputs, outputs) if inputs != outputs else None
+        self.dropout = style.dropout
+
+    def forward(self, x: Tensor, stream: Stream) -> Tensor:
+        hidden = self.conv1(F.silu(self.norm1(x)), stream)
+        hidden = self.conv2(F.dropout(F.silu(self.norm2(hidden)), self.dropout, self.training), stream)
+        return hidden + (x if self.shortcut is None else self.shortcut(x))
+
+
+class Attention(nn.Module):
+    """One head over the positions of each frame."""
+
+    checkpointable = True
+
+    def __init__(self, channels: int, style: Style) -> None:
+        super().__init__()
+        self.norm = style.norm(channels)
+        self.query, self.key, self.value, self.out = (nn.Linear(channels, channels) for _ in range(4))
+
+    def forward(self, x: Tensor, stream: Stream) -> Tensor:
+        tokens = self.norm(x).flatten(2, 3)  # (B, T, HW, C): the fused kernels take the frames for heads.
+        mixed = F.scaled_dot_product_attention(self.query(tokens), self.key(tokens), self.value(tokens))
+        return x + self.out(mixed).unflatten(2, x.shape[2:4])
+
+
+class FrameUpsample(nn.Module):
+    """Doubles height and width by repetition."""
+
+    checkpointable = True
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.conv = FrameConv(channels, channels)
+
+    def forward(self, x: Tensor, stream: Stream) -> Tensor:
+        return self.conv(_repeat(_repeat(x, axis=2), axis=3))
+
+
+class CausalUpsample(nn.Module):
+    """Doubles height and width linearly, and time after the first frame."""
+
+    checkpointable = True
+
+    def __init__(self, channels: int, style: Style) -> None:
+        super().__init__()
+        self.conv = CausalConv(channels, channels)
+        self.linear_in_time = style.linear_in_time
+
+    def forward(self, x: Tensor, stream: Stream) -> Tensor:
+        if not stream.first:
+            x = self._double_time(x, stream)
+        elif x.shape[1] > 1:
+            x = torch.cat([x[:, :1], self._double_time(x[:, 1:], stream)], dim=1)
+        return self.conv(_interpolate(_interpolate(x, axis=2), axis=3), stream)
+
+    def _double_time(self, x: Tensor, stream: Stream) -> Tensor:
+        if not self.linear_in_time:
+            return _repeat(x, axis=1)
+        # A chunk's last output frame depends on the next chunk, so it comes out with that one.
+        if (previous := stream.recall(self)) is not None:
+            x = torch.cat([previous, x], dim=1)
+        stream.remember(self, x[:, -1:])
+        return _interpolate(x, axis=1)[:, int(previous is not None) : None if stream.last else -1]
+
+
+def _interleave(even: Tensor, odd: Tensor, axis: int) -> Tensor:
+    return torch.stack([even, odd], dim=axis + 1).flatten(axis, axis + 1)
+
+
+def _repeat(x: Tensor, axis: int) -> Tensor:
+    return _interleave(x, x, axis)
+
+
+def _interpolate(x: Tensor, axis: int) -> Tensor:
+    """Linear doubling. Unlike `F.interpolate` on CUDA, its backward pass is deterministic."""
+    length = x.shape[axis]
+    padded = torch.cat([x.narrow(axis, 0, 1), x, x.narrow(axis, -1, 1)], dim=axis)
+    before, after = padded.narrow(axis, 0, length), padded.narrow(axis, 2, length)
+    return _interleave(x.lerp(before, 0.25), x.lerp(after, 0.25), axis)

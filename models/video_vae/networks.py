@@ -1,0 +1,107 @@
+"""WF-VAE's encoder and decoder, on (B, T, H, W, C).
+
+Beside each trunk runs an "energy flow": the low wavelet bands enter the encoder at coarse levels, and the
+decoder predicts them there and adds them to its output.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ds_train.models.video_vae.haar import HAAR_3D, Wavelet, haar_3d, inverse_haar_3d
+from ds_train.models.video_vae.layers import (
+    Attention,
+    CausalConv,
+    CausalUpsample,
+    Chain,
+    FrameConv,
+    FrameUpsample,
+    Residual,
+    Style,
+)
+from ds_train.models.video_vae.stream import Stream
+
+RGB = 3
+
+
+def _middle(inputs: int, width: int, outputs: int, style: Style) -> Chain:
+    first = Residual(inputs, width, style)
+    attention = [Attention(width, style)] if style.attention else []
+    return Chain(first, *attention, Residual(width, outputs, style))
+
+
+class Encoder(nn.Module):
+    def __init__(self, latent: int, width: int, blocks: int, flow: int, level2: Wavelet, style: Style) -> None:
+        super().__init__()
+        self.level2 = level2
+        self.down1 = Chain(
+            FrameConv(HAAR_3D.channels, width),
+            *(Residual(width, width, style, FrameConv) for _ in range(blocks)),
+            (CausalConv if level2 is HAAR_3D else FrameConv)(width, width, stride=2),
+        )
+        self.flow2 = FrameConv(level2.channels, flow)
+        self.down2 = Chain(
+            FrameConv(width + flow, 2 * width),
+            *(Residual(2 * width, 2 * width, style) for _ in range(blocks)),
+            CausalConv(2 * width, 2 * width, stride=2),
+        )
+        self.flow3 = FrameConv(HAAR_3D.channels, flow)
+        self.mid = _middle(2 * width + flow, 4 * width, 4 * width, style)
+        self.norm_out = style.norm(4 * width)
+        self.conv_out = CausalConv(4 * width, 2 * latent)
+
+    def forward(self, video: Tensor, stream: Stream) -> tuple[Tensor, Tensor, Tensor]:
+        """The posterior's moments, and the wavelet coefficients of levels 2 and 3."""
+        bands1 = haar_3d(video, stream)
+        bands2 = self.level2.transform(bands1[..., :RGB], stream)
+        bands3 = haar_3d(bands2[..., :RGB], stream)
+        hidden = self.down1(bands1, stream)
+        hidden = self.down2(torch.cat([hidden, self.flow2(bands2)], dim=-1), stream)
+        hidden = self.mid(torch.cat([hidden, self.flow3(bands3)], dim=-1), stream)
+        return self.conv_out(F.silu(self.norm_out(hidden)), stream).float(), bands2, bands3
+
+
+class Decoder(nn.Module):
+    def __init__(
+        self, latent: int, width: int, blocks: int, flow: int, flow_blocks: int, level2: Wavelet, style: Style
+    ) -> None:
+        super().__init__()
+        self.level2 = level2
+        self.trunk_and_flow = [4 * width, flow]
+
+        def flow_head(wavelet: Wavelet) -> Chain:
+            residuals = [Residual(flow, flow, style) for _ in range(flow_blocks)]
+            return Chain(*residuals, FrameConv(flow, wavelet.channels))
+
+        self.conv_in = CausalConv(latent, 4 * width)
+        self.mid = _middle(4 * width, 4 * width, 4 * width + flow, style)
+        self.flow3 = flow_head(HAAR_3D)
+        self.up2 = Chain(
+            *(Residual(4 * width, 4 * width, style) for _ in range(blocks)),
+            CausalUpsample(4 * width, style),
+            Residual(4 * width, 4 * width + flow, style),
+        )
+        self.flow2 = flow_head(level2)
+        self.up1 = Chain(
+            *(Residual((2 if index else 4) * width, 2 * width, style) for index in range(blocks)),
+            CausalUpsample(2 * width, style) if level2 is HAAR_3D else FrameUpsample(2 * width),
+            Residual(2 * width, 2 * width, style),
+        )
+        self.tail = Chain(Residual(2 * width, width, style), Residual(width, width, style))
+        self.norm_out = style.norm(width)
+        self.conv_out = FrameConv(width, HAAR_3D.channels)
+
+    def forward(self, latent: Tensor, stream: Stream) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The video, the predicted coefficients of levels 2 and 3, and the last layer's input."""
+        trunk, branch = self.mid(self.conv_in(latent, stream), stream).split(self.trunk_and_flow, dim=-1)
+        bands3 = self.flow3(branch, stream).float()
+        trunk, branch = self.up2(trunk, stream).split(self.trunk_and_flow, dim=-1)
+        bands2 = _add_low_band(self.flow2(branch, stream), inverse_haar_3d(bands3, stream), stream, level=2)
+        features = F.silu(self.norm_out(self.tail(self.up1(trunk, stream), stream)))
+        bands1 = _add_low_band(self.conv_out(features), self.level2.inverse(bands2, stream), stream, level=1)
+        return inverse_haar_3d(bands1, stream), bands2, bands3, features
+
+
+def _add_low_band(bands: Tensor, low: Tensor, stream: Stream, level: int) -> Tensor:
+    low = stream.delay(level, low, count=bands.shape[1])  # In chunks, the upsampled trunk lags behind.
+    return bands + F.pad(low, (0, bands.shape[-1] - RGB))

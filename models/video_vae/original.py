@@ -1,0 +1,62 @@
+"""The config fields and tensor names of PKU-YuanGroup/WF-VAE, translated to ours."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ds_train.errors import UserError
+
+_LEVEL_2 = {
+    "dowmsample_block": "Spatial2xTime2x3DDownsample",  # The misspelling is theirs.
+    "downsample_wavelet": "HaarWaveletTransform3D",
+    "upsample_block": "Spatial2xTime2x3DUpsample",
+    "upsample_wavelet": "InverseHaarWaveletTransform3D",
+}
+_LEVEL_1 = dict(
+    zip(_LEVEL_2, ["Downsample", "HaarWaveletTransform2D", "Upsample", "InverseHaarWaveletTransform2D"], strict=True)
+)
+_RENAMES = {
+    r"\.connect_l1\.": ".flow2.",
+    r"\.connect_l2\.": ".flow3.",
+    r"^decoder\.layer\.": "decoder.tail.",
+    r"\.nin_shortcut\.": ".shortcut.",
+    r"\.q\.": ".query.",
+    r"\.k\.": ".key.",
+    r"\.v\.": ".value.",
+    r"\.proj_out\.": ".out.",
+    # They wrap convolutions and layer norms in a further module, and strided convolutions in one more.
+    r"(\.(?:conv\w*|norm\w*|shortcut|query|key|value|out))\.(?:conv|norm)\.": r"\1.",
+    r"(\.down\d\.\d+)\.conv\.": r"\1.",
+}
+
+
+def model_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
+    """`WFVAE`'s arguments, from the original's config.json."""
+    fields = {name: value for name, value in config.items() if not name.startswith("_")}
+    level1 = {part: fields.pop(f"l1_{part}", default) for part, default in _LEVEL_1.items()}
+    level2 = {part: fields.pop(f"l2_{part}", default) for part, default in _LEVEL_2.items()}
+    attention = fields.pop("attention_type", "AttnBlock3DFix")
+    if level1 not in (_LEVEL_1, _LEVEL_2) or level2 != _LEVEL_2 or attention != "AttnBlock3DFix":
+        raise UserError("this WF-VAE has resampling or attention blocks that no released model uses.")
+    # The released config holds four placeholders in each, whatever the number of latent channels.
+    if set(fields.get("scale", [0.18215])) == {0.18215} and not any(fields.get("shift", [])):
+        fields = {name: value for name, value in fields.items() if name not in ("scale", "shift")}
+    return fields | {"temporal_compression": 8 if level1 == _LEVEL_2 else 4}
+
+
+def generator_weights(original: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    weights = {}
+    for name, tensor in original.items():
+        if "wavelet_transform" in name:  # The Haar taps, which are constants here.
+            continue
+        for pattern, replacement in _RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        weights[name] = tensor.flatten(1) if tensor.shape[2:] == (1, 1, 1) else tensor
+    return weights
+
+
+def discriminator_weights(original: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    prefix = "discriminator.main."
+    return {f"layers.{name.removeprefix(prefix)}": original[name] for name in original if name.startswith(prefix)}

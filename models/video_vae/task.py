@@ -1,0 +1,161 @@
+"""Training and validation of a video VAE with a GAN loss."""
+
+import logging
+import math
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from ds_train.errors import UserError
+from ds_train.models.layers import quality
+from ds_train.models.video_vae import losses
+from ds_train.models.video_vae.wfvae import WFVAE, Reconstruction
+from ds_train.registry import TASKS
+from ds_train.task import Batch, Loss, Record, Task
+
+log = logging.getLogger(__name__)
+
+PREVIEW_COLUMNS = 8
+
+
+@TASKS.register_module()
+class VideoVAE(Task):
+    """Batches are `{"video": uint8 (B, T, H, W, 3)}`. docs/video_vae.md explains the arguments."""
+
+    def __init__(
+        self,
+        model: WFVAE,
+        discriminator: nn.Module | None = None,
+        perceptual: nn.Module | None = None,
+        lpips_metric: nn.Module | None = None,
+        pixel_loss: Literal["l1", "l2"] = "l1",
+        perceptual_weight: NonNegativeFloat = 1.0,
+        kl_weight: NonNegativeFloat = 1e-6,
+        wavelet_weight: NonNegativeFloat = 0.1,
+        logvar: float = 0.0,
+        disc_loss: Literal["hinge", "softplus"] = "hinge",
+        disc_weight: NonNegativeFloat = 0.5,
+        disc_start: NonNegativeInt = 0,
+        freeze_encoder: bool = False,
+        chunk_frames: PositiveInt | None = None,
+    ) -> None:
+        if chunk_frames is not None:
+            model.check_chunk_frames(chunk_frames)
+        if freeze_encoder:
+            model.encoder.requires_grad_(False)
+        self.model = model
+        self.nets = _present(generator=model, discriminator=discriminator)
+        self.helpers = _present(perceptual=perceptual if perceptual_weight else None, lpips_metric=lpips_metric)
+        self.metrics = {"psnr": "max", "ssim": "max", "flicker": "min"}
+        if lpips_metric is not None:
+            self.metrics |= {"lpips": "min"}
+        self.pixel_loss = pixel_loss
+        self.perceptual_weight = perceptual_weight
+        self.kl_weight = kl_weight
+        self.wavelet_weight = wavelet_weight
+        self.logvar = logvar
+        self.disc_loss = disc_loss
+        self.disc_weight = disc_weight
+        self.disc_start = disc_start if discriminator is not None else math.inf
+        self.chunk_frames = chunk_frames
+        if perceptual is None:
+            log.info("LPIPS is off in the loss (task.perceptual is None). Its backbone needs a download.")
+        if lpips_metric is None:
+            log.info("LPIPS is off in validation (task.lpips_metric is None).")
+
+    def active_net(self, step: int) -> str:
+        return "discriminator" if step >= self.disc_start and step % 2 else "generator"
+
+    def loss(self, net: str, batch: Batch, step: int) -> Loss:
+        video = _to_signal(batch["video"])
+        if net == "generator":
+            return self.generator_loss(video, self.model(video), adversarial=step >= self.disc_start)
+        with torch.no_grad():
+            reconstruction = self.model(video).video
+        return self.discriminator_loss(video, reconstruction)
+
+    def discriminator_loss(self, video: Tensor, reconstruction: Tensor) -> Loss:
+        real, fake = (self.nets["discriminator"](each).float() for each in (video, reconstruction))
+        value = losses.discriminator_loss(real, fake, self.disc_loss)
+        return Loss(value, {"logits_real": real.mean(), "logits_fake": fake.mean()})
+
+    def generator_loss(self, video: Tensor, output: Reconstruction, adversarial: bool) -> Loss:
+        """The terms on the video are differentiated here, at a detached copy of it.
+
+        Their two gradients give the adaptive weight and then, combined, enter the generator. So LPIPS and
+        the discriminator are walked backward once, and the generator by the loop alone.
+        """
+        copy = output.video.detach().requires_grad_()
+        terms = self._reconstruction_terms(video, copy)
+        value = terms["reconstruction"]
+        gradient = losses.gradient_of_mean(value, copy, count=video.shape[0] * video.shape[2])
+        if adversarial:
+            logits = self.nets["discriminator"](copy).float()
+            terms["adversarial"] = -logits.mean()
+            pull = losses.gradient_of_mean(terms["adversarial"], copy, count=logits.numel())
+            norms = [self.model.last_layer_gradient(output.features, each).norm() for each in (gradient, pull)]
+            weight = terms["adaptive_weight"] = self.disc_weight * (norms[0] / (norms[1] + 1e-6)).clamp(0, 1e6)
+            value, gradient = value + weight * terms["adversarial"], gradient + weight * pull
+        terms["kl"] = losses.kl_divergence(output.posterior)
+        terms["wavelet"] = losses.wavelet_error(output)
+        terms["latent_std"] = output.latent.detach().std(correction=0)
+        value = losses.with_gradient(value, output.video, gradient)
+        return Loss(value + self.kl_weight * terms["kl"] + self.wavelet_weight * terms["wavelet"], terms)
+
+    def _reconstruction_terms(self, video: Tensor, reconstruction: Tensor) -> dict[str, Tensor]:
+        difference = reconstruction - video
+        error = (difference.abs() if self.pixel_loss == "l1" else difference.square()).mean()
+        terms = {"pixel": error}
+        if "perceptual" in self.helpers:
+            terms["perceptual"] = losses.frame_distances(self.helpers["perceptual"], video, reconstruction).mean()
+            error = error + self.perceptual_weight * terms["perceptual"]
+        elements_per_frame = video[0, :, 0].numel()
+        return terms | {"reconstruction": (error / math.exp(self.logvar) + self.logvar) * elements_per_frame}
+
+    def reconstruct(self, video: Tensor) -> Tensor:
+        """From the posterior's mean, clamped as a viewer would see it."""
+        latent = self.model.encode(video, self.chunk_frames).mean
+        return self.model.decode(latent, self.chunk_frames).clamp(-1, 1)
+
+    def evaluate(self, batch: Batch) -> list[Record]:
+        video = _to_signal(batch["video"])
+        reconstruction = self.reconstruct(video)
+        pair = (video + 1) / 2, (reconstruction + 1) / 2
+        scores = {"psnr": quality.psnr(*pair), "ssim": quality.ssim(*pair)}
+        if video.shape[2] > 1:
+            scores["flicker"] = quality.flicker(*pair)
+        if "lpips_metric" in self.helpers:
+            scores["lpips"] = losses.frame_distances(self.helpers["lpips_metric"], video, reconstruction).mean(1)
+        return [{name: values[clip] for name, values in scores.items()} for clip in range(len(video))]
+
+    def preview(self, batch: Batch) -> dict[str, Tensor]:
+        """A video with the input on the left, and a picture with the input's frames on top."""
+        original = batch["video"][0]
+        output = self.reconstruct(_to_signal(batch["video"]))[0].movedim(0, -1)
+        output = ((output + 1) * 127.5).round().to(torch.uint8)
+        shown = torch.linspace(0, len(output) - 1, min(len(output), PREVIEW_COLUMNS)).round().long()
+        rows = [torch.cat(list(frames[shown]), dim=1) for frames in (original, output)]
+        return {"video": torch.cat([original, output], dim=2), "frames": torch.cat(rows, dim=0)}
+
+    def check(self, batch: Batch, *, training: bool) -> None:
+        video = batch.get("video") if isinstance(batch, dict) else None
+        if not isinstance(video, Tensor) or video.dtype != torch.uint8 or video.shape[4:] != (3,):
+            raise UserError('VideoVAE needs samples of the form {"video": uint8 tensor (T, H, W, 3)}.')
+        frames, height, width = video.shape[1:4]
+        self.model.check_size(frames, height, width)
+        helper = self.helpers.get("perceptual" if training else "lpips_metric")
+        needs = {"LPIPS": getattr(helper, "smallest_side", 0), "SSIM": 0 if training else quality.SSIM_WINDOW}
+        for name, side in needs.items():
+            if min(height, width) < side:
+                raise UserError(f"{name} needs frames of {side} pixels a side, and got {height}x{width}.")
+
+
+def _present(**modules: nn.Module | None) -> dict[str, nn.Module]:
+    return {name: module for name, module in modules.items() if module is not None}
+
+
+def _to_signal(frames: Tensor) -> Tensor:
+    """uint8 (B, T, H, W, 3) to (B, 3, T, H, W) in [-1, 1]."""
+    return (frames / 127.5 - 1).movedim(-1, 1)

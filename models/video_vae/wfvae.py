@@ -1,0 +1,172 @@
+"""The WF-VAE model. Videos are (B, 3, T, H, W) in [-1, 1], and latents (B, Z, 1 + (T - 1) / 4, H / 8, W / 8)."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal, NamedTuple
+
+import torch
+from einops import rearrange
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from ds_train.errors import UserError, either
+from ds_train.models.video_vae.haar import HAAR_2D, HAAR_3D, haar_3d
+from ds_train.models.video_vae.layers import NORM_GROUPS, Style
+from ds_train.models.video_vae.networks import Decoder, Encoder
+from ds_train.models.video_vae.stream import WHOLE, Stream, streamed
+from ds_train.registry import MODELS
+
+SPATIAL_COMPRESSION = 8
+
+
+class Posterior(NamedTuple):
+    mean: Tensor
+    logvar: Tensor
+
+
+class Reconstruction(NamedTuple):
+    video: Tensor
+    posterior: Posterior
+    latent: Tensor
+    bands: tuple[Tensor, ...]
+    """The input's wavelet coefficients of levels 2 and 3, channels last."""
+    predicted_bands: tuple[Tensor, ...]
+    features: Tensor
+    """The last layer's input, detached, for `last_layer_gradient`."""
+
+
+@MODELS.register_module()
+class WFVAE(nn.Module):
+    """Arguments and defaults are those of the original project's config.json.
+
+    `scale` and `shift` are for consumers of the latents, as (z - shift) * scale. The model never applies them.
+    """
+
+    def __init__(
+        self,
+        latent_dim: PositiveInt = 8,
+        base_channels: PositiveInt = 128,
+        encoder_num_resblocks: PositiveInt = 2,
+        decoder_num_resblocks: PositiveInt = 2,
+        encoder_energy_flow_hidden_size: PositiveInt = 64,
+        decoder_energy_flow_hidden_size: PositiveInt = 128,
+        connect_res_layer_num: NonNegativeInt = 1,
+        norm_type: Literal["layernorm", "groupnorm"] = "groupnorm",
+        t_interpolation: Literal["nearest", "trilinear"] = "nearest",
+        use_attention: bool = True,
+        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0,
+        temporal_compression: Literal[4, 8] = 4,
+        scale: list[float] | None = None,
+        shift: list[float] | None = None,
+    ) -> None:
+        super().__init__()
+        flows = encoder_energy_flow_hidden_size, decoder_energy_flow_hidden_size
+        if norm_type == "groupnorm" and any(width % NORM_GROUPS for width in (base_channels, *flows)):
+            raise UserError(
+                f"norm_type='groupnorm' needs base_channels and both energy flow sizes to be multiples of "
+                f"{NORM_GROUPS}. Change them, or use norm_type='layernorm'."
+            )
+        if any(values is not None and len(values) != latent_dim for values in (scale, shift)):
+            raise UserError(f"scale and shift need one value for each of the {latent_dim} latent channels.")
+        self.temporal_compression = temporal_compression
+        self.can_chunk = norm_type == "layernorm"  # Group norm takes its statistics over the whole clip.
+        self.scale, self.shift = scale, shift
+        style = Style(norm_type, dropout, use_attention, linear_in_time=t_interpolation == "trilinear")
+        level2 = HAAR_3D if temporal_compression == 8 else HAAR_2D
+        self.encoder = Encoder(latent_dim, base_channels, encoder_num_resblocks, flows[0], level2, style)
+        self.decoder = Decoder(
+            latent_dim, base_channels, decoder_num_resblocks, flows[1], connect_res_layer_num, level2, style
+        )
+
+    def forward(self, video: Tensor, noise: Tensor | None = None) -> Reconstruction:
+        """Decodes a sample of the posterior in training mode or with `noise`, and else its mean."""
+        posterior, bands = self._encode(video, WHOLE)
+        latent = posterior.mean
+        if noise is None and self.training:
+            noise = torch.randn(latent.shape, device=latent.device)
+        if noise is not None:
+            latent = latent + (posterior.logvar / 2).exp() * noise
+        output, *predicted, features = self.decoder(latent.movedim(1, -1), WHOLE)
+        return Reconstruction(
+            output.movedim(-1, 1), posterior, latent, bands, tuple(predicted), features.detach()
+        )
+
+    def encode(self, video: Tensor, chunk_frames: int | None = None) -> Posterior:
+        """With `chunk_frames`, the same result from that many frames at a time."""
+        self.check_size(*video.shape[2:])
+        if chunk_frames is None:
+            return self._encode(video, WHOLE)[0]
+        self.check_chunk_frames(chunk_frames)
+        means, logvars = zip(*self.encode_chunks(_split(video, chunk_frames)), strict=True)
+        return Posterior(torch.cat(means, dim=2), torch.cat(logvars, dim=2))
+
+    def decode(self, latent: Tensor, chunk_frames: int | None = None) -> Tensor:
+        """With `chunk_frames`, the same result from about that many video frames at a time."""
+        if chunk_frames is None:
+            return self._decode(latent, WHOLE)
+        self.check_chunk_frames(chunk_frames)
+        chunks = _split(latent, chunk_frames // self.temporal_compression)
+        return torch.cat(list(self.decode_chunks(chunks)), dim=2)
+
+    def encode_chunks(self, chunks: Iterable[Tensor]) -> Iterator[Posterior]:
+        """Encode one video of any length: a first chunk of 1 + 4k frames, then chunks of 4k."""
+        self.check_chunk_frames(self.temporal_compression)
+        return (self._encode(chunk, stream)[0] for chunk, stream in streamed(chunks))
+
+    def decode_chunks(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Decode one latent of any length. A chunk's last frames may come out with the next chunk."""
+        self.check_chunk_frames(self.temporal_compression)
+        return (self._decode(chunk, stream) for chunk, stream in streamed(chunks))
+
+    def _encode(self, video: Tensor, stream: Stream) -> tuple[Posterior, tuple[Tensor, ...]]:
+        self.check_size(video.shape[2] + (not stream.first), *video.shape[3:])
+        moments, *bands = self.encoder(video.movedim(1, -1), stream)
+        mean, logvar = moments.movedim(-1, 1).chunk(2, dim=1)
+        return Posterior(mean, logvar.clamp(-30, 20)), tuple(bands)
+
+    def _decode(self, latent: Tensor, stream: Stream) -> Tensor:
+        return self.decoder(latent.movedim(1, -1), stream)[0].movedim(-1, 1)
+
+    def last_layer_gradient(self, features: Tensor, video_gradient: Tensor) -> Tensor:
+        """What a gradient at the output video amounts to at the weight of the decoder's last layer.
+
+        It does not need that weight, which ZeRO-3 may not have at hand, nor a pass through the real layer,
+        which DeepSpeed would take for the training pass.
+        """
+        # The forward transform is the inverse's transpose, with zeros for the frame that the inverse drops.
+        frames = video_gradient.movedim(1, -1)
+        bands = haar_3d(torch.cat([torch.zeros_like(frames[:, :1]), frames], dim=1), Stream(first=False))
+        inputs, outputs = (rearrange(each.float(), "b t h w c -> (b t) c h w") for each in (features, bands))
+        with torch.autocast(features.device.type, enabled=False):
+            return nn.grad.conv2d_weight(inputs, (outputs.shape[1], inputs.shape[1], 3, 3), outputs, padding=1)
+
+    def check_size(self, frames: int, height: int, width: int) -> None:
+        if frames < 1 or (frames - 1) % self.temporal_compression:
+            raise UserError(
+                f"WFVAE takes clips of 1 + {self.temporal_compression}k frames, and got {frames}. "
+                f"Use {_nearest(frames, self.temporal_compression, offset=1)}."
+            )
+        for side in (height, width):
+            if side % SPATIAL_COMPRESSION:
+                raise UserError(
+                    f"WFVAE takes frames whose sides are multiples of {SPATIAL_COMPRESSION}, and got "
+                    f"{height}x{width}. Use {_nearest(side, SPATIAL_COMPRESSION)} for {side}."
+                )
+
+    def check_chunk_frames(self, frames: int) -> None:
+        if not self.can_chunk:
+            raise UserError("chunks need norm_type='layernorm': group norm spans the whole clip.")
+        if frames < 1 or frames % self.temporal_compression:
+            raise UserError(
+                f"chunk_frames={frames} is not a multiple of {self.temporal_compression}. "
+                f"Use {_nearest(frames, self.temporal_compression)}."
+            )
+
+
+def _split(clip: Tensor, frames: int) -> list[Tensor]:
+    """Chunks of this many frames, with frame 0 on top in the first."""
+    return list(clip.tensor_split(list(range(1 + frames, clip.shape[2], frames)), dim=2))
+
+
+def _nearest(value: int, multiple: int, offset: int = 0) -> str:
+    below = max(0, value - offset) // multiple * multiple + offset
+    return either(each for each in (below, below + multiple) if each > 0)

@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and os.environ["DS_ACCELERATOR"] != "cuda":
+        pytest.skip("needs a GPU: run `make test-gpu`")
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A run's folder."""
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def outside_data():
+    if "DS_TRAIN_TEST_DATA" not in os.environ:
+        pytest.skip("needs files that we may not ship: set DS_TRAIN_TEST_DATA to their folder")
+    return Path(os.environ["DS_TRAIN_TEST_DATA"])

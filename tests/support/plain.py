@@ -1,0 +1,138 @@
+"""The yardstick: a one-process PyTorch loop, with the GAN step in its straightforward form.
+
+It shares with the product only the config loader, the networks, and which sample and seed belongs where.
+"""
+
+import collections
+import copy
+import functools
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from ds_train.config.load import load_config
+from ds_train.data.loader import read_batch
+from ds_train.data.order import TrainingOrder
+from ds_train.engine.plan import build_datasets, build_task
+from ds_train.models.video_vae import VideoVAE
+from tests.support.jobs import ON_GPU, write_config
+
+Plain = collections.namedtuple("Plain", "state initial losses norms task")
+DEVICE = "cuda" if ON_GPU else "cpu"
+
+
+def vae_loss(task, net, batch, step):
+    model, critic = task.nets["generator"], task.nets["discriminator"]
+    x = batch["video"].permute(0, 4, 1, 2, 3).float() / 127.5 - 1
+    output = model(x)
+    y, (mean, logvar) = output.video, output.posterior
+    if net == "discriminator":
+        return (F.relu(1 - critic(x)).mean() + F.relu(1 + critic(y.detach())).mean()) / 2
+    error = (x - y).abs() if task.pixel_loss == "l1" else (x - y) ** 2
+    reconstruction = error.sum() / (len(x) * x.shape[2])
+    kl = 0.5 * (mean**2 + logvar.exp() - 1 - logvar).sum() / len(x)
+    wavelet = sum((a - b).abs().sum() for a, b in zip(output.bands, output.predicted_bands, strict=True)) / len(x)
+    loss = reconstruction + 1e-6 * kl + 0.1 * wavelet
+    if step < task.disc_start:
+        return loss
+    adversarial, last = -critic(y).mean(), model.decoder.conv_out.weight
+    norms = [torch.autograd.grad(term, last, retain_graph=True)[0].norm() for term in (reconstruction, adversarial)]
+    return loss + 0.5 * (norms[0] / (norms[1] + 1e-6)).clamp(0, 1e6) * adversarial
+
+
+def make_optimizer(module, optim):
+    groups = []
+    for name, parameter in module.named_parameters():
+        rules = [rule for rule in optim.groups if name.startswith(rule.match)]
+        parameter.requires_grad_(parameter.requires_grad and not any(rule.frozen for rule in rules))
+        if parameter.requires_grad:
+            lr = optim.optimizer.arguments["lr"] * next((rule.lr_mult for rule in rules), 1)
+            groups.append({"params": [parameter], "lr": lr})
+    return getattr(torch.optim, optim.optimizer.type)(groups, **optim.optimizer.arguments)
+
+
+def weights_of(nets):
+    return {
+        f"{net}/weights/{name}": tensor.detach().cpu().clone()
+        for net, module in nets.items()
+        for name, tensor in [*module.named_parameters(), *module.named_buffers()]
+    }
+
+
+def train_plainly(config, *options, skipping=(), rate=None):
+    """`skipping` names steps that are left out, and `rate` gives a factor for each count of updates."""
+    return _train(json.dumps(config), options, skipping, rate)
+
+
+@functools.cache
+def _train(text, options, skipping, rate):
+    with tempfile.TemporaryDirectory() as folder:
+        config = load_config(str(write_config(json.loads(text), Path(folder, "run"))), options)
+    torch.backends.cudnn.allow_tf32 = False
+    task, dataset = build_task(config.task, config.seed)[0], build_datasets(config, ("train",))["train"]
+    nets = {net: module.to(DEVICE) for net, module in task.nets.items()}
+    optimizers = {net: make_optimizer(nets[net], config.optim.of(net)) for net in nets}
+    schedules = {net: torch.optim.lr_scheduler.LambdaLR(optimizers[net], rate or (lambda _: 1)) for net in nets}
+    trained = {net: {name: p for name, p in nets[net].named_parameters() if p.requires_grad} for net in nets}
+    ema = {net: {name: p.detach().clone() for name, p in trained[net].items()} for net in nets}
+    order = TrainingOrder(len(dataset), config.data.batch_size, config.data.micro_batch_size, config.seed)
+    buffers = [buffer for module in nets.values() for buffer in module.buffers()]
+    initial, losses, norms = weights_of(nets), [], []
+
+    for step in range(config.train.length.count):
+        if step in skipping:
+            continue
+        net, start, ends, total = task.active_net(step), copy.deepcopy(buffers), [], 0
+        parameters = list(trained[net].values())
+        for parameter in parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        for micro_batch in order.micro_batches(range(step, step + 1), rank=0, ranks=1):
+            batch = {name: value.to(DEVICE) for name, value in read_batch(dataset, micro_batch).items()}
+            torch.manual_seed(micro_batch.seed)
+            is_vae = isinstance(task, VideoVAE)
+            loss = vae_loss(task, net, batch, step) if is_vae else task.loss(net, batch, step).value
+            (loss / config.data.micro_batches).backward(inputs=parameters)
+            total += loss.item() / config.data.micro_batches
+            ends.append(copy.deepcopy(buffers))
+            for buffer, value in zip(buffers, start, strict=True):
+                buffer.copy_(value)
+        for buffer, values in zip(buffers, zip(*ends, strict=True), strict=True):
+            buffer.copy_(torch.stack(values).double().mean(dim=0))
+        norms.append(torch.nn.utils.clip_grad_norm_(parameters, config.optim.of(net).clip_grad_norm or torch.inf).item())
+        losses.append(total)
+        optimizers[net].step()
+        schedules[net].step()
+        for name, parameter in trained[net].items() if config.ema else []:
+            updates, decay = schedules[net].last_epoch - config.ema.start.count, config.ema.decay
+            if updates <= 0:
+                ema[net][name] = parameter.detach().clone()
+            elif updates % config.ema.every == 0:
+                ema[net][name] = decay * ema[net][name] + (1 - decay) * parameter.detach()
+
+    state = weights_of(nets)
+    for net in nets:
+        for name, parameter in trained[net].items():
+            state |= {f"{net}/ema/{name}": ema[net][name].cpu()} if config.ema else {}
+            for moment, value in optimizers[net].state[parameter].items():
+                state |= {f"{net}/optimizer.{moment}/{name}": value.cpu()} if moment != "step" else {}
+    return Plain(state, initial, losses, norms, task)
+
+
+def assert_same_state(ours, plain, tolerance=1e-6):
+    """Weights, buffers and EMA to `tolerance`. Moments are gradients, whose size is arbitrary."""
+    assert ours.keys() == plain.keys()
+    moments = [key for key in plain if "/optimizer." in key]
+    for key in plain.keys() - moments:
+        torch.testing.assert_close(ours[key], plain[key], rtol=0, atol=tolerance, msg=lambda text, key=key: f"{key}: {text}")
+    for kind in {key.rpartition("/")[0] for key in moments}:
+        a, b = (torch.cat([each[key].flatten() for key in moments if key.startswith(f"{kind}/")]) for each in (ours, plain))
+        assert (a - b).norm() <= 100 * tolerance * b.norm(), kind
+
+
+def update_of(state, initial):
+    """What training did to the parameters, as one vector."""
+    keys = [key for key in sorted(initial) if key.replace("/weights/", "/ema/") in state]
+    return torch.cat([(state[key] - initial[key]).flatten() for key in keys])
