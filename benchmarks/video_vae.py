@@ -20,9 +20,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ds_train.config.component import build_task
 from ds_train.config.load import load_config
 from ds_train.engine.hardware import peak_memory_gib
-from ds_train.engine.plan import build_task
 from ds_train.engine.ranks import Ranks
 from ds_train.main import main as train
 from ds_train.models.video_vae import VideoVAE, losses
@@ -76,7 +76,7 @@ def plain_loss(task: VideoVAE, net: str, video: Tensor) -> Tensor:
 def run_plain(name: str, options: list[str]) -> tuple[list[float], float]:
     config, device = load_config(name, options), Ranks().device
     torch.backends.cudnn.benchmark = True
-    task, clips = build_task(config.task, config.seed)[0], config.data.train.build()
+    task, clips = build_task(config.task)[0], config.data.train.build()
     assert isinstance(task, VideoVAE)
     for module in [*task.nets.values(), *task.helpers.values()]:
         module.to(device)

@@ -1,7 +1,7 @@
 """Failures that end the program with one message and no traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class RunError(Exception):
@@ -26,6 +26,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(word.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[near[0]]!r}?"
     return f"Choose from: {', '.join(sorted(by_lower.values()))}." if by_lower else "There are none."
+
+
+def some(names: Sequence[str], shown: int = 4) -> str:
+    """Join the first names, and count the others."""
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")
 
 
 def either(values: Iterable[object]) -> str:

@@ -19,7 +19,9 @@ def launch(arguments: Sequence[str], ranks: int) -> int:
     for rank in range(ranks):
         variables = {name: str(value) for name, value in (job | {"RANK": rank, "LOCAL_RANK": rank}).items()}
         # With -P, files of the current folder do not hide installed packages.
-        process = subprocess.Popen([sys.executable, "-P", "-m", "ds_train.main", *arguments], env=os.environ | variables)
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "ds_train.main", *arguments], env=os.environ | variables
+        )
         running[process.pid] = process
 
     def forward(number: int, _: object = None) -> None:

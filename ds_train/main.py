@@ -21,12 +21,21 @@ GRACE_SECONDS = 30
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", help="a config file, or a built-in one such as video_vae/tiny")
     parser.add_argument(
-        "--cfg-options", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="override config keys"
+        "--cfg-options",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override config keys",
     )
     parser.add_argument("--work-dir", help="the run's folder")
     parser.add_argument("--seed", help="the seed of all randomness")
     parser.add_argument(
-        "--resume", nargs="?", type=Path, metavar="PATH", help="go on from this checkpoint (default: the newest)"
+        "--resume",
+        nargs="?",
+        type=Path,
+        metavar="PATH",
+        help="go on from this checkpoint (default: the newest)",
     )
 
 

@@ -2,12 +2,16 @@ import os
 from pathlib import Path
 
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])
+)
 
 import hypothesis
 import pytest
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None
+)
 hypothesis.settings.load_profile("seeded")
 
 

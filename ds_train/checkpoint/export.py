@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ds_train.checkpoint.manifest import check_version
-from ds_train.checkpoint.stored import StoredModel, Weights
+from ds_train.checkpoint.stored import UNNAMED, StoredModel, Weights
 from ds_train.checkpoint.write import commit, write_synced
 from ds_train.data.tensor_files import Layout, blocks, file_order, header
 from ds_train.errors import RunError, UserError
@@ -19,7 +19,6 @@ FORMAT = "ds-train export"
 VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
-MAX_FILE_BYTES = 5 * 10**9
 
 
 def write_export(
@@ -81,4 +80,10 @@ def _content(weights: Weights, layouts: dict[str, Layout]) -> Iterator[bytes | m
 def read_export(folder: Path, config: dict[str, Any], weights: Weights) -> StoredModel:
     check_version(folder, config.get("version"), VERSION)
     known = {key: config[key] for key in ("task", "custom_imports") if config.get(key)}
-    return StoredModel(folder, {config.get("net") or "": weights}, config=known, step=config.get("step"))
+    return StoredModel(
+        folder,
+        {config.get("net") or UNNAMED: weights},
+        config=known,
+        step=config.get("step"),
+        is_ours="task" in known,
+    )

@@ -65,7 +65,9 @@ class RunFolder:
             self.root.mkdir(parents=True, exist_ok=True)
             file = (self.root / ".lock").open("a+", encoding="utf-8")
         except OSError as error:
-            raise UserError(f"work_dir {self.root} cannot be written: {error.strerror}. Choose another.") from None
+            raise UserError(
+                f"work_dir {self.root} cannot be written: {error.strerror}. Choose another."
+            ) from None
         with file:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""Files that other programs wrote: plain state dicts, and the checkpoints of each family's original project."""
+"""Files that other programs wrote: plain state dicts, and the original projects' checkpoints."""
 
 import json
 import re
@@ -37,7 +37,9 @@ def weight_files(folder: Path) -> list[Path]:
             return [folder / Path(name).name for name in sorted(set(index.get("weight_map", {}).values()))]
         # Variants such as model.fp16.safetensors repeat the plain file.
         files = [path for path in files if "." not in path.stem] or files
-        if len({re.sub(r"\d+", "", path.name) for path in files}) > 1 or any("-of-" in path.name for path in files):
+        if len({re.sub(r"\d+", "", path.name) for path in files}) > 1 or any(
+            "-of-" in path.name for path in files
+        ):
             raise UserError(f"{folder} holds {files[0].name} and more, with no index. Name one file.")
         if files:
             return [max(files, key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])]
@@ -46,7 +48,9 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_files(files: list[Path], config: dict[str, Any] | None) -> StoredModel:
     if all(file.suffix == ".safetensors" for file in files):
-        return from_weights(files[0], {n: t for file in files for n, t in in_safetensors(file).items()}, config)
+        return from_weights(
+            files[0], {n: t for file in files for n, t in in_safetensors(file).items()}, config
+        )
     content: dict[str, Any] = {}
     for file in files:
         if not isinstance(part := load_torch_file(file), Mapping):

@@ -76,7 +76,9 @@ def _checksum(content: dict[str, Any]) -> int:
 
 def check_version(path: Path, version: object, known: int) -> None:
     if isinstance(version, int) and version > known:
-        raise UserError(f"{path} has format version {version}, and this release reads {known}. Upgrade ds-train.")
+        raise UserError(
+            f"{path} has format version {version}, and this release reads {known}. Upgrade ds-train."
+        )
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -30,7 +30,9 @@ def read_native(folder: Path) -> Weights:
         raise UserError(f"{folder} is split by tensor, pipeline or expert parallelism. Only ZeRO is read.")
     models = [load_torch_file(path) for path in _by_rank(folder, "*mp_rank_00_model_states.pt")]
     try:
-        weights = stored({name: each for name, each in models[0]["module"].items() if isinstance(each, Tensor)})
+        weights = stored(
+            {name: each for name, each in models[0]["module"].items() if isinstance(each, Tensor)}
+        )
         if not models[0].get("param_shapes"):  # Stage 0.
             return weights
         paths = _by_rank(folder, "*zero_pp_rank_*_optim_states.pt")
@@ -42,7 +44,9 @@ def read_native(folder: Path) -> Weights:
 
 
 def _by_rank(folder: Path, pattern: str) -> list[Path]:
-    return sorted(folder.glob(pattern), key=lambda path: [int(each) for each in re.findall(r"rank_(\d+)", path.name)])
+    return sorted(
+        folder.glob(pattern), key=lambda path: [int(each) for each in re.findall(r"rank_(\d+)", path.name)]
+    )
 
 
 def _from_masters(folder: Path, models: list[Any], optimizers: list[Any]) -> Weights:
@@ -86,7 +90,9 @@ def _stage_3(models: list[Any], optimizers: list[Any]) -> Weights:
             offset += size
     for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
         weights[name] = _joined([each["frozen_param_fragments"][name].flatten() for each in models], shape)
-    if lost := [name for name, each in models[0]["module"].items() if _is_placeholder(name, each, weights, models[0])]:
+    if lost := [
+        name for name, each in models[0]["module"].items() if _is_placeholder(name, each, weights, models[0])
+    ]:
         raise UserError(f"The checkpoint was saved without its frozen parameters, such as {lost[0]}.")
     return weights
 

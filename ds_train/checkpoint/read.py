@@ -18,7 +18,9 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = read_manifest(path)
-        self.layouts = {key: Layout(each.shape, DTYPES[each.dtype]) for key, each in self.manifest.tensors.items()}
+        self.layouts = {
+            key: Layout(each.shape, DTYPES[each.dtype]) for key, each in self.manifest.tensors.items()
+        }
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Check this rank's share of the files against the manifest."""
@@ -26,7 +28,9 @@ class Checkpoint:
             if not (path := self.path / name).is_file():
                 raise Damaged(f"{self.path} is damaged: {name} is missing.")
             if (size := path.stat().st_size) != entry.bytes:
-                raise Damaged(f"{self.path} is damaged: {name} has {size:,} bytes instead of {entry.bytes:,}.")
+                raise Damaged(
+                    f"{self.path} is damaged: {name} has {size:,} bytes instead of {entry.bytes:,}."
+                )
             checksum = 0
             with path.open("rb") as file:
                 while block := file.read(BLOCK_BYTES):
@@ -38,7 +42,9 @@ class Checkpoint:
         """The key of each name of a state dict, the further names of tied tensors included."""
         prefix = f"{net}/{kind}/"
         keys = {key.removeprefix(prefix): key for key in self.layouts if key.startswith(prefix)}
-        return keys | {alias: keys[name] for alias, name in self.manifest.nets[net].aliases.items() if name in keys}
+        return keys | {
+            alias: keys[name] for alias, name in self.manifest.nets[net].aliases.items() if name in keys
+        }
 
     def tensor(self, key: str) -> Tensor:
         return self.read(key, 0, self.layouts[key].elements).view(self.layouts[key].shape)

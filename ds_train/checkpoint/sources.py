@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 def checkpoint_candidates(path: Path) -> list[Path]:
     """Our checkpoints that a path stands for, newest first. It is one, a folder of them, or a run."""
     if not (found := _candidates(path)):
-        raise UserError(f"{path} is no ds-train checkpoint, and holds none. For other weights, use init_from.")
+        raise UserError(
+            f"{path} is no ds-train checkpoint, and holds none. For other weights, use init_from."
+        )
     return found
 
 
@@ -44,7 +46,9 @@ def open_model(name: str | Path) -> StoredModel:
         return from_weights(native, read_native(native), config)
     files = weight_files(path) if path.is_dir() else [path]
     if config and config.get("format") == export.FORMAT and files[0].suffix == ".safetensors":
-        return export.read_export(path, config, {n: t for file in files for n, t in in_safetensors(file).items()})
+        return export.read_export(
+            path, config, {n: t for file in files for n, t in in_safetensors(file).items()}
+        )
     return read_files(files, config)
 
 
@@ -63,12 +67,14 @@ def _newest_whole(candidates: list[Path]) -> Checkpoint:
 def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     def weights(net: str, kind: str) -> Weights:
         keys = checkpoint.keys(net, kind).items()
-        return {name: StoredTensor(checkpoint.layouts[key], partial(checkpoint.tensor, key)) for name, key in keys}
+        return {
+            name: StoredTensor(checkpoint.layouts[key], partial(checkpoint.tensor, key)) for name, key in keys
+        }
 
     content = checkpoint.manifest
     nets = {net: weights(net, "weights") for net in content.nets}
     ema = {net: averaged for net in content.nets if (averaged := weights(net, "ema"))}
-    return StoredModel(checkpoint.path, nets, ema, content.config, content.progress.step)
+    return StoredModel(checkpoint.path, nets, ema, content.config, content.progress.step, is_ours=True)
 
 
 def _download(name: str) -> Path:
@@ -81,12 +87,14 @@ def _download(name: str) -> Path:
     try:
         for wanted in (["*.safetensors"], ["*.ckpt", "*.bin", "*.pt", "*.pth"]):
             patterns = [export.CONFIG, "*.index.json", *wanted]
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+            folder = Path(
+                huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+            )
             if any(any(folder.glob(pattern)) for pattern in wanted):
                 break
     except Exception as error:  # The client raises its own errors and those of its HTTP library.
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{name} is no path, and Hugging Face did not serve a model of that name: {reason}") from None
+        raise UserError(
+            f"{name} is no path, and Hugging Face did not serve a model of that name: {reason}"
+        ) from None
     return folder
-
-

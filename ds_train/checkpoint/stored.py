@@ -37,6 +37,8 @@ class StoredModel:
     config: dict[str, Any] = field(default_factory=dict)
     """As much of a config as the files hold: all of it, `task` and `custom_imports`, or nothing."""
     step: int | None = None
+    is_ours: bool = False
+    """Whether the weights are known to fit the stored task."""
 
     def choose(self, net: str | None) -> str:
         """The name of the wanted network, which by default is the main one."""

@@ -22,7 +22,7 @@ class Inert:
 
 
 def load_torch_file(path: Path) -> Any:
-    """With `weights_only`. Training scripts save their own objects beside the tensors; those come back inert."""
+    """With `weights_only`. The objects that scripts save beside their tensors come back inert."""
     try:
         zipped = zipfile.is_zipfile(path)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
@@ -33,6 +33,6 @@ def load_torch_file(path: Path) -> Any:
         raise UserError(f"{path} cannot be read: {error.strerror or error}.") from None
     except (EOFError, LookupError, RuntimeError, TypeError, ValueError, pickle.UnpicklingError):
         raise UserError(
-            f"{path} is damaged, is no PyTorch file, or cannot be loaded without running code from it. If you "
+            f"{path} is damaged, is no PyTorch file, or cannot be loaded without running its code. If you "
             "trust it, load it yourself and save its tensors as safetensors."
         ) from None

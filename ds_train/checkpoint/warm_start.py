@@ -9,11 +9,9 @@ from torch import nn
 from ds_train.checkpoint.sources import open_model
 from ds_train.checkpoint.stored import Weights
 from ds_train.config.schema import InitFrom
-from ds_train.errors import UserError
+from ds_train.errors import UserError, some
 
 log = logging.getLogger(__name__)
-
-NAMES_SHOWN = 4
 
 
 def warm_start(nets: Mapping[str, nn.Module], options: InitFrom) -> None:
@@ -38,14 +36,16 @@ def _renamed(weights: Weights, prefixes: dict[str, str]) -> Weights:
     """The longest prefix that fits a name is replaced."""
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in weights):
-            raise UserError(f"no tensor starts with the prefix {prefix!r}. The source has {_some(list(weights))}.")
+            raise UserError(
+                f"no tensor starts with the prefix {prefix!r}. The source has {some(list(weights))}."
+            )
     renamed = {}
     for name, tensor in weights.items():
-        prefix = max((each for each in prefixes if name.startswith(each)), key=len, default=None)
-        if prefix is None:
-            renamed.setdefault(name, tensor)  # A name that was mapped here goes first.
+        if fitting := [prefix for prefix in prefixes if name.startswith(prefix)]:
+            longest = max(fitting, key=len)
+            renamed[prefixes[longest] + name.removeprefix(longest)] = tensor
         else:
-            renamed[prefixes[prefix] + name.removeprefix(prefix)] = tensor
+            renamed.setdefault(name, tensor)  # A name that was mapped here goes first.
     return renamed
 
 
@@ -61,13 +61,13 @@ def _load(net: str, module: nn.Module, weights: Weights, skip_mismatched: bool) 
     }
     if mismatched and not skip_mismatched:
         raise UserError(
-            f"{len(mismatched)} tensors have another shape than in {net}: {_some(list(mismatched.values()))}. "
+            f"{len(mismatched)} tensors have another shape than in {net}: {some(list(mismatched.values()))}. "
             "Set skip_mismatched=True to leave those as they are."
         )
     if not loaded:
         raise UserError(
-            f"no tensor matches {net} by name and shape. The source has {_some(list(weights))}; {net} has "
-            f"{_some(list(own))}. Map the names with prefixes={{'old.': 'new.'}}."
+            f"no tensor matches {net} by name and shape. The source has {some(list(weights))}; {net} has "
+            f"{some(list(own))}. Map the names with prefixes={{'old.': 'new.'}}."
         )
     for name in loaded:
         own[name].copy_(weights[name].read())
@@ -80,10 +80,6 @@ def _load(net: str, module: nn.Module, weights: Weights, skip_mismatched: bool) 
     lines = [f"loaded {len(loaded)} of {len(own)} tensors into {net}"]
     for what, names in groups.items():
         if names:
-            lines.append(f"  {len(names)} {what}: {_some(names)}")
+            lines.append(f"  {len(names)} {what}: {some(names)}")
             log.debug("All that are %s: %s", what, ", ".join(names))
     return "\n".join(lines)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:NAMES_SHOWN]) + (f" and {len(names) - NAMES_SHOWN} more" if names[NAMES_SHOWN:] else "")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ds_train.checkpoint.manifest import FileEntry
+from ds_train.checkpoint.manifest import NAME, FileEntry, Progress, read_manifest
 from ds_train.data.tensor_files import Layout, blocks, file_order, header
 
 
@@ -49,6 +49,14 @@ def commit(staging: Path, path: Path) -> None:
         remove(path)
     staging.rename(path)
     _sync_names(path.parent)
+
+
+def amend_progress(path: Path, progress: Progress) -> None:
+    """Note in a checkpoint that its step's evaluation has been made up for."""
+    if not (manifest := read_manifest(path)).progress.reported and progress.reported:
+        manifest.progress = progress
+        write_synced(path / f".{NAME}", [manifest.to_bytes()])
+        (path / f".{NAME}").replace(path / NAME)
 
 
 def remove(path: Path) -> None:

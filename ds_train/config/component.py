@@ -9,6 +9,7 @@ from typing import Any
 
 from ds_train.config.lengths import Length
 from ds_train.errors import UserError
+from ds_train.task import Task
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,14 @@ class Component:
             raise UserError(f"{self.key}: {error}") from error
 
 
+def build_task(component: Component) -> tuple[Task, dict[str, str]]:
+    """The task, and for each network that it was given, the name of that argument."""
+    task = component.call(arguments := component.build_arguments())
+    if not isinstance(task, Task) or not getattr(task, "nets", None):
+        raise UserError(f"task: {component.type} must subclass ds_train.task.Task, and set `nets`.")
+    return task, {net: name for net in task.nets for name in arguments if arguments[name] is task.nets[net]}
+
+
 def _build_nested(value: Any) -> Any:
     if isinstance(value, Component):
         return value.build()
@@ -50,7 +59,7 @@ def to_json(value: Any) -> Any:
     if isinstance(value, Length | os.PathLike):
         return str(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        section = {}
+        section: dict[str, Any] = {}
         for field in dataclasses.fields(value):
             item = to_json(getattr(value, field.name))
             section.update(item if field.metadata.get("inline") else {field.name: item})

@@ -151,7 +151,7 @@ def _optimizer_claims(settings: dict[str, Any]) -> Iterator[Claim]:
         )
 
 
-def check_agreement(claims: list[Claim], config: Config, accumulation: int) -> None:
+def check_agreement(claims: list[Claim], config: Config, accumulation: int | None) -> None:
     resolved, problems = to_json(config), []
     for claim in claims:
         value = lookup(resolved, claim.key)
@@ -159,7 +159,7 @@ def check_agreement(claims: list[Claim], config: Config, accumulation: int) -> N
             means = "" if claim.denied else f" Set {claim.key}={claim.value!r} to follow the JSON."
             problems.append(f"{claim.source} contradicts {claim.key}={value!r}.{means}")
     steps = stated(config.engine.deepspeed or {}).get("gradient_accumulation_steps", accumulation)
-    if steps != accumulation:
+    if accumulation and steps != accumulation:
         problems.append(
             f"gradient_accumulation_steps={steps!r} contradicts data.batch_size={config.data.batch_size}, "
             f"which takes {accumulation} on this number of ranks."

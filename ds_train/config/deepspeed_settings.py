@@ -33,7 +33,6 @@ _PASSED = {
     "disable_allgather",
     "disable_python_gc",
     "dump_state",
-    "flops_profiler",
     "fp16",
     "gradient_predivide_factor",
     "log_level",
@@ -47,6 +46,12 @@ _PASSED = {
     "zero_optimization",
 }
 """DeepSpeed accepts any top-level key in silence, so we list those that work with the loop."""
+
+_SMALL_SECTIONS = {
+    "data_types": {"buffer_dtype", "grad_accum_dtype", "param_dtype"},
+    "timers": {"throughput"},
+    "torch_autocast": {"dtype", "enabled", "lower_precision_safe_modules"},
+}
 
 _NO_MASTERS = "the EMA and checkpoints need fp32 master weights in memory, up to date after each step"
 _REFUSED = {
@@ -62,23 +67,32 @@ _REFUSED = {
     "data_types.buffer_dtype": "buffers stay in fp32, so that statistics and schedules stay exact",
     "data_types.param_dtype": "use engine.precision",
 }
-_ZERO_PLUS_PLUS = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients")
+_ZERO_PLUS_PLUS = (
+    "zero_quantized_weights",
+    "zero_quantized_nontrainable_weights",
+    "zero_quantized_gradients",
+)
 
 
 def check_settings(engine: Engine, *, cuda: bool) -> None:
     """Refuse what DeepSpeed would reject late, ignore, or train wrongly with."""
+    from deepspeed.comm.config import CommsLoggerConfig
     from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
     user = stated(engine.deepspeed or {})
-    for name in user:
-        if name not in _PASSED | _REPLACED:
-            hint = suggest(name, _PASSED | _REPLACED)
-            raise UserError(f"engine.deepspeed.{name}: unknown or unsupported key. {hint}")
+    _check_keys(engine.deepspeed or {}, {"bfloat16", *_PASSED, *_REPLACED}, "engine.deepspeed")
+    for name, known in _SMALL_SECTIONS.items():
+        _check_keys(user.get(name, {}), known, f"engine.deepspeed.{name}")
     for key, reason in _refusals(user, engine, cuda).items():
         if (value := lookup(user, key)) is not None and (value is not False or key.endswith("grad_norm")):
             raise UserError(f"engine.deepspeed.{key}={value!r} cannot be used: {reason}.")
-    sections = {"zero_optimization": DeepSpeedZeroConfig, "fp16": DeepSpeedFP16Config, "bf16": DeepSpeedBF16Config}
+    sections = {
+        "zero_optimization": DeepSpeedZeroConfig,
+        "comms_logger": CommsLoggerConfig,
+        "fp16": DeepSpeedFP16Config,
+        "bf16": DeepSpeedBF16Config,
+    }
     for name, model in sections.items():
         _check_section(model, user.get(name, {}), f"engine.deepspeed.{name}")
 
@@ -114,21 +128,25 @@ def _refusals(user: dict[str, Any], engine: Engine, cuda: bool) -> dict[str, str
     return refused
 
 
+def _check_keys(values: Any, known: set[str], key: str) -> None:
+    if not isinstance(values, dict):
+        raise UserError(f"{key}={values!r}: expected a dict.")
+    for name in values:
+        if name not in known:
+            raise UserError(f"{key}.{name}: unknown or unsupported key. {suggest(name, known)}")
+
+
 def _check_section(model: type[BaseModel], values: Any, key: str) -> None:
     from deepspeed.runtime.zero import offload_config
 
-    if not isinstance(values, dict):
-        raise UserError(f"{key}={values!r}: expected a dict.")
     known = {spelt for name, field in model.model_fields.items() for spelt in (name, field.alias) if spelt}
     nested = {
         "offload_optimizer": offload_config.DeepSpeedZeroOffloadOptimizerConfig,
         "offload_param": offload_config.DeepSpeedZeroOffloadParamConfig,
     }
-    for name, value in values.items():
-        if name not in known:
-            raise UserError(f"{key}.{name}: unknown key. {suggest(name, known)}")
-        if name in nested:
-            _check_section(nested[name], value, f"{key}.{name}")
+    _check_keys(values, known, key)
+    for name in nested.keys() & values.keys():
+        _check_section(nested[name], values[name], f"{key}.{name}")
     try:
         model(**values)
     except ValidationError as error:

@@ -11,6 +11,8 @@ from typing import Any
 from unittest import mock
 
 import mmengine.config
+import yaml
+from mmengine.fileio.handlers import yaml_handler
 
 from ds_train.errors import UserError, suggest
 
@@ -51,7 +53,10 @@ def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:
             python_sources.append(text)
 
     try:
-        with mock.patch.object(mmengine.config.Config, "_substitute_predefined_vars", copy):
+        with (
+            mock.patch.object(mmengine.config.Config, "_substitute_predefined_vars", copy),
+            mock.patch.object(yaml_handler, "Loader", yaml.SafeLoader),  # Its own would let YAML run code.
+        ):
             config = mmengine.config.Config.fromfile(path, import_custom_modules=False, lazy_import=False)
     except UserError:
         raise

@@ -10,7 +10,9 @@ from pydantic_core import CoreSchema, core_schema
 
 _LENGTH = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d\d?)?)[_ ]*(step|epoch)?s?")
 _CLOCK_TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
-_TIME_PART = re.compile(r"(\d+(?:\.\d+)?)[_ ]*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)[_ ]*")
+_TIME_PART = re.compile(
+    r"(\d+(?:\.\d+)?)[_ ]*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)[_ ]*"
+)
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -18,7 +20,9 @@ def parse_seconds(value: object) -> float:
     """Seconds from a number of them, "3h50m", "230 minutes", or SLURM's "3:50:00" and "1-00:00:00"."""
     text = str(value).strip().lower()
     if match := _CLOCK_TIME.fullmatch(text):
-        return sum(int(count or 0) * unit for count, unit in zip(match.groups(), _SECONDS.values(), strict=True))
+        return sum(
+            int(count or 0) * unit for count, unit in zip(match.groups(), _SECONDS.values(), strict=True)
+        )
     if text and not _TIME_PART.sub("", text):
         return sum(float(count) * _SECONDS[unit[0]] for count, unit in _TIME_PART.findall(text))
     if text.count(":") == 1:

@@ -4,18 +4,20 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from ds_train.config import deepspeed_json
+from ds_train.config.component import Component, to_json
 from ds_train.config.files import BUILT_IN, find_config, import_custom, read_config
 from ds_train.config.overrides import Typed, as_mapping, override, untyped
 from ds_train.config.schema import Config, Optim
 from ds_train.config.validate import validate
 from ds_train.errors import UserError
+from ds_train.registry import TASKS
 
 
-def load_config(name: str, options: Sequence[str] = (), ranks: int = 1) -> Config:
-    """The checked config for a job of `ranks` processes. `options` are KEY=VALUE overrides."""
+def load_config(name: str, options: Sequence[str] = (), ranks: int | None = 1) -> Config:
+    """The checked config for a job of `ranks` processes, or for no job. `options` are KEY=VALUE overrides."""
     path = find_config(name)
     with blame(name):
         values = read_config(path, [field.name for field in dataclasses.fields(Config)])
@@ -33,8 +35,18 @@ def load_config(name: str, options: Sequence[str] = (), ranks: int = 1) -> Confi
         values["init_from"] = _warm_starts(values.get("init_from"))
         claims = deepspeed_json.adopt(values)
         config = validate_config(values)
-        deepspeed_json.check_agreement(claims, config, config.data.accumulation(ranks))
+        deepspeed_json.check_agreement(claims, config, config.data.accumulation(ranks) if ranks else None)
     return config
+
+
+def load_task_section(name: str) -> dict[str, Any]:
+    """Only `task` and `custom_imports` of a config, which need have no more. Those modules are imported."""
+    path = find_config(name)
+    with blame(name):
+        values = read_config(path, [field.name for field in dataclasses.fields(Config)])
+        import_custom(modules := _module_names(values.get("custom_imports")), path.parent)
+        task = validate(Annotated[Component, TASKS], values.get("task"), "task")
+    return {"task": to_json(task), "custom_imports": modules}
 
 
 @contextmanager
@@ -87,7 +99,10 @@ def _warm_starts(value: Any) -> list[Any]:
     if isinstance(value, Typed):
         value = None if value.is_none() else value.items() if value.startswith("[") else value
     sources = map(as_mapping, value if isinstance(value, list | tuple) else [] if value is None else [value])
-    return [each if isinstance(each, dict) else {"path": str(each) if isinstance(each, Path) else each} for each in sources]
+    return [
+        each if isinstance(each, dict) else {"path": str(each) if isinstance(each, Path) else each}
+        for each in sources
+    ]
 
 
 def _default_work_dir(path: Path) -> Path:

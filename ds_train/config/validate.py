@@ -52,6 +52,13 @@ def validate(annotation: Any, value: Any, key: str = "") -> Any:
     return _leaf(annotation, value, key)
 
 
+def validate_options(
+    function: Callable[..., Any], given: dict[str, Any], key: str, supplied: Iterable[str]
+) -> dict[str, Any]:
+    """Keyword arguments for a function, from a command line."""
+    return _arguments(_parameters(function, supplied), given, key)
+
+
 def _all(checks: Mapping[Any, Callable[[], Any]], problems: Iterable[str] = ()) -> dict[Any, Any]:
     """Run every check, so that one message can list every mistake."""
     results, problems = {}, list(problems)
@@ -131,7 +138,7 @@ def _arguments(parameters: dict[str, Parameter], given: dict[str, Any], key: str
         misspelt = any(repr(name) in problem for problem in problems)
         if name not in given and parameter.default is Parameter.empty and not misspelt:
             problems.append(f"{prefix}{name}: this key is required.")
-    plain = NoneType | str | int | float | tuple | Length
+    plain = (NoneType, str, int, float, tuple, Length)
     defaults = {name: each.default for name, each in named.items() if isinstance(each.default, plain)}
     return defaults | _all(checks, problems)
 

@@ -82,13 +82,17 @@ class TensorFile:
                 length = int.from_bytes(file.read(8), "little")
                 entries = json.loads(file.read(length) if length <= MAX_HEADER_BYTES else b"")
             self.metadata: dict[str, str] = entries.pop("__metadata__", None) or {}
-            self.layouts = {name: Layout(tuple(e["shape"]), DTYPES[e["dtype"]]) for name, e in entries.items()}
+            self.layouts = {
+                name: Layout(tuple(e["shape"]), DTYPES[e["dtype"]]) for name, e in entries.items()
+            }
             self._starts = {name: 8 + length + entry["data_offsets"][0] for name, entry in entries.items()}
             end = max((self._starts[name] + each.bytes for name, each in self.layouts.items()), default=0)
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from None
         except (AttributeError, LookupError, TypeError, ValueError):
-            raise UserError(f"{path} is not a safetensors file, or has a tensor type we do not know.") from None
+            raise UserError(
+                f"{path} is not a safetensors file, or has a tensor type we do not know."
+            ) from None
         if end > path.stat().st_size:
             raise UserError(f"{path} is cut short: it has {path.stat().st_size:,} of {end:,} bytes.")
 

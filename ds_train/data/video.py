@@ -62,17 +62,29 @@ def read_frames(
     index = _index(path)
     if outside := [each for each in indices if not 0 <= each < index.info.frames]:
         raise IndexError(f"{path} has frames 0 to {index.info.frames - 1}, and no frame {outside[0]}.")
-    height, width = size or (index.info.height, index.info.width)
     if not indices:
-        return torch.empty(0, height, width, 3, dtype=torch.uint8)
+        return torch.empty(0, *(size or (index.info.height, index.info.width)), 3, dtype=torch.uint8)
+    wanted = sorted(set(indices))
+    pictures = dict(zip(wanted, _pictures(path, index, wanted, size), strict=True))
+    return torch.from_numpy(np.stack([pictures[each] for each in indices]))
+
+
+def iterate_frames(path: Path, size: tuple[int, int] | None = None) -> Iterator[Tensor]:
+    """All frames in order, as `read_frames` gives them, with one in memory at a time."""
+    index = _index(path)
+    return map(torch.from_numpy, _pictures(path, index, range(index.info.frames), size))
+
+
+def _pictures(
+    path: Path, index: _Index, wanted: Sequence[int], size: tuple[int, int] | None
+) -> Iterator[np.ndarray]:
+    height, width = size or (index.info.height, index.info.width)
     if index.quarter_turns % 2:
         height, width = width, height
-    # Our own scaler: PyAV's shared one may have threads, which a forked worker would wait for forever.
-    scaler, pictures = VideoReformatter(), {}
-    for number, frame in _decode(path, index, sorted(set(indices))):
+    scaler = VideoReformatter()  # PyAV's shared one may have threads, which a forked worker would wait for.
+    for frame in _decode(path, index, wanted):
         picture = scaler.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
-        pictures[number] = np.rot90(picture, index.quarter_turns)
-    return torch.from_numpy(np.stack([pictures[each] for each in indices])).contiguous()
+        yield np.rot90(picture, index.quarter_turns).copy()
 
 
 @contextmanager
@@ -97,7 +109,8 @@ def _index(path: Path) -> _Index:
 
 @functools.lru_cache(maxsize=4096)
 def _build_index(path: Path, *_version: int) -> _Index:
-    times, keys, last_duration, first = [], [], 0, None
+    times: list[int] = []
+    keys, last_duration, cut_short, first = [], 0, False, None
     with _open(path) as (container, stream):
         for packet in container.demux(stream):
             if first is None:
@@ -105,11 +118,15 @@ def _build_index(path: Path, *_version: int) -> _Index:
             if packet.size and not packet.is_discard:  # An edit list discards what it trims.
                 time = packet.dts if packet.pts is None else packet.pts
                 times.append(len(times) if time is None else time)
-                last_duration = packet.duration or 0
+                last_duration, cut_short = packet.duration or 0, packet.is_corrupt
                 if packet.is_keyframe and packet.pts is not None:
                     keys.append((packet.pts, packet.pts if packet.dts is None else packet.dts))
         if first is None or not times:
             raise UserError(f"{path} has no frame that can be decoded.")
+        if cut_short:
+            raise UserError(
+                f"{path} is cut short after {len(times) - 1} frames. Copy it again, or remove it."
+            )
         width = round(first.width * (stream.sample_aspect_ratio or 1))
         time_base, rate = stream.time_base or Fraction(1), stream.guessed_rate or 25
 
@@ -122,7 +139,7 @@ def _build_index(path: Path, *_version: int) -> _Index:
     return _Index(info, quarter_turns, key_frames)
 
 
-def _decode(path: Path, index: _Index, wanted: list[int]) -> Iterator[tuple[int, av.VideoFrame]]:
+def _decode(path: Path, index: _Index, wanted: Sequence[int]) -> Iterator[av.VideoFrame]:
     """The wanted frames, in order. It seeks wherever a key frame lies between it and the next one."""
     frames: Iterator[tuple[int, av.VideoFrame]] | None = None
     position = 0
@@ -134,7 +151,7 @@ def _decode(path: Path, index: _Index, wanted: list[int]) -> Iterator[tuple[int,
         if (found := next((item for item in frames if item[0] == number), None)) is None:
             raise UserError(f"{path} ends before frame {number} of {index.info.frames}: it is damaged.")
         position = number + 1
-        yield found
+        yield found[1]
 
 
 def _from_start(path: Path) -> Iterator[tuple[int, av.VideoFrame]]:

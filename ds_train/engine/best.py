@@ -36,7 +36,11 @@ class BestKeeper:
         """Takes note of a new best. The weights before the first step do not compete."""
         # Rank 0 decides: a task's summary may round differently on another node.
         value = self.ranks.gather(metrics[self.metric])[0] if self.metric in metrics and step else math.nan
-        if self.metric and math.isfinite(value) and (not self.best or self.sign * (value - self.best.value) > 0):
+        if (
+            self.metric
+            and math.isfinite(value)
+            and (not self.best or self.sign * (value - self.best.value) > 0)
+        ):
             self.best = Best(metric=self.metric, value=value, step=step)
             return True
         return False

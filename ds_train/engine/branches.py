@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.engine.ranks import Ranks
-from ds_train.errors import UserError
+from ds_train.errors import UserError, some
 
 
 class _Touch(torch.autograd.Function):
@@ -22,14 +22,16 @@ class _Touch(torch.autograd.Function):
         return parameters[0].new_zeros((), dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:
         return tuple(map(torch.zeros_like, ctx.parameters))
 
 
 class BranchGuard:
     """Makes such a network exact at stages 0 to 2, and refuses it at stage 3 unless the branch is marked."""
 
-    def __init__(self, trained: dict[str, nn.Parameter], whole: list[nn.Module], stage: int, ranks: Ranks):
+    def __init__(
+        self, trained: dict[str, nn.Parameter], whole: list[nn.Module], stage: int, ranks: Ranks
+    ) -> None:
         inside = {parameter for block in whole for parameter in block.parameters()}
         self.names = [name for name, parameter in trained.items() if parameter not in inside]
         self.numbers: dict[Tensor, int] = {trained[name]: number for number, name in enumerate(self.names)}
@@ -52,7 +54,7 @@ class BranchGuard:
         sets = [set(each) for each in self.ranks.gather(used)]
         differing = [self.names[number] for number in sorted(set.union(*sets) - set.intersection(*sets))]
         raise UserError(
-            f"The ranks took different branches of the network ({', '.join(differing[:4]) or 'in order'}), "
+            f"The ranks took different branches of the network ({some(differing) or 'in order'}), "
             "which ZeRO-3 cannot train. Set `data_dependent = True` on the module that chooses, or use "
             "engine.zero_stage=2."
         )

@@ -45,7 +45,9 @@ class Evaluator:
             if not micro_batch.padding:
                 records += zip([draw.sample for draw in micro_batch.draws], results, strict=True)
         pairs = sorted((pair for share in ranks.gather(records) for pair in share), key=lambda pair: pair[0])
-        return {name: float(value) for name, value in self.task.summarize([pair[1] for pair in pairs]).items()}
+        return {
+            name: float(value) for name, value in self.task.summarize([pair[1] for pair in pairs]).items()
+        }
 
     def preview(self, dataset: Samples, stem: Path) -> None:
         """Every rank computes every preview, since ZeRO-3 needs them all for each call."""

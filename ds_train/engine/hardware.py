@@ -3,6 +3,7 @@
 import logging
 import os
 import resource
+import warnings
 
 import torch
 
@@ -11,8 +12,8 @@ from ds_train.engine.ranks import Ranks
 from ds_train.errors import UserError
 
 
-def prepare_process(engine: Engine, ranks: Ranks) -> None:
-    """Call it before CUDA or DeepSpeed is first used: both read the environment only once."""
+def prepare_torch(engine: Engine, ranks: Ranks) -> None:
+    """Call it before CUDA is first used, which reads the environment only once."""
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if engine.deterministic:
@@ -24,6 +25,11 @@ def prepare_process(engine: Engine, ranks: Ranks) -> None:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks.local_size))
     if ranks.device.type == "cuda":
         torch.cuda.set_device(ranks.device)
+
+
+def prepare_process(engine: Engine, ranks: Ranks) -> None:
+    """Prepare torch, and import DeepSpeed quietly."""
+    prepare_torch(engine, ranks)
     os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
 
     import deepspeed
@@ -32,6 +38,7 @@ def prepare_process(engine: Engine, ranks: Ranks) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     chatter = logging.getLogger("DeepSpeed")
     chatter.handlers, chatter.propagate = [logging.NullHandler()], False
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"deepspeed|torch\.distributed")
     if engine.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("engine.precision='fp16' needs hardware that has fp16. Use 'bf16' or 'fp32' here.")
 

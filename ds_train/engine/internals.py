@@ -1,4 +1,4 @@
-"""The only file that touches DeepSpeed's private attributes. tests/engine/test_internals.py is its contract."""
+"""The only file that touches DeepSpeed's private attributes. test_internals.py is its contract."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -35,7 +35,9 @@ def _pieces_of_flat_groups(zero: Any, names: dict[Tensor, str], rank: int) -> It
 
     The parameters' own `_hp_mapping` would be wrong under `round_robin_gradients`.
     """
-    groups = zip(zero.round_robin_bit16_groups, zero.round_robin_bit16_offsets, zero.partition_size, strict=True)
+    groups = zip(
+        zero.round_robin_bit16_groups, zero.round_robin_bit16_offsets, zero.partition_size, strict=True
+    )
     for master, (parameters, offsets, size) in enumerate(groups):
         for parameter, offset in zip(parameters, offsets, strict=True):
             first, end = max(offset, rank * size), min(offset + parameter.numel(), (rank + 1) * size)

@@ -7,6 +7,7 @@ from contextlib import closing
 
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.manifest import Progress
+from ds_train.checkpoint.write import amend_progress
 from ds_train.config.lengths import Length
 from ds_train.data.loader import load
 from ds_train.data.order import MicroBatch, TrainingOrder
@@ -36,7 +37,9 @@ class Loop:
         self.ranks, self.stop, self.folder = ranks, stop, RunFolder(plan.config.work_dir)
         self.trainer = Trainer(plan, resumption, ranks)
         self.networks = list(self.trainer.networks.values())
-        self.evaluator = Evaluator(self.task, self.config, ranks, self.networks[0].call, stop.requested_on_any_rank)
+        self.evaluator = Evaluator(
+            self.task, self.config, ranks, self.networks[0].call, stop.requested_on_any_rank
+        )
         self.saver = Saver(plan, self.networks, ranks)
         self.best = BestKeeper(plan, self.folder.best, self.saver, ranks)
         self.reporter = Reporter(self.folder.metrics if ranks.is_first else None)
@@ -101,14 +104,17 @@ class Loop:
         """Training's figures since the last time, over all ranks."""
         with self.speed.training(samples=0):  # Reading the losses waits for the GPU to finish.
             self.averages.pool(self.ranks.gather)
-        speeds = self.ranks.gather(self.speed.take() | {"peak_memory_gib": peak_memory_gib(self.ranks.device)})
+        speeds = self.ranks.gather(
+            self.speed.take() | {"peak_memory_gib": peak_memory_gib(self.ranks.device)}
+        )
         return self.averages.take() | Speed.worst(speeds)
 
     def evaluate(self) -> Metrics:
         """The metrics of each held-out set that is due, with the live weights and with their averages."""
-        settings, metrics = self.config.evaluation, {}
+        settings = self.config.evaluation
         if self.step < min(self.clock.steps(settings.start), self.length):
             return {}
+        metrics: Metrics = {}
         for split, every in {"val": settings.every, "test": settings.test_every}.items():
             if split in self.datasets and (self.step == 0 or self.is_due(every)):
                 metrics |= self.score(split, split)
@@ -125,12 +131,16 @@ class Loop:
     def progress(self) -> Progress:
         self.averages.pool(self.ranks.gather)
         totals, latest = self.averages.totals, self.averages.latest
-        return Progress(step=self.step, reported=self.reported, best=self.best.best, totals=totals, latest=latest)
+        return Progress(
+            step=self.step, reported=self.reported, best=self.best.best, totals=totals, latest=latest
+        )
 
     def save(self) -> None:
         """A step is saved once: replacing a checkpoint could not be done in one step."""
-        shelf = self.folder.checkpoints
+        shelf, progress = self.folder.checkpoints, self.progress()
         if not self.ranks.numbers(shelf.path(self.step).exists())[0]:
-            log.info("Saved %s", self.saver.save(shelf, self.progress()))
-            if self.ranks.is_first:
-                shelf.prune(self.config.checkpoint.keep)
+            log.info("Saved %s", self.saver.save(shelf, progress))
+        elif self.ranks.is_first:
+            amend_progress(shelf.path(self.step), progress)
+        if self.ranks.is_first:
+            shelf.prune(self.config.checkpoint.keep)

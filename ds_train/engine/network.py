@@ -164,7 +164,7 @@ class Network:
         return Update(applied, self.base_rate * factor, loss_scale, norm)
 
     def _inspect_gradients(self) -> None:
-        """At stage 0 DeepSpeed neither measures nor skips. The gradients are reduced by now, so ranks agree."""
+        """At stage 0 DeepSpeed neither measures nor skips. By now all ranks have the same gradients."""
         parameters = list(self.trained.values())
         self._norm = nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
         self._finite = bool(self._norm.isfinite())
@@ -180,6 +180,10 @@ def _inputs_need_gradients(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[A
         return inputs
 
     def needing(tensor: Tensor) -> Tensor:
-        return tensor.detach().requires_grad_() if tensor.is_floating_point() and not tensor.requires_grad else tensor
+        return (
+            tensor.detach().requires_grad_()
+            if tensor.is_floating_point() and not tensor.requires_grad
+            else tensor
+        )
 
     return tree_map_only(Tensor, needing, inputs)

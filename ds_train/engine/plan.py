@@ -7,7 +7,7 @@ from fractions import Fraction
 from torch import nn
 from torch.optim import Optimizer
 
-from ds_train.config.component import Component
+from ds_train.config.component import build_task
 from ds_train.config.deepspeed_settings import check_settings
 from ds_train.config.lengths import Clock
 from ds_train.config.schema import Config
@@ -49,21 +49,13 @@ class Plan:
 def make_plan(config: Config, *, cuda: bool) -> Plan:
     check_settings(config.engine, cuda=cuda)
     datasets = build_datasets(config, ("train", "val", "test"))
-    task, arguments = build_task(config.task, config.seed)
+    seed_host(mix(config.seed, "task"))
+    task, arguments = build_task(config.task)
     check_data(task, datasets)
     _check_against_task(config, task, datasets)
     clock = Clock(Fraction(len(datasets["train"]), config.data.batch_size))
     nets = [_plan_net(net, arguments.get(net), task, config, clock, cuda) for net in task.nets]
     return Plan(config, task, datasets, clock, nets)
-
-
-def build_task(component: Component, seed: int) -> tuple[Task, dict[str, str]]:
-    """The task, and for each network that it was given, the name of that argument."""
-    seed_host(mix(seed, "task"))
-    task = component.call(arguments := component.build_arguments())
-    if not isinstance(task, Task) or not getattr(task, "nets", None):
-        raise UserError(f"task: {component.type} must subclass ds_train.task.Task, and set `nets`.")
-    return task, {net: name for net in task.nets for name in arguments if arguments[name] is task.nets[net]}
 
 
 def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples]:
@@ -84,7 +76,9 @@ def check_data(task: Task, datasets: dict[str, Samples]) -> None:
         except UserError as error:
             raise UserError(f"data.{split}: {error}") from None
         if split != "train" and type(task).evaluate is Task.evaluate:
-            raise UserError(f"data.{split}: {type(task).__name__} has no `evaluate`. Add one, or drop this set.")
+            raise UserError(
+                f"data.{split}: {type(task).__name__} has no `evaluate`. Add one, or drop this set."
+            )
 
 
 def _check_against_task(config: Config, task: Task, datasets: dict[str, Samples]) -> None:
@@ -105,13 +99,19 @@ def _check_against_task(config: Config, task: Task, datasets: dict[str, Samples]
         suffixes = ["", "_ema"] if config.ema and ema_nets != [] else [""]
         known = [f"{split}{end}/{name}" for split in held_out for end in suffixes for name in task.metrics]
         if best not in known:
-            hint = suggest(best, known) if known else "It takes data.val and a task with metrics; else set None."
+            hint = (
+                suggest(best, known) if known else "It takes data.val and a task with metrics; else set None."
+            )
             raise UserError(f"evaluation.best={best!r} is not among this run's metrics. {hint}")
-    if config.engine.activation_checkpointing and not any(marked(net, "checkpointable") for net in task.nets.values()):
+    if config.engine.activation_checkpointing and not any(
+        marked(net, "checkpointable") for net in task.nets.values()
+    ):
         log.warning("engine.activation_checkpointing has no effect: no module has `checkpointable = True`.")
 
 
-def _plan_net(net: str, argument: str | None, task: Task, config: Config, clock: Clock, cuda: bool) -> NetPlan:
+def _plan_net(
+    net: str, argument: str | None, task: Task, config: Config, clock: Clock, cuda: bool
+) -> NetPlan:
     optim, ema = config.optim.of(net), config.ema
     timeline = Timeline(clock, config.train.length, lambda step: task.active_net(step) == net)
     groups = parameter_groups(net, task.nets[net], optim)

@@ -48,7 +48,9 @@ def find_resumption(plan: Plan, folder: RunFolder, chosen: Path | None, ranks: R
     checkpoint = _newest_whole(candidates, ranks)
     old, new = checkpoint.manifest.config, to_json(plan.config)
     # The same command runs again after each preemption, and must not reset anything again.
-    resets = chosen is not None or any(old["resume"][key] != new["resume"][key] for key in ("reset_nets", "reset_optimizer"))
+    resets = chosen is not None or any(
+        old["resume"][key] != new["resume"][key] for key in ("reset_nets", "reset_optimizer")
+    )
     options = plan.config.resume
     nets = [net.name for net in plan.nets if not (resets and net.name in options.reset_nets)]
     resumption = Resumption(checkpoint, nets, with_optimizer=not (resets and options.reset_optimizer))
@@ -56,7 +58,9 @@ def find_resumption(plan: Plan, folder: RunFolder, chosen: Path | None, ranks: R
     changes = dict(_changes(old, new))
     if refusals := list(_refusals(plan, resumption, changes)):
         raise UserError(
-            "\n".join([f"This config cannot go on from {checkpoint.path}:", *(f"  {line}" for line in refusals)])
+            "\n".join(
+                [f"This config cannot go on from {checkpoint.path}:", *(f"  {line}" for line in refusals)]
+            )
             + "\nUndo the change, or start a new run in another --work-dir, with init_from set to this one."
         )
     log.info("Resuming from %s", checkpoint.path)
@@ -86,7 +90,9 @@ def _newest_whole(candidates: list[Path], ranks: Ranks) -> Checkpoint:
             return checkpoint
         if path != candidates[-1]:
             log.warning("%s Trying the one before.", damage)
-    raise Damaged(f"{damage} There is no earlier one to try. Restore it, or start anew in another --work-dir.")
+    raise Damaged(
+        f"{damage} There is no earlier one to try. Restore it, or start anew in another --work-dir."
+    )
 
 
 def _changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -106,7 +112,9 @@ def _refusals(plan: Plan, resumption: Resumption, changes: dict[str, str]) -> It
         if net.name in resumption.nets:
             yield from _net_refusals(net, plan, resumption, changes)
     if not plan.config.resume.allow_changed_data:
-        yield from _data_refusals(json.loads((checkpoint.path / DATA_FILE).read_bytes()), listing(plan.datasets["train"]))
+        yield from _data_refusals(
+            json.loads((checkpoint.path / DATA_FILE).read_bytes()), listing(plan.datasets["train"])
+        )
 
 
 def _net_refusals(net: NetPlan, plan: Plan, resumption: Resumption, changes: dict[str, str]) -> Iterator[str]:
@@ -121,7 +129,7 @@ def _net_refusals(net: NetPlan, plan: Plan, resumption: Resumption, changes: dic
     yield from _first([f"{net.name}.{name}: {change}" for name, change in _changes(old, new)], "tensors")
     optimizer = plan.config.optim.of(net.name).optimizer.type
     if resumption.with_optimizer and optimizer != saved.optimizer:
-        yield f"{net.name}'s optimizer: {saved.optimizer} -> {optimizer}; resume.reset_optimizer=True accepts that"
+        yield f"{net.name}'s optimizer: {saved.optimizer} -> {optimizer} (needs resume.reset_optimizer=True)"
 
 
 def _data_refusals(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:

@@ -29,7 +29,9 @@ log = logging.getLogger(__name__)
 SHARING_TIMEOUT_SECONDS = 65  # NFS may remember for a minute that a folder did not exist.
 
 
-def train(name: str, options: Sequence[str], resume: Path | None, ranks: Ranks, listener: StopListener) -> None:
+def train(
+    name: str, options: Sequence[str], resume: Path | None, ranks: Ranks, listener: StopListener
+) -> None:
     config = load_config(name, options, ranks.size)
     folder = RunFolder(config.work_dir)
     with blame(name):
@@ -90,7 +92,7 @@ def _check_shared(folder: RunFolder, ranks: Ranks) -> None:
         token.unlink()
     if blind:
         raise UserError(
-            f"Rank {', '.join(blind)} cannot see rank 0's files in work_dir. It must be on a file system that "
+            f"Rank {', '.join(blind)} cannot see rank 0's files in work_dir. Put it on a file system that "
             "all nodes share, such as a folder that one of them exports over NFS. Code and data may be local."
         )
 

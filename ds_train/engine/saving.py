@@ -34,7 +34,7 @@ class Saver:
         staging = path.with_name(f".{path.name}.{self.job}")
         ranges = [each for network in self.networks for each in own_ranges(network, self.ranks)]
         shares = self._together(path, staging, lambda: self._write_own(staging, ranges))
-        self._together(path, staging, lambda: self.ranks.is_first and self._commit(staging, path, progress, shares))
+        self._together(path, staging, lambda: self._commit(staging, path, progress, shares))
         return path
 
     def _together(self, path: Path, staging: Path, write: Callable[[], Any]) -> list[Any]:
@@ -58,21 +58,31 @@ class Saver:
         staging.mkdir(parents=True, exist_ok=True)
         entry = write_ranges(staging / _file_name(self.ranks.rank), ranges)
         # One rank has the start of each tensor, and describes it.
-        tensors = {each.key: [each.shape, DTYPE_NAMES[each.values.dtype]] for each in ranges if each.start == 0}
+        tensors = {
+            each.key: [each.shape, DTYPE_NAMES[each.values.dtype]] for each in ranges if each.start == 0
+        }
         return [entry.model_dump(), tensors]
 
     def _commit(self, staging: Path, path: Path, progress: Progress, shares: list[Any]) -> None:
+        if not self.ranks.is_first:
+            return
         config = self.plan.config
         files = {_file_name(rank): FileEntry(**entry) for rank, (entry, _) in enumerate(shares)}
         data = json.dumps(listing(self.plan.datasets["train"]), indent=0).encode()
         files[DATA_FILE] = write_synced(staging / DATA_FILE, [data])
-        tensors = {key: TensorEntry(shape=each[0], dtype=each[1]) for _, own in shares for key, each in own.items()}
+        tensors = {
+            key: TensorEntry(shape=each[0], dtype=each[1]) for _, own in shares for key, each in own.items()
+        }
         nets = {
             net.name: net_state(network, config.optim.of(net.name).optimizer.type, net.argument)
             for net, network in zip(self.plan.nets, self.networks, strict=True)
         }
         content = Manifest(
-            progress=progress, nets=nets, config=to_json(config), files=files, tensors=dict(sorted(tensors.items()))
+            progress=progress,
+            nets=nets,
+            config=to_json(config),
+            files=files,
+            tensors=dict(sorted(tensors.items())),
         )
         write_synced(staging / manifest.NAME, [content.to_bytes()])
         commit(staging, path)

@@ -1,4 +1,4 @@
-"""The built-in schedules. Each gives the factor on the rate, from the count of a network's applied updates."""
+"""The built-in schedules. Each gives the factor on the rate, from a network's count of updates."""
 
 import math
 from collections.abc import Callable

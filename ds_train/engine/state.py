@@ -29,7 +29,9 @@ def _flats(network: Network, index: int) -> dict[str, Tensor]:
     master = network.shards.masters[index]
     flats = {"weights": master} | ({"ema": network.ema.values[index]} if network.ema else {})
     state = network.optimizer.state.get(master, {})
-    return flats | {OPTIMIZER + name: each for name, each in state.items() if not _is_counter(name, each, master)}
+    return flats | {
+        OPTIMIZER + name: each for name, each in state.items() if not _is_counter(name, each, master)
+    }
 
 
 def own_ranges(network: Network, ranks: Ranks) -> Iterator[Range]:
@@ -87,12 +89,16 @@ def restore_unsharded(net: str, module: nn.Module, checkpoint: Checkpoint) -> No
 
 @torch.no_grad()
 def restore_shards(network: Network, checkpoint: Checkpoint, *, with_optimizer: bool) -> None:
-    """Each rank reads the ranges that it owns now. A plain `load_state_dict` would be undone by the next step."""
+    """Each rank reads the ranges that it owns now. The next step would undo a `load_state_dict`."""
     state, prefix = checkpoint.manifest.nets[network.name], f"{network.name}/{OPTIMIZER}"
-    moments = {key.removeprefix(prefix).partition("/")[0] for key in checkpoint.layouts if key.startswith(prefix)}
+    moments = {
+        key.removeprefix(prefix).partition("/")[0] for key in checkpoint.layouts if key.startswith(prefix)
+    }
     for master in network.shards.masters if with_optimizer and moments else []:
         counters = {name: master.new_tensor(value) for name, value in state.optimizer_counters.items()}
-        network.optimizer.state[master] = counters | {name: torch.zeros_like(master) for name in sorted(moments)}
+        network.optimizer.state[master] = counters | {
+            name: torch.zeros_like(master) for name in sorted(moments)
+        }
     for piece in network.shards.pieces:
         for kind, flat in _flats(network, piece.master).items():
             key = f"{network.name}/{kind}/{piece.name}"

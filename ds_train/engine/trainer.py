@@ -17,7 +17,7 @@ from ds_train.engine.plan import NetPlan, Plan
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.resuming import Resumption
 from ds_train.engine.state import restore_shards, restore_unsharded
-from ds_train.errors import RunError, UserError, suggest
+from ds_train.errors import RunError, UserError, some, suggest
 from ds_train.task import Batch
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,9 @@ class Trainer:
 
     def _activate(self, net: str) -> Network:
         if net not in self.networks:
-            raise UserError(f"active_net returned {net!r}, which is not in `nets`. {suggest(net, self.networks)}")
+            raise UserError(
+                f"active_net returned {net!r}, which is not in `nets`. {suggest(net, self.networks)}"
+            )
         if self.networks[net] is not self.active:
             self.active = self.networks[net]
             for network in self.networks.values():
@@ -83,9 +85,8 @@ class Trainer:
         found = [entry for share in self.ranks.gather(own) for entry in share]
         names = list(dict.fromkeys(name for _, bad in found for name in bad))
         samples = sorted({sample for samples, bad in found if bad or not names for sample in samples})
-        listed = ", ".join(describe(self.dataset, sample) for sample in samples[:SAMPLES_NAMED])
-        more = f" and {len(samples) - SAMPLES_NAMED} more" if len(samples) > SAMPLES_NAMED else ""
-        cause = f"{', '.join(names) or 'the gradient'} not finite for samples {listed}{more}"
+        listed = some([describe(self.dataset, sample) for sample in samples], SAMPLES_NAMED)
+        cause = f"{', '.join(names) or 'the gradient'} not finite for samples {listed}"
         if network.skipped_in_a_row >= self.config.train.max_skipped_steps:
             raise RunError(
                 f"{network.name} skipped {network.skipped_in_a_row} steps in a row, which is "
@@ -93,6 +94,8 @@ class Trainer:
                 "Look at those samples, or lower optim.lr."
             )
         if not names and network.precision == "fp16":  # That is how the loss scale finds its level.
-            log.debug("Step %d skipped: %s overflowed at loss scale %g.", step + 1, network.name, update.loss_scale)
+            log.debug(
+                "Step %d skipped: %s overflowed at loss scale %g.", step + 1, network.name, update.loss_scale
+            )
         else:
             log.warning("Step %d skipped for %s: %s.", step + 1, network.name, cause)

@@ -32,7 +32,9 @@ class Averages:
         self.latest |= {prefix + name: value for name, value in values.items()}
 
     def pool(self, gather: Callable[[Any], list[Any]]) -> None:
-        own = {name: (torch.stack(values).double().sum(), len(values)) for name, values in self.pending.items()}
+        own = {
+            name: (torch.stack(values).double().sum(), len(values)) for name, values in self.pending.items()
+        }
         self.pending.clear()
         for share in gather(own):
             for name, (total, count) in share.items():
@@ -66,7 +68,9 @@ class Speed:
             start = time.perf_counter()
 
     def take(self) -> Metrics:
-        metrics = {"samples_per_s": self.samples / self.seconds, "data_wait_s": self.waited} if self.samples else {}
+        metrics = (
+            {"samples_per_s": self.samples / self.seconds, "data_wait_s": self.waited} if self.samples else {}
+        )
         self.samples, self.seconds, self.waited = 0, 0.0, 0.0
         return metrics
 

@@ -35,7 +35,9 @@ class Reporter:
             for step in steps:
                 yield step
                 rate = (step + 1 - steps.start) / (time.monotonic() - start)
-                self.pace = f"{rate:.3g} steps/s, {timedelta(seconds=round((steps.stop - step - 1) / rate))} left"
+                self.pace = (
+                    f"{rate:.3g} steps/s, {timedelta(seconds=round((steps.stop - step - 1) / rate))} left"
+                )
                 bar.update(row, completed=step + 1, description=self._status())
 
     def _status(self) -> str:
@@ -53,7 +55,9 @@ class Reporter:
             elif section not in ("train", "perf"):
                 sections[section].append(f"{name} {value:.4g}")
         if "perf/samples_per_s" in metrics:  # In a terminal the bar shows this already.
-            log.log(logging.DEBUG if console.is_terminal else logging.INFO, "step %d  %s", step, self._status())
+            log.log(
+                logging.DEBUG if console.is_terminal else logging.INFO, "step %d  %s", step, self._status()
+            )
         for section, values in sections.items():
             log.info("step %d  %s: %s", step, section, "  ".join(values))
 
@@ -62,7 +66,11 @@ def describe_parameters(nets: Mapping[str, nn.Module]) -> str:
     """A table of parameter counts, for each network and its direct parts."""
     rows = []
     for net, module in nets.items():
-        parts = [(f"  {name}", part) for name, part in module.named_children() if any(True for _ in part.parameters())]
+        parts = [
+            (f"  {name}", part)
+            for name, part in module.named_children()
+            if any(True for _ in part.parameters())
+        ]
         for name, part in [(net, module), *(parts if len(parts) > 1 else [])]:
             total = sum(each.numel() for each in part.parameters())
             trained = sum(each.numel() for each in part.parameters() if each.requires_grad)

@@ -25,7 +25,9 @@ def kl_divergence(posterior: Posterior) -> Tensor:
 
 def wavelet_error(output: Reconstruction) -> Tensor:
     pairs = zip(output.bands, output.predicted_bands, strict=True)
-    return torch.stack([(true - predicted).abs().sum() for true, predicted in pairs]).sum() / len(output.video)
+    return torch.stack([(true - predicted).abs().sum() for true, predicted in pairs]).sum() / len(
+        output.video
+    )
 
 
 def discriminator_loss(real: Tensor, fake: Tensor, kind: Literal["hinge", "softplus"]) -> Tensor:

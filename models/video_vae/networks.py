@@ -31,7 +31,9 @@ def _middle(inputs: int, width: int, outputs: int, style: Style) -> Chain:
 
 
 class Encoder(nn.Module):
-    def __init__(self, latent: int, width: int, blocks: int, flow: int, level2: Wavelet, style: Style) -> None:
+    def __init__(
+        self, latent: int, width: int, blocks: int, flow: int, level2: Wavelet, style: Style
+    ) -> None:
         super().__init__()
         self.level2 = level2
         self.down1 = Chain(

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ds_train.errors import UserError
+from ds_train.task import Original
 
 _LEVEL_2 = {
     "dowmsample_block": "Spatial2xTime2x3DDownsample",  # The misspelling is theirs.
@@ -15,7 +16,11 @@ _LEVEL_2 = {
     "upsample_wavelet": "InverseHaarWaveletTransform3D",
 }
 _LEVEL_1 = dict(
-    zip(_LEVEL_2, ["Downsample", "HaarWaveletTransform2D", "Upsample", "InverseHaarWaveletTransform2D"], strict=True)
+    zip(
+        _LEVEL_2,
+        ["Downsample", "HaarWaveletTransform2D", "Upsample", "InverseHaarWaveletTransform2D"],
+        strict=True,
+    )
 )
 _RENAMES = {
     r"\.connect_l1\.": ".flow2.",
@@ -30,6 +35,26 @@ _RENAMES = {
     r"(\.(?:conv\w*|norm\w*|shortcut|query|key|value|out))\.(?:conv|norm)\.": r"\1.",
     r"(\.down\d\.\d+)\.conv\.": r"\1.",
 }
+
+
+def read(content: Mapping[str, Any], config: Mapping[str, Any] | None) -> Original | None:
+    """Their training file, or the state dict of their exported model. Anything else gives None."""
+    state = content["state_dict"] if "state_dict" in list(content) else {}
+    generator = state.get("gen_model", content) if isinstance(state, Mapping) else {}
+    if not any("encoder.wavelet_transform_in." in str(name) for name in generator):
+        return None
+    original = Original({"generator": generator_weights(generator)})
+    if config and "latent_dim" in config:
+        original.task = {"type": "VideoVAE", "model": {"type": "WFVAE", **model_arguments(config)}}
+    if generator is not content and content.get("ema_state_dict"):
+        original.ema["generator"] = generator_weights(content["ema_state_dict"])
+    if critic := discriminator_weights(state.get("dics_model", {})):  # The misspelling is theirs.
+        original.nets["discriminator"] = critic
+        if original.task:
+            depth = sum(name.endswith(".running_mean") for name in critic)
+            width = len(critic["layers.0.weight"])
+            original.task["discriminator"] = {"type": "PatchDiscriminator3D", "width": width, "depth": depth}
+    return original
 
 
 def model_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,6 +76,7 @@ def generator_weights(original: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for name, tensor in original.items():
         if "wavelet_transform" in name:  # The Haar taps, which are constants here.
             continue
+        name = name.removeprefix("module.")
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
         weights[name] = tensor.flatten(1) if tensor.shape[2:] == (1, 1, 1) else tensor
@@ -59,4 +85,6 @@ def generator_weights(original: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def discriminator_weights(original: Mapping[str, Tensor]) -> dict[str, Tensor]:
     prefix = "discriminator.main."
-    return {f"layers.{name.removeprefix(prefix)}": original[name] for name in original if name.startswith(prefix)}
+    return {
+        f"layers.{name.removeprefix(prefix)}": original[name] for name in original if name.startswith(prefix)
+    }

@@ -2,7 +2,9 @@
 
 import logging
 import math
-from typing import Literal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -10,10 +12,11 @@ from torch import Tensor, nn
 
 from ds_train.errors import UserError
 from ds_train.models.layers import quality
-from ds_train.models.video_vae import losses
+from ds_train.models.video_vae import losses, original, predict
+from ds_train.models.video_vae.pixels import to_frames, to_signal
 from ds_train.models.video_vae.wfvae import WFVAE, Reconstruction
 from ds_train.registry import TASKS
-from ds_train.task import Batch, Loss, Record, Task
+from ds_train.task import Batch, Loss, Original, Record, Task
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +50,9 @@ class VideoVAE(Task):
             model.encoder.requires_grad_(False)
         self.model = model
         self.nets = _present(generator=model, discriminator=discriminator)
-        self.helpers = _present(perceptual=perceptual if perceptual_weight else None, lpips_metric=lpips_metric)
+        self.helpers = _present(
+            perceptual=perceptual if perceptual_weight else None, lpips_metric=lpips_metric
+        )
         self.metrics = {"psnr": "max", "ssim": "max", "flicker": "min"}
         if lpips_metric is not None:
             self.metrics |= {"lpips": "min"}
@@ -60,16 +65,12 @@ class VideoVAE(Task):
         self.disc_weight = disc_weight
         self.disc_start = disc_start if discriminator is not None else math.inf
         self.chunk_frames = chunk_frames
-        if perceptual is None:
-            log.info("LPIPS is off in the loss (task.perceptual is None). Its backbone needs a download.")
-        if lpips_metric is None:
-            log.info("LPIPS is off in validation (task.lpips_metric is None).")
 
     def active_net(self, step: int) -> str:
         return "discriminator" if step >= self.disc_start and step % 2 else "generator"
 
     def loss(self, net: str, batch: Batch, step: int) -> Loss:
-        video = _to_signal(batch["video"])
+        video = to_signal(batch["video"])
         if net == "generator":
             return self.generator_loss(video, self.model(video), adversarial=step >= self.disc_start)
         with torch.no_grad():
@@ -95,8 +96,12 @@ class VideoVAE(Task):
             logits = self.nets["discriminator"](copy).float()
             terms["adversarial"] = -logits.mean()
             pull = losses.gradient_of_mean(terms["adversarial"], copy, count=logits.numel())
-            norms = [self.model.last_layer_gradient(output.features, each).norm() for each in (gradient, pull)]
-            weight = terms["adaptive_weight"] = self.disc_weight * (norms[0] / (norms[1] + 1e-6)).clamp(0, 1e6)
+            norms = [
+                self.model.last_layer_gradient(output.features, each).norm() for each in (gradient, pull)
+            ]
+            weight = terms["adaptive_weight"] = self.disc_weight * (norms[0] / (norms[1] + 1e-6)).clamp(
+                0, 1e6
+            )
             value, gradient = value + weight * terms["adversarial"], gradient + weight * pull
         terms["kl"] = losses.kl_divergence(output.posterior)
         terms["wavelet"] = losses.wavelet_error(output)
@@ -109,7 +114,9 @@ class VideoVAE(Task):
         error = (difference.abs() if self.pixel_loss == "l1" else difference.square()).mean()
         terms = {"pixel": error}
         if "perceptual" in self.helpers:
-            terms["perceptual"] = losses.frame_distances(self.helpers["perceptual"], video, reconstruction).mean()
+            terms["perceptual"] = losses.frame_distances(
+                self.helpers["perceptual"], video, reconstruction
+            ).mean()
             error = error + self.perceptual_weight * terms["perceptual"]
         elements_per_frame = video[0, :, 0].numel()
         return terms | {"reconstruction": (error / math.exp(self.logvar) + self.logvar) * elements_per_frame}
@@ -120,24 +127,24 @@ class VideoVAE(Task):
         return self.model.decode(latent, self.chunk_frames).clamp(-1, 1)
 
     def evaluate(self, batch: Batch) -> list[Record]:
-        video = _to_signal(batch["video"])
+        video = to_signal(batch["video"])
         reconstruction = self.reconstruct(video)
         pair = (video + 1) / 2, (reconstruction + 1) / 2
         scores = {"psnr": quality.psnr(*pair), "ssim": quality.ssim(*pair)}
         if video.shape[2] > 1:
             scores["flicker"] = quality.flicker(*pair)
         if "lpips_metric" in self.helpers:
-            scores["lpips"] = losses.frame_distances(self.helpers["lpips_metric"], video, reconstruction).mean(1)
+            scores["lpips"] = losses.frame_distances(
+                self.helpers["lpips_metric"], video, reconstruction
+            ).mean(1)
         return [{name: values[clip] for name, values in scores.items()} for clip in range(len(video))]
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
         """A video with the input on the left, and a picture with the input's frames on top."""
-        original = batch["video"][0]
-        output = self.reconstruct(_to_signal(batch["video"]))[0].movedim(0, -1)
-        output = ((output + 1) * 127.5).round().to(torch.uint8)
+        given, output = batch["video"][0], to_frames(self.reconstruct(to_signal(batch["video"])))[0]
         shown = torch.linspace(0, len(output) - 1, min(len(output), PREVIEW_COLUMNS)).round().long()
-        rows = [torch.cat(list(frames[shown]), dim=1) for frames in (original, output)]
-        return {"video": torch.cat([original, output], dim=2), "frames": torch.cat(rows, dim=0)}
+        rows = [torch.cat(list(frames[shown]), dim=1) for frames in (given, output)]
+        return {"video": torch.cat([given, output], dim=2), "frames": torch.cat(rows, dim=0)}
 
     def check(self, batch: Batch, *, training: bool) -> None:
         video = batch.get("video") if isinstance(batch, dict) else None
@@ -145,17 +152,28 @@ class VideoVAE(Task):
             raise UserError('VideoVAE needs samples of the form {"video": uint8 tensor (T, H, W, 3)}.')
         frames, height, width = video.shape[1:4]
         self.model.check_size(frames, height, width)
-        helper = self.helpers.get("perceptual" if training else "lpips_metric")
+        key, use = ("perceptual", "the loss") if training else ("lpips_metric", "validation")
+        if (helper := self.helpers.get(key)) is None:
+            log.info("LPIPS is off in %s. task.%s turns it on, and needs a download.", use, key)
         needs = {"LPIPS": getattr(helper, "smallest_side", 0), "SSIM": 0 if training else quality.SSIM_WINDOW}
         for name, side in needs.items():
             if min(height, width) < side:
                 raise UserError(f"{name} needs frames of {side} pixels a side, and got {height}x{width}.")
 
+    def predict(
+        self,
+        source: Path,
+        destination: Path,
+        size: PositiveInt | None = None,
+        chunk_frames: PositiveInt = 16,
+        suffix: Literal[".mp4", ".safetensors"] = ".mp4",
+    ) -> None:
+        predict.Codec(self.model, size, chunk_frames).run(source, destination, suffix)
+
+    @staticmethod
+    def read_original(content: Mapping[str, Any], config: Mapping[str, Any] | None) -> Original | None:
+        return original.read(content, config)
+
 
 def _present(**modules: nn.Module | None) -> dict[str, nn.Module]:
     return {name: module for name, module in modules.items() if module is not None}
-
-
-def _to_signal(frames: Tensor) -> Tensor:
-    """uint8 (B, T, H, W, 3) to (B, 3, T, H, W) in [-1, 1]."""
-    return (frames / 127.5 - 1).movedim(-1, 1)

@@ -1,4 +1,4 @@
-"""The WF-VAE model. Videos are (B, 3, T, H, W) in [-1, 1], and latents (B, Z, 1 + (T - 1) / 4, H / 8, W / 8)."""
+"""The WF-VAE model. Videos are (B, 3, 1 + 4k, H, W) in [-1, 1], and latents (B, Z, 1 + k, H/8, W/8)."""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal, NamedTuple
@@ -7,6 +7,7 @@ import torch
 from einops import rearrange
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 from ds_train.errors import UserError, either
 from ds_train.models.video_vae.haar import HAAR_2D, HAAR_3D, haar_3d
@@ -38,7 +39,7 @@ class Reconstruction(NamedTuple):
 class WFVAE(nn.Module):
     """Arguments and defaults are those of the original project's config.json.
 
-    `scale` and `shift` are for consumers of the latents, as (z - shift) * scale. The model never applies them.
+    `scale` and `shift` are for consumers of the latents, as (z - shift) * scale. The model only keeps them.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class WFVAE(nn.Module):
             )
         if any(values is not None and len(values) != latent_dim for values in (scale, shift)):
             raise UserError(f"scale and shift need one value for each of the {latent_dim} latent channels.")
-        self.temporal_compression = temporal_compression
+        self.latent_dim, self.temporal_compression = latent_dim, temporal_compression
         self.can_chunk = norm_type == "layernorm"  # Group norm takes its statistics over the whole clip.
         self.scale, self.shift = scale, shift
         style = Style(norm_type, dropout, use_attention, linear_in_time=t_interpolation == "trilinear")
@@ -137,7 +138,7 @@ class WFVAE(nn.Module):
         bands = haar_3d(torch.cat([torch.zeros_like(frames[:, :1]), frames], dim=1), Stream(first=False))
         inputs, outputs = (rearrange(each.float(), "b t h w c -> (b t) c h w") for each in (features, bands))
         with torch.autocast(features.device.type, enabled=False):
-            return nn.grad.conv2d_weight(inputs, (outputs.shape[1], inputs.shape[1], 3, 3), outputs, padding=1)
+            return conv2d_weight(inputs, (outputs.shape[1], inputs.shape[1], 3, 3), outputs, padding=1)
 
     def check_size(self, frames: int, height: int, width: int) -> None:
         if frames < 1 or (frames - 1) % self.temporal_compression:

@@ -25,7 +25,9 @@ def observe(arguments):
             torch.cuda.set_sync_debug_mode("warn")
             result = update(self, net, step, batches)
             torch.cuda.set_sync_debug_mode("default")
-        seen["waits"] += [f"{each.filename}:{each.lineno}" for each in caught if "synchroniz" in str(each.message)]
+        seen["waits"] += [
+            f"{each.filename}:{each.lineno}" for each in caught if "synchroniz" in str(each.message)
+        ]
         seen["fused"] = self.networks[net].optimizer.defaults["fused"]
         seen["expandable"] = all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
         return result
@@ -51,7 +53,11 @@ def test_the_determinism_switch_gives_the_same_bits_through_a_stop(tmp_path, pre
     config = gan(optim=dict(type="AdamW", lr=1e-3), train=dict(length=6))
     config["task"]["model"]["base_channels"] = 16
     config["data"] |= dict(train=dict(type="Noise", side=64, frames=9), val=dict(type="Noise", size=2))
-    options = "engine.deterministic=True", f"engine.precision={precision}", "engine.deepspeed.fp16.initial_scale_power=0"
+    options = (
+        "engine.deterministic=True",
+        f"engine.precision={precision}",
+        "engine.deepspeed.fp16.initial_scale_power=0",
+    )
     train(config, tmp_path / "whole", *options).ok()
     train(config, tmp_path / "parts", *options, "train.stop_at=3").ok()
     train(config, tmp_path / "parts", *options).ok()

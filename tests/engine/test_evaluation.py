@@ -18,7 +18,9 @@ def plain_error(state, kind, size):
     return (model(points.x) - points.x[:, :3].sin()).square().mean().item()
 
 
-@pytest.mark.parametrize(("stage", "ranks", "size"), [(0, 1, 7), (1, 2, 7), (2, 3, 7), (3, 3, 7), (3, 3, 2), (3, 2, 1)])
+@pytest.mark.parametrize(
+    ("stage", "ranks", "size"), [(0, 1, 7), (1, 2, 7), (2, 3, 7), (3, 3, 7), (3, 3, 2), (3, 2, 1)]
+)
 def test_each_sample_counts_once(run, stage, ranks, size):
     config = with_held_out(size, micro_batch_size=2 if size > 2 else 1)
     train(config, run, f"engine.zero_stage={stage}", "train.length=2", ranks=ranks).ok()
@@ -67,4 +69,6 @@ def test_chunked_validation_at_stage_3_gives_the_one_pass_scores(tmp_path):
     train(config, tmp_path / "whole").ok()
     train(config, tmp_path / "chunks", "task.chunk_frames=4", "engine.zero_stage=3", ranks=2).ok()
     for key in ("val/psnr", "val/ssim", "val/flicker"):
-        assert lines(tmp_path / "chunks")[0][key] == pytest.approx(lines(tmp_path / "whole")[0][key], abs=1e-5)
+        assert lines(tmp_path / "chunks")[0][key] == pytest.approx(
+            lines(tmp_path / "whole")[0][key], abs=1e-5
+        )

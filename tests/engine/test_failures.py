@@ -28,17 +28,26 @@ def test_a_step_that_is_not_finite_on_one_rank_leaves_no_trace(run, stage, misha
     """Not in the weights, moments, buffers, EMA or schedule, nor in the next step's gradient."""
     config = regression()
     config["optim"]["schedule"] = dict(type="Constant", warmup=4, warmup_from=0.25)
-    options = f"engine.zero_stage={stage}", f"engine.offload={offload}", f"task.mishap={mishap}", "task.steps=[0,2]"
+    options = (
+        f"engine.zero_stage={stage}",
+        f"engine.offload={offload}",
+        f"task.mishap={mishap}",
+        "task.steps=[0,2]",
+    )
     result = train(config, run, *options, ranks=2).ok()
     assert_same_state(tensors(run), train_plainly(config, skipping=(0, 2), rate=warming_up).state)
     assert [line["train/main/skipped"] for line in lines(run)] == [1, 1, 2, 2, 2]
-    assert [line["train/main/lr"] for line in lines(run)] == pytest.approx([0.05 * warming_up(n) for n in (0, 0, 1, 1, 2)])
+    assert [line["train/main/lr"] for line in lines(run)] == pytest.approx(
+        [0.05 * warming_up(n) for n in (0, 0, 1, 1, 2)]
+    )
     assert "Step 3 skipped" in result.out
 
 
 @pytest.mark.parametrize("precision", ["bf16", "bf16-true"])
 def test_bf16_skips_too(run, precision):
-    train(regression(), run, f"engine.precision={precision}", "task.mishap=nan", "task.steps=[1]", ranks=2).ok()
+    train(
+        regression(), run, f"engine.precision={precision}", "task.mishap=nan", "task.steps=[1]", ranks=2
+    ).ok()
     assert lines(run)[-1]["train/main/skipped"] == 1
     assert all(tensor.isfinite().all() for key, tensor in tensors(run).items() if "constant" not in key)
 
@@ -54,9 +63,15 @@ def test_a_long_run_of_skipped_steps_names_the_term_and_the_samples(run):
 
 @pytest.mark.parametrize("stage", [1, 3])
 def test_an_error_on_one_rank_ends_all_ranks(run, stage):
-    result = train(regression(), run, f"engine.zero_stage={stage}", "task.mishap=crash", "task.steps=[2]", ranks=3)
+    result = train(
+        regression(), run, f"engine.zero_stage={stage}", "task.mishap=crash", "task.steps=[2]", ranks=3
+    )
     assert result.statuses == [1, 1, 1]
-    assert result.err.count("Traceback") == 1 and "Rank 2 failed" in result.err and "the task has a bug" in result.err
+    assert (
+        result.err.count("Traceback") == 1
+        and "Rank 2 failed" in result.err
+        and "the task has a bug" in result.err
+    )
     assert "the task has a bug" in (run / "train.log").read_text()
 
 

@@ -21,7 +21,9 @@ def check_shard_view(config_path, options):
     prepare_process(config.engine, ranks)
     plan = make_plan(config, cuda=False)
     head = plan.task.nets["main"].head
-    before = {name: each.detach().flatten().clone() for name, each in plan.task.nets["main"].named_parameters()}
+    before = {
+        name: each.detach().flatten().clone() for name, each in plan.task.nets["main"].named_parameters()
+    }
     with ranks.joined():
         network = Network(plan.nets[0], config, ranks)
         shards = network.shards
@@ -44,7 +46,9 @@ def check_shard_view(config_path, options):
             state = {"cur_scale": 0.5, "cur_iter": 7, "last_overflow_iter": 3, "cur_hysteresis": 1}
             internals.restore_loss_scaler(network.engine, state)
             network.engine.optimizer.loss_scaler.update_scale(overflow=True)
-            assert internals.loss_scaler_state(network.engine) == state | dict(cur_scale=0.25, cur_iter=8, last_overflow_iter=7)
+            assert internals.loss_scaler_state(network.engine) == state | dict(
+                cur_scale=0.25, cur_iter=8, last_overflow_iter=7
+            )
 
 
 @pytest.mark.parametrize(
@@ -78,5 +82,11 @@ def test_the_pieces_tile_each_parameter_and_can_be_published(run, options):
     ],
 )
 def test_common_json_settings_do_not_change_the_result(run, stage, setting):
-    train(regression(), run, f"engine.zero_stage={stage}", f"engine.deepspeed.zero_optimization.{setting}", ranks=2).ok()
+    train(
+        regression(),
+        run,
+        f"engine.zero_stage={stage}",
+        f"engine.deepspeed.zero_optimization.{setting}",
+        ranks=2,
+    ).ok()
     assert_same_state(tensors(run), train_plainly(regression()).state)

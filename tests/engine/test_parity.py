@@ -1,4 +1,4 @@
-"""Any layout gives what a plain loop gives. We compare with SGD, since Adam hides a wrongly scaled gradient."""
+"""Any layout gives what a plain loop gives. We use SGD, since Adam hides a wrongly scaled gradient."""
 
 import itertools
 
@@ -61,7 +61,9 @@ def test_offload_changes_nothing(run, stage, offload, ranks):
 @pytest.mark.parametrize(("stage", "ranks"), quick(LAYOUTS, (3, 2)))
 def test_gan_with_checkpointing_and_offload_matches_a_plain_loop(run, stage, ranks):
     offload = [None, "optimizer", "optimizer", "all"][stage]
-    assert_matches_plain_loop(run, gan(), CHECKPOINTING, f"engine.offload={offload}", ranks=ranks, stage=stage)
+    assert_matches_plain_loop(
+        run, gan(), CHECKPOINTING, f"engine.offload={offload}", ranks=ranks, stage=stage
+    )
 
 
 @pytest.mark.parametrize(("stage", "ranks"), quick([(1, 2), (2, 2), (3, 2)], (3, 2)))
@@ -98,7 +100,9 @@ def test_loader_workers_change_nothing(run):
     assert_matches_plain_loop(run, regression(), "data.num_workers=2", ranks=2, stage=2)
 
 
-@pytest.mark.parametrize(("stage", "fork"), [(0, "plain"), (1, "plain"), (2, "plain"), (2, "marked"), (3, "marked")])
+@pytest.mark.parametrize(
+    ("stage", "fork"), [(0, "plain"), (1, "plain"), (2, "plain"), (2, "marked"), (3, "marked")]
+)
 def test_ranks_may_use_different_parameters(run, stage, fork):
     config = regression()
     config["task"]["model"]["fork"] = fork
@@ -106,7 +110,9 @@ def test_ranks_may_use_different_parameters(run, stage, fork):
 
 
 def test_an_unmarked_branch_is_refused_at_stage_3(run):
-    result = train(regression(), run, "task.model.fork=plain", "engine.zero_stage=3", "engine.deepspeed=None", ranks=2)
+    result = train(
+        regression(), run, "task.model.fork=plain", "engine.zero_stage=3", "engine.deepspeed=None", ranks=2
+    )
     assert result.statuses == [2, 2]
     assert "fork.even.weight" in result.err and "data_dependent = True" in result.err
 
@@ -117,6 +123,13 @@ def test_compiled_blocks_match_a_plain_loop(run, stage):
     config = regression()
     config["task"]["model"]["dropout"] = 0.0  # Compiled dropout draws other numbers.
     options = f"engine.zero_stage={stage}", "engine.compile=default", CHECKPOINTING
-    train(config, run, *options, ranks=2, environment={"TORCHINDUCTOR_CACHE_DIR": str(run / "cache")}, timeout=400).ok()
+    train(
+        config,
+        run,
+        *options,
+        ranks=2,
+        environment={"TORCHINDUCTOR_CACHE_DIR": str(run / "cache")},
+        timeout=400,
+    ).ok()
     assert list((run / "cache").rglob("*.py")), "nothing was compiled"
     assert_same_state(tensors(run), train_plainly(config).state)

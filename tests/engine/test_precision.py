@@ -25,7 +25,10 @@ def without_dropout(config):
 
 
 def assert_same_update(state, plain, net):
-    ours, exact = (update_of({k: v for k, v in each.items() if k.startswith(net)}, plain.initial) for each in (state, plain.state))
+    ours, exact = (
+        update_of({k: v for k, v in each.items() if k.startswith(net)}, plain.initial)
+        for each in (state, plain.state)
+    )
     assert ours.norm() / exact.norm() == pytest.approx(1, abs=0.02)
     assert F.cosine_similarity(ours, exact, dim=0) > 0.97
     return ((ours - exact).norm() / exact.norm()).item()
@@ -48,7 +51,9 @@ def test_comm_dtype_takes_effect_under_autocast(tmp_path, stage):
     options = f"engine.zero_stage={stage}", "engine.precision=bf16", "train.length=1"
     for comm in ("fp32", "bf16"):
         train(regression(), tmp_path / comm, *options, f"engine.comm_dtype={comm}", ranks=2).ok()
-    assert not tensors(tmp_path / "fp32")["main/weights/gain"].equal(tensors(tmp_path / "bf16")["main/weights/gain"])
+    assert not tensors(tmp_path / "fp32")["main/weights/gain"].equal(
+        tensors(tmp_path / "bf16")["main/weights/gain"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,7 +65,9 @@ def test_comm_dtype_takes_effect_under_autocast(tmp_path, stage):
 )
 def test_gan_update_has_the_right_length(run, stage, precision):
     config = without_dropout(gan(train=dict(length=2)))
-    config["task"] |= dict(disc_start=0, pixel_loss="l2", discriminator=dict(type="SmoothCritic", dropout=0.0))
+    config["task"] |= dict(
+        disc_start=0, pixel_loss="l2", discriminator=dict(type="SmoothCritic", dropout=0.0)
+    )
     config["optim"] = dict(type="SGD", lr=1e-6, nets=dict(discriminator=dict(lr=0.02)))
     config["data"]["val"] = dict(type="Noise", size=2)
     options = f"engine.zero_stage={stage}", f"engine.precision={precision}"
@@ -72,13 +79,19 @@ def test_gan_update_has_the_right_length(run, stage, precision):
 @pytest.mark.parametrize("precision", ["bf16-true", "fp16"])
 def test_half_precision_does_not_round_the_saved_weights(run, precision):
     train(regression(), run, f"engine.precision={precision}", "train.length=0", ranks=2).ok()
-    torch.testing.assert_close(of_kind(tensors(run), "weights"), train_plainly(regression()).initial, rtol=0, atol=0)
+    torch.testing.assert_close(
+        of_kind(tensors(run), "weights"), train_plainly(regression()).initial, rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_fp16_overflow_skips_the_step_and_lowers_the_scale(run, stage):
     config = without_dropout(regression(train=dict(length=3)))
-    options = f"engine.zero_stage={stage}", "engine.precision=fp16", "engine.deepspeed.fp16.initial_scale_power=10"
+    options = (
+        f"engine.zero_stage={stage}",
+        "engine.precision=fp16",
+        "engine.deepspeed.fp16.initial_scale_power=10",
+    )
     train(config, run, *options, "task.mishap=overflow", "task.steps=[1]", ranks=2).ok()
     assert [(line["train/main/loss_scale"], line["train/main/skipped"]) for line in lines(run)] == [
         (1024, 0),

@@ -56,7 +56,9 @@ def compute(folder, case, x, eps):
         "dec_up2": model.decoder.up2,
     }
     for name, part in parts.items():
-        part.register_forward_hook(lambda _, __, result, name=name: inner.setdefault(name, result) is None or None)
+        part.register_forward_hook(
+            lambda _, __, result, name=name: inner.setdefault(name, result) is None or None
+        )
     output = model(x, eps)
     inner["enc_w2"], inner["enc_w3"] = output.bands
     inner["dec_w2"], inner["dec_w3"] = output.predicted_bands

@@ -62,7 +62,12 @@ class Job:
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
         self.processes = []
         for rank in range(ranks):
-            own = {"RANK": str(rank), "LOCAL_RANK": "0" if ON_GPU else str(rank), **job, **(environment or {})}
+            own = {
+                "RANK": str(rank),
+                "LOCAL_RANK": "0" if ON_GPU else str(rank),
+                **job,
+                **(environment or {}),
+            }
             self.processes.append(CONTEXT.Process(target=_rank, args=(target, arguments, own, self.output)))
             self.processes[-1].start()
 
@@ -122,7 +127,10 @@ def checkpoints(work_dir):
 def tensors(path):
     """All tensors of a checkpoint, or of a run's newest, read as the docs describe the format."""
     path = path if (path / "manifest.json").exists() else checkpoints(path)[-1]
-    shapes = {key: each["shape"] for key, each in json.loads((path / "manifest.json").read_text())["tensors"].items()}
+    shapes = {
+        key: each["shape"]
+        for key, each in json.loads((path / "manifest.json").read_text())["tensors"].items()
+    }
     whole, filled = {}, dict.fromkeys(shapes, 0)
     for name in path.glob("rank_*.safetensors"):
         with safe_open(name, "pt") as file:

@@ -13,10 +13,11 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from ds_train.config.component import build_task
 from ds_train.config.load import load_config
 from ds_train.data.loader import read_batch
-from ds_train.data.order import TrainingOrder
-from ds_train.engine.plan import build_datasets, build_task
+from ds_train.data.order import TrainingOrder, mix, seed_host
+from ds_train.engine.plan import build_datasets
 from ds_train.models.video_vae import VideoVAE
 from tests.support.jobs import ON_GPU, write_config
 
@@ -34,12 +35,16 @@ def vae_loss(task, net, batch, step):
     error = (x - y).abs() if task.pixel_loss == "l1" else (x - y) ** 2
     reconstruction = error.sum() / (len(x) * x.shape[2])
     kl = 0.5 * (mean**2 + logvar.exp() - 1 - logvar).sum() / len(x)
-    wavelet = sum((a - b).abs().sum() for a, b in zip(output.bands, output.predicted_bands, strict=True)) / len(x)
+    wavelet = sum(
+        (a - b).abs().sum() for a, b in zip(output.bands, output.predicted_bands, strict=True)
+    ) / len(x)
     loss = reconstruction + 1e-6 * kl + 0.1 * wavelet
     if step < task.disc_start:
         return loss
     adversarial, last = -critic(y).mean(), model.decoder.conv_out.weight
-    norms = [torch.autograd.grad(term, last, retain_graph=True)[0].norm() for term in (reconstruction, adversarial)]
+    norms = [
+        torch.autograd.grad(term, last, retain_graph=True)[0].norm() for term in (reconstruction, adversarial)
+    ]
     return loss + 0.5 * (norms[0] / (norms[1] + 1e-6)).clamp(0, 1e6) * adversarial
 
 
@@ -72,10 +77,13 @@ def _train(text, options, skipping, rate):
     with tempfile.TemporaryDirectory() as folder:
         config = load_config(str(write_config(json.loads(text), Path(folder, "run"))), options)
     torch.backends.cudnn.allow_tf32 = False
-    task, dataset = build_task(config.task, config.seed)[0], build_datasets(config, ("train",))["train"]
+    seed_host(mix(config.seed, "task"))
+    task, dataset = build_task(config.task)[0], build_datasets(config, ("train",))["train"]
     nets = {net: module.to(DEVICE) for net, module in task.nets.items()}
     optimizers = {net: make_optimizer(nets[net], config.optim.of(net)) for net in nets}
-    schedules = {net: torch.optim.lr_scheduler.LambdaLR(optimizers[net], rate or (lambda _: 1)) for net in nets}
+    schedules = {
+        net: torch.optim.lr_scheduler.LambdaLR(optimizers[net], rate or (lambda _: 1)) for net in nets
+    }
     trained = {net: {name: p for name, p in nets[net].named_parameters() if p.requires_grad} for net in nets}
     ema = {net: {name: p.detach().clone() for name, p in trained[net].items()} for net in nets}
     order = TrainingOrder(len(dataset), config.data.batch_size, config.data.micro_batch_size, config.seed)
@@ -101,7 +109,11 @@ def _train(text, options, skipping, rate):
                 buffer.copy_(value)
         for buffer, values in zip(buffers, zip(*ends, strict=True), strict=True):
             buffer.copy_(torch.stack(values).double().mean(dim=0))
-        norms.append(torch.nn.utils.clip_grad_norm_(parameters, config.optim.of(net).clip_grad_norm or torch.inf).item())
+        norms.append(
+            torch.nn.utils.clip_grad_norm_(
+                parameters, config.optim.of(net).clip_grad_norm or torch.inf
+            ).item()
+        )
         losses.append(total)
         optimizers[net].step()
         schedules[net].step()
@@ -126,9 +138,14 @@ def assert_same_state(ours, plain, tolerance=1e-6):
     assert ours.keys() == plain.keys()
     moments = [key for key in plain if "/optimizer." in key]
     for key in plain.keys() - moments:
-        torch.testing.assert_close(ours[key], plain[key], rtol=0, atol=tolerance, msg=lambda text, key=key: f"{key}: {text}")
+        torch.testing.assert_close(
+            ours[key], plain[key], rtol=0, atol=tolerance, msg=lambda text, key=key: f"{key}: {text}"
+        )
     for kind in {key.rpartition("/")[0] for key in moments}:
-        a, b = (torch.cat([each[key].flatten() for key in moments if key.startswith(f"{kind}/")]) for each in (ours, plain))
+        a, b = (
+            torch.cat([each[key].flatten() for key in moments if key.startswith(f"{kind}/")])
+            for each in (ours, plain)
+        )
         assert (a - b).norm() <= 100 * tolerance * b.norm(), kind
 
 

@@ -6,16 +6,17 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
-import torch._dynamo  # noqa: F401 (an optimizer's first step imports it, which takes seconds)
+import torch._inductor.compile_fx  # noqa: F401 (`deepspeed.initialize` imports it, which takes seconds)
 
 import ds_train.engine.run
-import ds_train.models.video_vae  # noqa: F401
+import ds_train.models.video_vae
 
 if os.environ["DS_ACCELERATOR"] == "cpu":  # Otherwise DeepSpeed starts CUDA, which does not survive a fork.
     import deepspeed
 
     import ds_train.engine.loop  # noqa: F401
 
+    dict(deepspeed.ops.__compatible_ops__)  # The first look at it probes the machine for a second.
     # Few CPUs have fp16 instructions. The real fp16 arithmetic and loss scaler run without them too.
     type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: "WITHOUT_FP16" not in os.environ
 

@@ -19,7 +19,9 @@ from ds_train.task import Loss, Task
 class Points:
     """Fixed points, with noise from all three generators in training. It can record what is read."""
 
-    def __init__(self, size: int = 20, trail: str | None = None, unreadable: int | None = None, training=True):
+    def __init__(
+        self, size: int = 20, trail: str | None = None, unreadable: int | None = None, training=True
+    ):
         self.x = torch.randn(size, 7, generator=torch.Generator().manual_seed(size))
         self.trail, self.unreadable, self.training = trail, unreadable, training
 
@@ -104,7 +106,7 @@ class Mlp(nn.Module):
 
 @TASKS.register_module()
 class Regression(Task):
-    """`mishap` happens at `steps`, in the micro-batch that holds `sample` or, without one, on the last rank."""
+    """`mishap` happens at `steps`, in the micro-batch that holds `sample`, or else on the last rank."""
 
     metrics = {"error": "min"}
 
@@ -148,7 +150,10 @@ class Regression(Task):
         return Loss(self.scale * (error + extra), {"error": error, "extra": extra})
 
     def evaluate(self, batch):
-        if self.mishap == "stop in evaluation" and self.nets["main"].first.norm.num_batches_tracked in self.steps:
+        if (
+            self.mishap == "stop in evaluation"
+            and self.nets["main"].first.norm.num_batches_tracked in self.steps
+        ):
             self.evaluations = getattr(self, "evaluations", 0) + 1
             if "STOP_AT_CALL" in os.environ and self.evaluations == int(os.environ["STOP_AT_CALL"]):
                 signal.raise_signal(signal.SIGTERM)
@@ -157,7 +162,10 @@ class Regression(Task):
 
     def summarize(self, records):
         indices = [record["index"] for record in records]
-        return super().summarize(records) | {"count": len(records), "in_order": indices == sorted(set(indices))}
+        return super().summarize(records) | {
+            "count": len(records),
+            "in_order": indices == sorted(set(indices)),
+        }
 
 
 @MODELS.register_module()

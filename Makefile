@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: install demo test test-slow test-gpu lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml setup.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/ds-train train video_vae/tiny --nproc 1 --work-dir runs/demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m "not slow and not gpu"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m "slow and not gpu"
+
+test-gpu: $(INSTALLED)
+	DS_ACCELERATOR=cuda $(BIN)/pytest tests/engine/test_cuda.py tests/engine/test_precision.py
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

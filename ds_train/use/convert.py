@@ -1,0 +1,49 @@
+"""`ds-train convert`."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from ds_train.checkpoint.export import write_export
+from ds_train.use.loading import build_for, open_with_config
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def convert(
+    source: str,
+    destination: Path,
+    *,
+    config: str | None,
+    net: str | None,
+    ema: bool,
+    dtype: str,
+    max_file_bytes: int,
+) -> None:
+    stored = open_with_config(source, config)
+    name = stored.choose(net)
+    weights, averaged = stored.weights(name, ema=ema), ema and name in stored.ema
+    if "task" not in stored.config:
+        log.warning(
+            "%s does not tell its architecture, so `load_model` needs an export made with --config.", source
+        )
+    elif not stored.is_ours:
+        with torch.device("meta"):  # Only to see that the weights fit.
+            loaded = build_for(stored, net, ema=ema)
+        name, weights = loaded.net, loaded.weights
+    about = {"net": name or None, "ema": averaged, "step": stored.step, "dtype": dtype}
+    about |= {"custom_imports": stored.config.get("custom_imports", []), "task": stored.config.get("task")}
+    write_export(destination, weights, about, DTYPES[dtype], max_file_bytes)
+    count = sum(each.layout.elements for each in weights.values())
+    kind = "EMA" if averaged else "stored"
+    log.info(
+        "Wrote %s: %s values of %s's %s weights, from %s",
+        destination,
+        f"{count:,}",
+        name or "the model",
+        kind,
+        stored.path,
+    )

@@ -1,0 +1,72 @@
+"""`ds-train eval`."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ds_train.checkpoint.sources import open_model
+from ds_train.checkpoint.stored import UNNAMED, StoredModel
+from ds_train.config.component import build_task, to_json
+from ds_train.config.load import blame, load_config, validate_config
+from ds_train.config.overrides import override
+from ds_train.config.schema import Config
+from ds_train.engine.evaluation import Evaluator
+from ds_train.engine.hardware import prepare_torch
+from ds_train.engine.plan import build_datasets, check_data
+from ds_train.engine.precision import autocast
+from ds_train.engine.ranks import Ranks
+from ds_train.errors import UserError
+from ds_train.task import Metrics
+from ds_train.use.loading import fill, fitted, import_hint
+
+
+def evaluate(name: str, config_name: str | None, options: Sequence[str]) -> Metrics:
+    """The metrics that training would log for these weights, and under the same keys."""
+    stored, ranks = open_model(name), Ranks()
+    config = _config(stored, config_name, options)
+    prepare_torch(config.engine, ranks)
+    if not (datasets := build_datasets(config, ("val", "test"))):
+        raise UserError(
+            "There is no data.val or data.test to evaluate on. Set one with --cfg-options or --config."
+        )
+    task, _ = build_task(config.task)
+    check_data(task, datasets)
+    for module in [*task.nets.values(), *task.helpers.values()]:
+        module.to(ranks.device).eval()
+    main = next(iter(task.nets))
+    if UNNAMED not in stored.nets and main not in stored.nets:
+        raise UserError(f"{stored.path} holds only {', '.join(stored.nets)}, and evaluation needs {main}.")
+
+    def call(work: Callable[[], Any]) -> Any:
+        with autocast(config.engine.precision, ranks.device):
+            return work()
+
+    metrics: Metrics = {}
+    for suffix in ["", "_ema"] if stored.ema else [""]:
+        for net in stored.nets:
+            if (net or main) in task.nets:
+                module = task.nets[net or main]
+                fill(module, fitted(stored, module, stored.weights(net, ema=bool(suffix))))
+        for split, dataset in datasets.items():
+            scores = Evaluator(task, config, ranks, call).score(dataset)
+            metrics |= {f"{split}{suffix}/{key}": value for key, value in scores.items()}
+    return metrics
+
+
+def _config(stored: StoredModel, config_name: str | None, options: Sequence[str]) -> Config:
+    """A given config replaces the stored one, except in the task's keys that the stored one has."""
+    if config_name is None and "data" not in stored.config:
+        raise UserError(f"{stored.path} names no data. Give the config of its run as --config.")
+    values = copy.deepcopy(stored.config)
+    if config_name is not None:
+        given = to_json(load_config(config_name, ranks=None))
+        same_task = given["task"]["type"] == values.get("task", given["task"])["type"]
+        task = {key: value for key, value in values.get("task", {}).items() if value is not None}
+        values = given | {"task": given["task"] | task if same_task else task}
+    try:
+        with blame(config_name or str(stored.path)):
+            for option in options:
+                override(values, option)
+            return validate_config(values)
+    except UserError as error:
+        raise UserError(f"{error}{import_hint(values)}") from None

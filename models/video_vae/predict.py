@@ -1,0 +1,191 @@
+"""Encodes, decodes and reconstructs whole videos a chunk at a time, and measures their latents."""
+
+import itertools
+import json
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ds_train.data import video_writer
+from ds_train.data.clips import find_videos
+from ds_train.data.tensor_files import Layout, TensorFile, blocks, header
+from ds_train.data.video import iterate_frames, probe
+from ds_train.errors import UserError
+from ds_train.models.video_vae.pixels import to_frames, to_signal
+from ds_train.models.video_vae.wfvae import SPATIAL_COMPRESSION, WFVAE
+
+log = logging.getLogger(__name__)
+
+LATENTS = ".safetensors"
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A video before it was padded to a size that the model takes."""
+
+    frames: int
+    height: int
+    width: int
+    fps: float
+
+
+Encoded = tuple[Extent, Iterator[Tensor]]
+"""The chunks are (1, Z, T, H, W)."""
+
+
+class Codec:
+    def __init__(self, model: WFVAE, short_side: int | None, chunk_frames: int) -> None:
+        self.model, self.short_side, self.chunk_frames = model, short_side, chunk_frames
+        self.device = next(model.parameters()).device
+        if model.can_chunk:
+            model.check_chunk_frames(chunk_frames)
+        else:
+            log.warning(
+                "This model has group norm, which cannot run in chunks: each video must fit in memory."
+            )
+
+    def run(self, source: Path, destination: Path, suffix: str) -> None:
+        """The endings of the two names say what to do. `suffix` is that of the files written to a folder."""
+        if destination.suffix.lower() == ".json":
+            statistics = self.measure(map(Path, find_videos(source)))
+            with _written(destination) as path:
+                path.write_text(json.dumps(statistics, indent=2) + "\n", encoding="utf-8")
+        elif source.is_dir():
+            for input_path, output_path in _pairs(source, destination, suffix):
+                self.run(input_path, output_path, suffix)
+        elif destination.suffix.lower() in (LATENTS, *video_writer.SUFFIXES):
+            extent, chunks = self.read(source) if source.suffix.lower() == LATENTS else self.encode(source)
+            with _written(destination) as path:
+                if destination.suffix.lower() == LATENTS:
+                    self.write(path, extent, chunks)
+                else:
+                    video_writer.write_video(path, self.decode(extent, chunks), extent.fps)
+        else:
+            raise UserError(
+                f"The ending of {destination.name} does not say what to write. Use .mp4, .mkv or .mov for a "
+                f"video, {LATENTS} for latents, or .json for their scale and shift."
+            )
+
+    def latent_shape(self, extent: Extent) -> tuple[int, ...]:
+        """(T, Z, H, W): with time first, a file can be written and read a chunk at a time."""
+        sides = (math.ceil(side / SPATIAL_COMPRESSION) for side in (extent.height, extent.width))
+        return (
+            1 + math.ceil((extent.frames - 1) / self.model.temporal_compression),
+            self.model.latent_dim,
+            *sides,
+        )
+
+    def encode(self, path: Path) -> Encoded:
+        """The posterior's mean. The last frame, row and column are repeated up to a size that fits."""
+        info = probe(path)
+        zoom = self.short_side / min(info.height, info.width) if self.short_side else 1
+        extent = Extent(info.frames, round(info.height * zoom), round(info.width * zoom), info.fps)
+        clips = self._clips(iterate_frames(path, (extent.height, extent.width)), extent)
+        if not self.model.can_chunk:
+            return extent, iter([self.model.encode(next(clips)).mean])
+        return extent, (posterior.mean for posterior in self.model.encode_chunks(clips))
+
+    def _clips(self, frames: Iterator[Tensor], extent: Extent) -> Iterator[Tensor]:
+        first = 1  # The first chunk has frame 0 on top.
+        while chunk := list(
+            itertools.islice(frames, first + self.chunk_frames if self.model.can_chunk else None)
+        ):
+            late = (first - len(chunk)) % self.model.temporal_compression
+            padding = 0, -extent.width % SPATIAL_COMPRESSION, 0, -extent.height % SPATIAL_COMPRESSION, 0, late
+            yield F.pad(to_signal(torch.stack(chunk)[None].to(self.device)), padding, mode="replicate")
+            first = 0
+
+    def decode(self, extent: Extent, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+        whole = not self.model.can_chunk
+        clips = (
+            [self.model.decode(torch.cat(list(chunks), dim=2))] if whole else self.model.decode_chunks(chunks)
+        )
+        frames = (
+            frame for clip in clips for frame in to_frames(clip)[0, :, : extent.height, : extent.width].cpu()
+        )
+        return itertools.islice(frames, extent.frames)
+
+    def write(self, path: Path, extent: Extent, chunks: Iterable[Tensor]) -> None:
+        layout = Layout(self.latent_shape(extent), torch.float32)
+        with path.open("wb") as file:
+            file.write(
+                header({"latent": layout}, {name: str(value) for name, value in asdict(extent).items()})
+            )
+            for chunk in chunks:
+                file.writelines(blocks(chunk[0].transpose(0, 1)))
+
+    def read(self, path: Path) -> Encoded:
+        file, step = TensorFile(path), self.model.temporal_compression
+        shape = file.layouts["latent"].shape if "latent" in file.layouts else ()
+        if len(shape) != 4 or shape[1] != self.model.latent_dim or 0 in shape:
+            raise UserError(
+                f'{path} must hold a tensor "latent" of shape (T, {self.model.latent_dim}, H, W).'
+            )
+        # Latents from elsewhere have no metadata, and decode to their full size.
+        full = {
+            "frames": 1 + (shape[0] - 1) * step,
+            "height": shape[2] * SPATIAL_COMPRESSION,
+            "width": shape[3] * SPATIAL_COMPRESSION,
+        }
+        try:
+            sizes = {name: min(size, int(file.metadata.get(name, size))) for name, size in full.items()}
+            extent = Extent(**sizes, fps=float(file.metadata.get("fps", 25)))
+        except ValueError as error:
+            raise UserError(f"{path}: its metadata holds something other than a number ({error}).") from None
+        rows = range(shape[0])
+        count = max(1, self.chunk_frames // step)
+        parts = (file.read("latent", rows[first : first + count]) for first in rows[::count])
+        return extent, (part.transpose(0, 1)[None].to(self.device, torch.float32) for part in parts)
+
+    def measure(self, videos: Iterable[Path]) -> dict[str, list[float]]:
+        """The values that give (z - shift) * scale mean 0 and deviation 1 in each channel."""
+        count, sums = 0, torch.zeros(2, self.model.latent_dim, dtype=torch.float64, device=self.device)
+        for video in videos:
+            log.info("Encoding %s", video)
+            for chunk in self.encode(video)[1]:
+                values = chunk[0].flatten(1).double()
+                count += values.shape[1]
+                sums += torch.stack([values.sum(dim=1), values.square().sum(dim=1)])
+        mean, squares = sums / count
+        return {"shift": mean.tolist(), "scale": (squares - mean.square()).clamp(min=1e-24).rsqrt().tolist()}
+
+
+def _pairs(source: Path, destination: Path, suffix: str) -> Iterable[tuple[Path, Path]]:
+    """Each video below a folder, or else each latent file, with its place below another folder."""
+    if destination.resolve().is_relative_to(source.resolve()):
+        raise UserError(f"{destination} lies inside {source}, where it could overwrite inputs. Name another.")
+    if destination.suffix.lower() in (LATENTS, *video_writer.SUFFIXES):
+        raise UserError(
+            f"{source} is a folder, so -o must name a folder, or a .json file for scale and shift."
+        )
+    try:
+        inputs = [Path(path) for path in find_videos(source)]
+    except UserError:
+        if not (inputs := sorted(source.rglob(f"[!.]*{LATENTS}"))):
+            raise
+    outputs: dict[Path, Path] = {}
+    for path in inputs:
+        output = (destination / path.relative_to(source)).with_suffix(suffix)
+        if outputs.setdefault(output, path) != path:
+            raise UserError(f"{outputs[output]} and {path} would both be written to {output}. Rename one.")
+    return [(path, output) for output, path in outputs.items()]
+
+
+@contextmanager
+def _written(path: Path) -> Iterator[Path]:
+    """A file takes its name only when it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial.{path.name}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    log.info("Wrote %s", path)

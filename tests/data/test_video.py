@@ -1,0 +1,57 @@
+import random
+
+import av
+import numpy as np
+import pytest
+import torch
+
+from ds_train.data import probe, read_frames
+from ds_train.data.video_writer import write_video
+from ds_train.errors import UserError
+from tests.support.videos import FILES, FOLDER, cells, shown_indices
+
+COLOURS = torch.tensor([[200, 30, 30], [30, 200, 30], [30, 30, 200], [100, 100, 100]]).repeat_interleave(
+    2, dim=0
+)
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if FILES[name]["kind"] == "good"])
+def test_frames_are_those_that_a_player_shows(name):
+    expected, info = FILES[name], probe(FOLDER / name)
+    assert (info.frames, info.width, info.height) == tuple(
+        expected[key] for key in ("frames", "display_width", "display_height")
+    )
+    draw = random.Random(name)
+    for indices in [[0], [info.frames - 1], *(draw.choices(range(info.frames), k=4) for _ in range(8))]:
+        frames = read_frames(FOLDER / name, indices)
+        assert frames.shape == (len(indices), info.height, info.width, 3) and frames.dtype == torch.uint8
+        assert shown_indices(frames) == [expected["first_index"] + index for index in indices]
+    if name != "gray.mp4":
+        assert (cells(frames)[:, 3] - COLOURS).abs().max() < (40 if name == "anim.gif" else 8)
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if FILES[name]["kind"] == "broken"])
+def test_a_broken_file_is_named(name):
+    with pytest.raises(UserError, match=name):
+        read_frames(FOLDER / name, range(96))
+
+
+@pytest.mark.parametrize("name", ["cockatoo.mp4", "box.mp4"])
+def test_seeking_gives_what_decoding_from_the_start_gives(outside_data, name):
+    path = outside_data / "footage" / name
+    with av.open(path) as container:
+        frames = [
+            frame.to_ndarray(format="rgb24", threads=1)[::8, ::8].copy()
+            for frame in container.decode(video=0)
+        ]
+    assert probe(path).frames == len(frames)
+    for index in [len(frames) - 1, *random.Random(0).sample(range(len(frames)), 5)]:
+        assert np.array_equal(read_frames(path, [index])[0, ::8, ::8], frames[index])
+
+
+@pytest.mark.parametrize("size", [(64, 96), (63, 95)])
+def test_a_written_video_reads_back(tmp_path, size):
+    frames = read_frames(FOLDER / "h264.mp4", range(7), size=size)
+    write_video(tmp_path / "copy.mp4", frames, fps=30000 / 1001)
+    assert probe(tmp_path / "copy.mp4").fps == pytest.approx(29.97, abs=0.01)
+    assert (cells(read_frames(tmp_path / "copy.mp4", range(7))) - cells(frames)).abs().max() < 8

@@ -1,0 +1,137 @@
+"""The commands as users type them."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.jobs import ROOT, checkpoints, free_port, lines, tensors, write_config
+from tests.support.plain import assert_same_state, train_plainly
+from tests.support.toys import regression
+
+BIN, MAIN = Path(sys.executable).parent, ROOT / "ds_train/main.py"
+
+
+def launcher(name):
+    port = free_port()
+    return {
+        "python": [sys.executable, MAIN],
+        "ds-train": [BIN / "ds-train", "train", "--nproc", 2],
+        "deepspeed": [BIN / "deepspeed", "--num_gpus", 2, "--master_port", port, MAIN],
+        "torchrun": [
+            BIN / "torchrun",
+            "--nproc-per-node",
+            2,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            port,
+            MAIN,
+        ],
+    }[name]
+
+
+def start(*command, **settings):
+    return subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **settings
+    )
+
+
+def finish(process, timeout=200):
+    try:
+        return (*process.communicate(timeout=timeout), process.returncode)
+    except subprocess.TimeoutExpired:
+        for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+            each.kill()
+        raise
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepspeed",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("python", "ds-train", "torchrun")),
+    ],
+)
+def test_each_launcher_gives_the_same_result(tmp_path, name):
+    """From a folder whose own modules are named like ours."""
+    for module in ("config", "data", "models"):
+        (tmp_path / f"{module}.py").write_text("import tests.support.toys\n")
+    config = write_config(regression(custom_imports=["config", "data", "models"]), tmp_path / "job")
+    out, err, status = finish(
+        start(*launcher(name), config, "--work-dir", "My Run", "--seed", 3, cwd=tmp_path)
+    )
+    assert status == 0, out + err
+    assert_same_state(tensors(tmp_path / "My Run"), train_plainly(regression(seed=3)).state)
+
+
+@pytest.mark.slow
+def test_the_environment_that_srun_gives(run):
+    job = dict(
+        SLURM_STEP_NUM_TASKS="2",
+        SLURM_STEP_NODELIST="127.0.0.[1-2]",
+        SLURM_JOB_ID="1",
+        MASTER_PORT=str(free_port()),
+    )
+    command = *launcher("python"), write_config(regression(), run), "--work-dir", run
+    ranks = [
+        start(*command, env=os.environ | job | dict(SLURM_PROCID=rank, SLURM_LOCALID=rank)) for rank in "01"
+    ]
+    assert [finish(rank)[2] for rank in ranks] == [0, 0]
+    assert len(list(checkpoints(run)[0].glob("rank_*"))) == 2
+
+
+@pytest.mark.parametrize("name", ["ds-train", pytest.param("deepspeed", marks=pytest.mark.slow)])
+def test_a_mistake_is_one_message_and_status_2(run, name):
+    _, err, status = finish(
+        start(*launcher(name), "video_vae/tiny", "--work-dir", run, "--cfg-options", "optim.lrr=1")
+    )
+    assert (status, err) == (2, "video_vae/tiny: optim.lrr: unknown key. Did you mean 'lr'?\n")
+    assert not run.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "number"),
+    [
+        ("deepspeed", signal.SIGKILL),
+        ("deepspeed", signal.SIGTERM),
+        ("ds-train", signal.SIGKILL),
+        ("ds-train", signal.SIGUSR1),
+        ("torchrun", signal.SIGKILL),
+    ],
+)
+def test_ranks_save_and_do_not_outlive_their_launcher(run, name, number):
+    options = "--cfg-options", "train.length=3000", "task.pause=0.01", "data.num_workers=1"
+    process = start(*launcher(name), write_config(regression(), run), "--work-dir", run, *options)
+    while not (run / "metrics.jsonl").exists():
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.1)
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(number)
+    process.stdout.close()  # Whoever read the output is gone too.
+    process.wait(60)
+    _, alive = psutil.wait_procs(descendants, timeout=20)
+    alive = [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+    for each in alive:
+        each.kill()
+    assert not alive
+    assert checkpoints(run)[-1].name == f"step_{lines(run)[-1]['step']:08d}"
+
+
+@pytest.mark.slow
+def test_the_tiny_config_learns_the_shipped_clip(run):
+    command = BIN / "deepspeed", "--master_port", free_port(), "--hostfile", "hostfile", MAIN
+    out, err, status = finish(
+        start(*command, ROOT / "ds_configs/video_vae/tiny.py", "--work-dir", run, cwd=run.parent), 900
+    )
+    assert status == 0, out + err
+    first, *_, last = lines(run)
+    assert last["val/psnr"] >= max(18, first["val/psnr"] + 6)
+    assert last["train/discriminator/logits_real"] > last["train/discriminator/logits_fake"] + 0.2
+    assert last["train/generator/adaptive_weight"] > 0 and "LPIPS is off" in out
