@@ -27,7 +27,8 @@ def settings_by_name(net):
 
 
 def test_groups_by_pattern():
-    rules = "[{match: encoder, lr_mult: 0.1}, {match: '*.mid.*', weight_decay: 0.5}, {match: generator.decoder.tail, frozen: true}]"
+    rules = "[{match: encoder, lr_mult: 0.1}, {match: '*.mid.*', weight_decay: 0.5}, "
+    rules += "{match: generator.decoder.tail, frozen: true}]"
     found = settings_by_name(plan(f"optim.groups={rules}", "optim.decay_1d=False").nets[0])
     assert found["encoder.conv_out.weight"] == (0.1, 1e-4)
     assert found["encoder.mid.0.conv1.weight"] == (0.1, 0.5)

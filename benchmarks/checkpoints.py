@@ -1,0 +1,100 @@
+"""Time and memory of a checkpoint's life: a step and a save at ZeRO-3 on two CPU ranks, a resume on one, a convert.
+
+    python benchmarks/checkpoints.py                     WF-VAE-L; needs 20 GiB of memory and 15 GB of disk
+    python benchmarks/checkpoints.py --config video_vae/tiny
+
+Memory is the resident set of rank 0. "added" is its peak during a phase, less what it was before the phase.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+CLIP = Path(__file__).parents[1] / "ds_configs/footage/bigbuckbunny_256p.mp4"
+
+
+def resident_gib(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 2**20
+
+
+def measured(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before, start = resident_gib("VmRSS"), time.perf_counter()
+        result = function(*args, **kwargs)
+        seconds, peak = time.perf_counter() - start, resident_gib("VmHWM")
+        if os.environ.get("RANK", "0") == "0":
+            print(f"{name:22}{seconds:7.1f} s   peak {peak:5.2f} GiB   added {peak - before:5.2f} GiB", file=sys.stderr)
+        return result
+
+    return run
+
+
+def as_rank(arguments: list[str]) -> int:
+    from ds_train import main
+    from ds_train.engine import run, saving, trainer
+
+    run.find_resumption = measured("verify, if resuming", run.find_resumption)
+    trainer.Trainer.__init__ = measured("start engines, load", trainer.Trainer.__init__)
+    trainer.Trainer.update = measured("step", trainer.Trainer.update)
+    saving.Saver.save = measured("save", saving.Saver.save)
+    return main.main(arguments)
+
+
+def as_converter(arguments: list[str]) -> int:
+    import ds_train.use.convert  # noqa: F401 (importing torch is no part of converting)
+    from ds_train import cli
+
+    return measured("convert", cli.main)(["convert", *arguments])
+
+
+def spawn(role: str, arguments: list[str], ranks: int = 1) -> None:
+    job = {"DS_ACCELERATOR": "cpu", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29517"}
+    job |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, __file__, role, *arguments],
+            env=os.environ | job | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            stdout=subprocess.DEVNULL,
+        )
+        for rank in range(ranks)
+    ]
+    if any([process.wait() for process in processes]):  # noqa: C419 (wait for all)
+        raise SystemExit(1)
+
+
+def sizes(folder: Path) -> str:
+    return ", ".join(f"{path.name} {path.stat().st_size / 2**30:.2f} GiB" for path in sorted(folder.glob("*.safetensors")))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--config", default="video_vae/wfvae_l")
+    config = parser.parse_args().config
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Path(scratch, "run")
+        options = [
+            *(config, "--work-dir", str(run), "--cfg-options", "engine.zero_stage=3", "engine.precision=fp32"),
+            *(f"data.train.root={CLIP}", "data.train.num_frames=5", "data.train.size=32", "data.batch_size=2"),
+            *("data.val=None", "evaluation.best=None", "task.perceptual=None", "task.lpips_metric=None"),
+            *("data.num_workers=0", "train.length=3"),
+        ]
+        print("Two ranks:", flush=True)
+        spawn("rank", [*options, "train.stop_at=1"], ranks=2)
+        print(sizes(run / "checkpoints/step_00000001"), "\nOne rank:", flush=True)
+        spawn("rank", options)
+        spawn("converter", [str(run), f"{scratch}/export"])
+        print(sizes(Path(scratch, "export")))
+
+
+if __name__ == "__main__":
+    roles = {"rank": as_rank, "converter": as_converter}
+    sys.exit(roles[sys.argv[1]](sys.argv[2:]) if sys.argv[1:2] and sys.argv[1] in roles else main())

@@ -1,0 +1,38 @@
+"""The manual against the code."""
+
+import dataclasses
+import re
+import typing
+
+from ds_train.config.schema import Config
+from tests.support.jobs import ROOT, lines, train
+
+
+def keys(section, prefix=""):
+    for field in dataclasses.fields(section):
+        kind = typing.get_type_hints(section)[field.name]
+        inner = [each for each in (kind, *typing.get_args(kind)) if getattr(each, "__module__", "") == Config.__module__]
+        if not prefix and inner and field.name != "init_from":
+            yield from keys(inner[0], f"{field.name}.")
+        else:
+            yield prefix + ("type" if field.metadata.get("inline") else field.name)
+
+
+def test_the_reference_lists_exactly_the_keys_of_the_schema():
+    table = (ROOT / "docs/config.md").read_text().partition("## Keys")[2].partition("\n## ")[0]
+    listed = [key for cell in re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE) for key in re.findall(r"`(.*?)`", cell)]
+    assert sorted(listed) == sorted(keys(Config))
+
+
+def test_the_example_task_learns(run, tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/engine.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "forecast.py").write_text(code)
+    config = dict(
+        custom_imports=["forecast"],
+        task=dict(type="Forecast"),
+        data=dict(train=dict(type="Waves"), val=dict(type="Waves"), batch_size=50, micro_batch_size=50),
+        optim=dict(type="AdamW", lr=0.01),
+        train=dict(length="3_epochs"),
+    )
+    train(config, run, "data.num_workers=0").ok()
+    assert lines(run)[-1]["val/error"] < lines(run)[0]["val/error"] / 20
