@@ -32,7 +32,10 @@ def measured(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         result = function(*args, **kwargs)
         seconds, peak = time.perf_counter() - start, resident_gib("VmHWM")
         if os.environ.get("RANK", "0") == "0":
-            print(f"{name:22}{seconds:7.1f} s   peak {peak:5.2f} GiB   added {peak - before:5.2f} GiB", file=sys.stderr)
+            print(
+                f"{name:22}{seconds:7.1f} s   peak {peak:5.2f} GiB   added {peak - before:5.2f} GiB",
+                file=sys.stderr,
+            )
         return result
 
     return run
@@ -72,7 +75,9 @@ def spawn(role: str, arguments: list[str], ranks: int = 1) -> None:
 
 
 def sizes(folder: Path) -> str:
-    return ", ".join(f"{path.name} {path.stat().st_size / 2**30:.2f} GiB" for path in sorted(folder.glob("*.safetensors")))
+    return ", ".join(
+        f"{path.name} {path.stat().st_size / 2**30:.2f} GiB" for path in sorted(folder.glob("*.safetensors"))
+    )
 
 
 def main() -> None:
@@ -82,8 +87,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch, "run")
         options = [
-            *(config, "--work-dir", str(run), "--cfg-options", "engine.zero_stage=3", "engine.precision=fp32"),
-            *(f"data.train.root={CLIP}", "data.train.num_frames=5", "data.train.size=32", "data.batch_size=2"),
+            *(
+                config,
+                "--work-dir",
+                str(run),
+                "--cfg-options",
+                "engine.zero_stage=3",
+                "engine.precision=fp32",
+            ),
+            *(
+                f"data.train.root={CLIP}",
+                "data.train.num_frames=5",
+                "data.train.size=32",
+                "data.batch_size=2",
+            ),
             *("data.val=None", "evaluation.best=None", "task.perceptual=None", "task.lpips_metric=None"),
             *("data.num_workers=0", "train.length=3"),
         ]

@@ -11,7 +11,11 @@ from tests.support.jobs import ROOT, lines, train
 def keys(section, prefix=""):
     for field in dataclasses.fields(section):
         kind = typing.get_type_hints(section)[field.name]
-        inner = [each for each in (kind, *typing.get_args(kind)) if getattr(each, "__module__", "") == Config.__module__]
+        inner = [
+            each
+            for each in (kind, *typing.get_args(kind))
+            if getattr(each, "__module__", "") == Config.__module__
+        ]
         if not prefix and inner and field.name != "init_from":
             yield from keys(inner[0], f"{field.name}.")
         else:
@@ -20,7 +24,11 @@ def keys(section, prefix=""):
 
 def test_the_reference_lists_exactly_the_keys_of_the_schema():
     table = (ROOT / "docs/config.md").read_text().partition("## Keys")[2].partition("\n## ")[0]
-    listed = [key for cell in re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE) for key in re.findall(r"`(.*?)`", cell)]
+    listed = [
+        key
+        for cell in re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE)
+        for key in re.findall(r"`(.*?)`", cell)
+    ]
     assert sorted(listed) == sorted(keys(Config))
 
 

@@ -54,8 +54,8 @@ def finish(process, timeout=200):
 @pytest.mark.parametrize(
     "name",
     [
-        "deepspeed",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("python", "ds-train", "torchrun")),
+        "python",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("deepspeed", "ds-train", "torchrun")),
     ],
 )
 def test_each_launcher_gives_the_same_result(tmp_path, name):
@@ -86,7 +86,9 @@ def test_the_environment_that_srun_gives(run):
     assert len(list(checkpoints(run)[0].glob("rank_*"))) == 2
 
 
-@pytest.mark.parametrize("name", ["ds-train", pytest.param("deepspeed", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["python", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ds-train", "deepspeed"))]
+)
 def test_a_mistake_is_one_message_and_status_2(run, name):
     _, err, status = finish(
         start(*launcher(name), "video_vae/tiny", "--work-dir", run, "--cfg-options", "optim.lrr=1")

@@ -41,8 +41,8 @@ class Ranks:
     def device(self) -> torch.device:
         if os.environ.get("DS_ACCELERATOR") == "cpu" or not (gpus := torch.cuda.device_count()):
             return torch.device("cpu")
-        if gpus == 1 and "SLURM_STEP_ID" in os.environ:  # SLURM may show each task only its own GPU.
-            return torch.device("cuda", 0)
+        if "SLURM_STEP_ID" in os.environ:  # SLURM may show each task only its own GPU.
+            return torch.device("cuda", self.local_rank % gpus)
         if self.local_size > gpus:
             raise UserError(f"This node has {self.local_size} ranks for {gpus} GPUs. Start one rank per GPU.")
         return torch.device("cuda", self.local_rank)

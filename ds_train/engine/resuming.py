@@ -3,9 +3,9 @@
 import json
 import logging
 import shutil
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -151,10 +151,11 @@ def rewind(folder: RunFolder, resumption: Resumption | None, *, chosen: bool) ->
     """Bring the folder back to the resumed step. Later checkpoints are set aside, and never deleted."""
     progress = resumption.checkpoint.manifest.progress if resumption else None
     step = progress.step if progress else -1
-    shelves = [folder.checkpoints, folder.best] if chosen else [folder.checkpoints]
+    # A best that is ahead of the newest checkpoint will be reached again, unless the history changes here.
+    shelves = [folder.checkpoints, folder.best] if chosen or not progress else [folder.checkpoints]
     later = [path for shelf in shelves for path in shelf.newest_first() if step_of(path) > step]
     if later:
-        aside = folder.root / "set_aside" / time.strftime("%Y%m%d_%H%M%S")
+        aside = folder.root / "set_aside" / datetime.now().strftime("%Y%m%d_%H%M%S_%f")
         for path in later:
             (aside / path.parent.name).mkdir(parents=True, exist_ok=True)
             path.rename(aside / path.parent.name / path.name)

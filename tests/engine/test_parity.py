@@ -36,7 +36,7 @@ def test_the_yardstick_clips_and_moves():
         assert (plain.state[key] - plain.initial[key]).abs().max() > 1e-4
 
 
-@pytest.mark.parametrize(("stage", "ranks"), LAYOUTS)
+@pytest.mark.parametrize(("stage", "ranks"), quick(LAYOUTS, (0, 3), (1, 2), (2, 1), (2, 3), (3, 1), (3, 3)))
 def test_one_network_matches_a_plain_loop(run, stage, ranks):
     assert_matches_plain_loop(run, regression(), ranks=ranks, stage=stage)
 
@@ -58,7 +58,7 @@ def test_offload_changes_nothing(run, stage, offload, ranks):
     assert_matches_plain_loop(run, regression(), f"engine.offload={offload}", ranks=ranks, stage=stage)
 
 
-@pytest.mark.parametrize(("stage", "ranks"), quick(LAYOUTS, (3, 2)))
+@pytest.mark.parametrize(("stage", "ranks"), quick(LAYOUTS, (2, 2)))
 def test_gan_with_checkpointing_and_offload_matches_a_plain_loop(run, stage, ranks):
     offload = [None, "optimizer", "optimizer", "all"][stage]
     assert_matches_plain_loop(
@@ -66,7 +66,7 @@ def test_gan_with_checkpointing_and_offload_matches_a_plain_loop(run, stage, ran
     )
 
 
-@pytest.mark.parametrize(("stage", "ranks"), quick([(1, 2), (2, 2), (3, 2)], (3, 2)))
+@pytest.mark.parametrize(("stage", "ranks"), quick([(1, 2), (2, 2), (3, 2)], (2, 2)))
 def test_frozen_encoder_matches_a_plain_loop(run, stage, ranks):
     config = gan()
     config["task"]["freeze_encoder"] = True

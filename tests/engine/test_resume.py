@@ -117,7 +117,11 @@ def test_sigkill_while_saving_changes_nothing(tmp_path, run, kills):
 
 @pytest.mark.parametrize(
     "config",
-    [regression(), regression(optim=dict(type="AdamW", lr=1e-3, eps=1e-5)), gan(train=dict(length=5))],
+    [
+        regression(),
+        regression(optim=dict(type="AdamW", lr=1e-3, eps=1e-5)),
+        pytest.param(gan(train=dict(length=5)), marks=pytest.mark.slow),
+    ],
     ids=["sgd", "adamw", "gan"],
 )
 def test_a_run_moves_between_ranks_and_stages(run, config):
