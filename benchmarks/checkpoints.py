@@ -1,4 +1,4 @@
-"""Time and memory of a checkpoint's life: a step and a save at ZeRO-3 on two CPU ranks, a resume on one, a convert.
+"""Time and memory of a step and a save at ZeRO-3 on two CPU ranks, a resume on one, and a convert.
 
     python benchmarks/checkpoints.py                     WF-VAE-L; needs 20 GiB of memory and 15 GB of disk
     python benchmarks/checkpoints.py --config video_vae/tiny

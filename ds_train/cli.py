@@ -3,6 +3,8 @@
 import argparse
 import json
 import logging
+import math
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -66,6 +68,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size above 0")
+    return float(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ds-train", description="Train video and 3D models on DeepSpeed.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -106,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--no-ema", **no_ema)
     convert.add_argument("--net", help="which network (default: the task's main one)")
     convert.add_argument("--dtype", type=_dtype, choices=["fp32", "bf16", "fp16"], default="fp32")
-    convert.add_argument("--max-file-gb", type=float, default=5, help="split larger exports (default: 5)")
+    convert.add_argument("--max-file-gb", type=_size, default=5, help="split larger exports (default: 5)")
     return parser
 
 
@@ -125,3 +133,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RunError as error:
         print(error, file=sys.stderr)
         return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

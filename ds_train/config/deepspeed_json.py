@@ -76,12 +76,19 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def stated(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings without their "auto" values, and with one spelling of `bf16`."""
+    """The settings without their "auto" values, and with one spelling of `bf16`, numbers and words."""
     return {
-        "bf16" if name == "bfloat16" else name: stated(value) if isinstance(value, dict) else value
+        "bf16" if name == "bfloat16" else name: _tidy(value)
         for name, value in settings.items()
-        if value is not None and str(value).lower() != "auto"
+        if value is not None and _tidy(value) != "auto"
     }
+
+
+def _tidy(value: Any) -> Any:
+    if isinstance(value, str):
+        word = Typed(value.strip().lower())
+        return "none" if word.is_none() else word.guess()  # "none" is a device.
+    return stated(value) if isinstance(value, dict) else value
 
 
 def lookup(tree: Any, key: str) -> Any:

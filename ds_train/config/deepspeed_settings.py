@@ -54,6 +54,7 @@ _SMALL_SECTIONS = {
 }
 
 _NO_MASTERS = "the EMA and checkpoints need fp32 master weights in memory, up to date after each step"
+_OWN_LEAVES = "it fails on a block whose input needs no gradient; mark blocks with `data_dependent = True`"
 _REFUSED = {
     "bf16.bf16_master_weights_and_grads": _NO_MASTERS,
     "bf16.bf16_optimizer_states": _NO_MASTERS,
@@ -63,7 +64,9 @@ _REFUSED = {
     "zero_optimization.zenflow": _NO_MASTERS,
     "zero_optimization.cpu_offload": "it is deprecated; use engine.offload",
     "zero_optimization.cpu_offload_param": "it is deprecated; use engine.offload",
-    "zero_optimization.leaf_module": "mark such modules with `data_dependent = True`",
+    "zero_optimization.leaf_module": _OWN_LEAVES,
+    "zero_optimization.module_granularity_threshold": _OWN_LEAVES,
+    "zero_optimization.stage3_module_granularity_threshold": _OWN_LEAVES,
     "data_types.buffer_dtype": "buffers stay in fp32, so that statistics and schedules stay exact",
     "data_types.param_dtype": "use engine.precision",
 }
@@ -85,8 +88,12 @@ def check_settings(engine: Engine, *, cuda: bool) -> None:
     for name, known in _SMALL_SECTIONS.items():
         _check_keys(user.get(name, {}), known, f"engine.deepspeed.{name}")
     for key, reason in _refusals(user, engine, cuda).items():
-        if (value := lookup(user, key)) is not None and (value is not False or key.endswith("grad_norm")):
+        if value := lookup(user, key):
             raise UserError(f"engine.deepspeed.{key}={value!r} cannot be used: {reason}.")
+    if lookup(user, "zero_optimization.compute_grad_norm") is False:
+        raise UserError(
+            "engine.deepspeed: compute_grad_norm must stay on, to find steps that are not finite."
+        )
     sections = {
         "zero_optimization": DeepSpeedZeroConfig,
         "comms_logger": CommsLoggerConfig,
@@ -117,8 +124,6 @@ def _refusals(user: dict[str, Any], engine: Engine, cuda: bool) -> dict[str, str
             refused[f"{section}.device"] = f"{_NO_MASTERS}; use 'cpu'"
         if lookup(user, f"{section}.ratio") != 1:
             refused[f"{section}.ratio"] = "partial offload steps a second optimizer, whose state is not saved"
-    if lookup(user, "zero_optimization.compute_grad_norm") is False:
-        refused["zero_optimization.compute_grad_norm"] = "the norm tells which steps are not finite"
     if "bf" not in str(lookup(user, "torch_autocast.dtype")) and lookup(user, "torch_autocast.enabled"):
         refused["torch_autocast.enabled"] = "with float16 it erases the update; use engine.precision='fp16'"
     if engine.zero_stage < 2:

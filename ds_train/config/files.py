@@ -33,9 +33,12 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path.name} is larger than 1 MiB, the limit for a config file.")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path.name} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+    if not text.strip():
+        raise UserError(f"{path.name} is empty.")
+    return text
 
 
 def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:

@@ -85,8 +85,8 @@ def _leaf(annotation: Any, value: Any, key: str) -> Any:
         if isinstance(readings[1], list | dict):  # In brackets, it is text only where nothing else fits.
             readings.reverse()
     if isinstance(value, str):
-        readings.append(value.lower())
-    if isinstance(value, bool) and not _admits(annotation, bool):
+        readings += [value.strip().lower(), Typed(value.strip()).guess()]
+    if isinstance(untyped(value), bool) and not _admits(annotation, str) and not _admits(annotation, bool):
         raise UserError(f"{key}={value!r}: this setting is not a switch; give it a value.")
     adapter, failures = TypeAdapter(annotation, config=None if annotation is Length else _PYDANTIC), []
     for reading in readings:
@@ -147,8 +147,9 @@ def _find(catalog: Catalog, given: dict[str, Any], key: str) -> tuple[str, Calla
     """Take `type` out of `given`, and return its registered spelling and its factory."""
     if "type" not in given:
         raise UserError(f"{key}.type: this key is required, and names the {catalog.name}.")
+    wanted = validate(str, given.pop("type"), f"{key}.type").strip()
     try:
-        factory = catalog.find(validate(str, given.pop("type"), f"{key}.type"))
+        factory = catalog.find(wanted)
     except UserError as error:
         raise UserError(f"{key}.type: {error}") from None
     return next(name for name, known in catalog.module_dict.items() if known is factory), factory

@@ -6,6 +6,7 @@ The library's writer wants all tensors in memory and copies them, and its reader
 import json
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -107,8 +108,11 @@ class TensorFile:
 
     def read_into(self, flat: Tensor, name: str, first: int) -> None:
         """Fill a CPU tensor of the stored type with the elements from `first` on."""
-        if len(flat):
-            with self.path.open("rb") as file:
-                file.seek(self._starts[name] + first * flat.element_size())
-                if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:
-                    raise UserError(f"{self.path} was cut short while it was being read.")
+        done = 0
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            file.seek(self._starts[name] + first * flat.element_size())
+            done = file.readinto(flat.view(torch.uint8).numpy().data) if len(flat) else 0
+        if done != flat.nbytes:
+            raise UserError(
+                f"{self.path} changed while it was being read. Did a running job prune it? Try again."
+            )

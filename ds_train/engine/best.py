@@ -2,10 +2,9 @@
 
 import logging
 import math
-from contextlib import suppress
 
 from ds_train.checkpoint.folder import Shelf
-from ds_train.checkpoint.manifest import Best, Damaged, Progress, read_manifest
+from ds_train.checkpoint.manifest import Best, Progress, read_manifest
 from ds_train.checkpoint.write import remove
 from ds_train.engine.plan import Plan
 from ds_train.engine.ranks import Ranks
@@ -25,11 +24,10 @@ class BestKeeper:
 
     def _kept(self) -> dict[str, object] | None:
         """The shelf may be ahead of the checkpoint that we resume from, so it has the last word."""
-        for path in self.shelf.newest_first():
-            with suppress(Damaged):
-                if (best := read_manifest(path).progress.best) and best.metric == self.metric:
-                    self._keep_only(best.step)
-                    return best.model_dump()
+        for path in self.shelf.newest_first() if self.metric else []:
+            if best := read_manifest(path).progress.best:
+                self._keep_only(best.step)
+                return best.model_dump()
         return None
 
     def is_beaten(self, step: int, metrics: Metrics) -> bool:

@@ -7,13 +7,14 @@ import warnings
 
 import torch
 
-from ds_train.config.schema import Engine
+from ds_train.config.schema import Config
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import UserError
 
 
-def prepare_torch(engine: Engine, ranks: Ranks) -> None:
+def prepare_torch(config: Config, ranks: Ranks) -> None:
     """Call it before CUDA is first used, which reads the environment only once."""
+    engine = config.engine
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if engine.deterministic:
@@ -21,15 +22,18 @@ def prepare_torch(engine: Engine, ranks: Ranks) -> None:
         torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = not engine.deterministic
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = engine.tf32
-    if "OMP_NUM_THREADS" not in os.environ and ranks.local_size > 1:
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks.local_size))
+    if (
+        "OMP_NUM_THREADS" not in os.environ
+    ):  # Threads that have to share a core slow each other many times over.
+        cores = len(os.sched_getaffinity(0)) // ranks.local_size
+        torch.set_num_threads(max(1, cores - config.data.num_workers))
     if ranks.device.type == "cuda":
         torch.cuda.set_device(ranks.device)
 
 
-def prepare_process(engine: Engine, ranks: Ranks) -> None:
+def prepare_process(config: Config, ranks: Ranks) -> None:
     """Prepare torch, and import DeepSpeed quietly."""
-    prepare_torch(engine, ranks)
+    prepare_torch(config, ranks)
     os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
 
     import deepspeed
@@ -39,7 +43,7 @@ def prepare_process(engine: Engine, ranks: Ranks) -> None:
     chatter = logging.getLogger("DeepSpeed")
     chatter.handlers, chatter.propagate = [logging.NullHandler()], False
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"deepspeed|torch\.distributed")
-    if engine.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+    if config.engine.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("engine.precision='fp16' needs hardware that has fp16. Use 'bf16' or 'fp32' here.")
 
 

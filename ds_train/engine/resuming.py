@@ -2,23 +2,21 @@
 
 import json
 import logging
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint.folder import RunFolder, step_of
+from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.manifest import Damaged
 from ds_train.checkpoint.read import Checkpoint
 from ds_train.checkpoint.sources import checkpoint_candidates
 from ds_train.config.component import to_json
+from ds_train.config.schema import Resume
 from ds_train.data.loader import listing
 from ds_train.engine.plan import DATA_FILE, NetPlan, Plan
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import UserError
-from ds_train.monitor.history import cut_after
 
 log = logging.getLogger(__name__)
 
@@ -40,20 +38,18 @@ def find_resumption(plan: Plan, folder: RunFolder, chosen: Path | None, ranks: R
     candidates = own if chosen is None else checkpoint_candidates(chosen)
     if not candidates:
         return None
-    if own and not candidates[0].resolve().is_relative_to(folder.root.resolve()):
+    shelves = folder.checkpoints.root.resolve(), folder.best.root.resolve()
+    if own and candidates[0].resolve().parent not in shelves:
         raise UserError(
             f"--resume names another run's checkpoint, but {folder.root} has checkpoints of its own. Leave "
             "--resume out to go on from those, or choose another --work-dir."
         )
     checkpoint = _newest_whole(candidates, ranks)
     old, new = checkpoint.manifest.config, to_json(plan.config)
-    # The same command runs again after each preemption, and must not reset anything again.
-    resets = chosen is not None or any(
-        old["resume"][key] != new["resume"][key] for key in ("reset_nets", "reset_optimizer")
-    )
-    options = plan.config.resume
-    nets = [net.name for net in plan.nets if not (resets and net.name in options.reset_nets)]
-    resumption = Resumption(checkpoint, nets, with_optimizer=not (resets and options.reset_optimizer))
+    # The same command runs again after each preemption, so a reset that the checkpoint has seen is spent.
+    options, spent = plan.config.resume, Resume(**old["resume"]) if chosen is None else Resume()
+    nets = [net for net in plan.task.nets if net not in options.reset_nets or net in spent.reset_nets]
+    resumption = Resumption(checkpoint, nets, not options.reset_optimizer or spent.reset_optimizer)
 
     changes = dict(_changes(old, new))
     if refusals := list(_refusals(plan, resumption, changes)):
@@ -68,6 +64,8 @@ def find_resumption(plan: Plan, folder: RunFolder, chosen: Path | None, ranks: R
         log.info("  changed %s: %s", key, change)
     for name in [net.name for net in plan.nets if net.name not in nets]:
         log.info("  %s starts afresh", name)
+    if "init_from" in changes and plan.config.init_from:
+        log.warning("init_from is ignored, since this run has a checkpoint. Use another --work-dir for it.")
     if not resumption.with_optimizer:
         log.info("  the optimizers start afresh")
     return resumption
@@ -145,23 +143,3 @@ def _data_refusals(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
 
 def _first(lines: list[str], what: str) -> list[str]:
     return lines[:LINES_SHOWN] + [f"and {len(lines) - LINES_SHOWN} more {what}"] * (len(lines) > LINES_SHOWN)
-
-
-def rewind(folder: RunFolder, resumption: Resumption | None, *, chosen: bool) -> None:
-    """Bring the folder back to the resumed step. Later checkpoints are set aside, and never deleted."""
-    progress = resumption.checkpoint.manifest.progress if resumption else None
-    step = progress.step if progress else -1
-    # A best that is ahead of the newest checkpoint will be reached again, unless the history changes here.
-    shelves = [folder.checkpoints, folder.best] if chosen or not progress else [folder.checkpoints]
-    later = [path for shelf in shelves for path in shelf.newest_first() if step_of(path) > step]
-    if later:
-        aside = folder.root / "set_aside" / datetime.now().strftime("%Y%m%d_%H%M%S_%f")
-        for path in later:
-            (aside / path.parent.name).mkdir(parents=True, exist_ok=True)
-            path.rename(aside / path.parent.name / path.name)
-        if folder.metrics.exists():
-            shutil.copy(folder.metrics, aside)
-        log.info("Later checkpoints were moved to %s", aside)
-    folder.checkpoints.sweep()
-    folder.best.sweep()
-    cut_after(folder.metrics, step if progress and progress.reported else step - 1)

@@ -1,7 +1,6 @@
 """A training job, from its config to its last checkpoint."""
 
 import errno
-import json
 import logging
 import secrets
 import time
@@ -17,7 +16,8 @@ from ds_train.config.load import blame, load_config
 from ds_train.engine.hardware import prepare_process
 from ds_train.engine.plan import Plan, make_plan
 from ds_train.engine.ranks import Ranks
-from ds_train.engine.resuming import find_resumption, rewind
+from ds_train.engine.resuming import find_resumption
+from ds_train.engine.rewinding import check_is_ours, rewind
 from ds_train.engine.stopping import Stop
 from ds_train.errors import RunError, UserError
 from ds_train.monitor.logs import log_to_file
@@ -34,8 +34,9 @@ def train(
 ) -> None:
     config = load_config(name, options, ranks.size)
     folder = RunFolder(config.work_dir)
+    check_is_ours(folder)
     with blame(name):
-        prepare_process(config.engine, ranks)
+        prepare_process(config, ranks)
         plan = make_plan(config, cuda=ranks.device.type == "cuda")
         if not (checkpoint_candidates(resume) if resume else folder.checkpoints.newest_first()):
             for source in config.init_from:
@@ -51,8 +52,8 @@ def train(
         log.info(_describe(plan, ranks))
         resumption = find_resumption(plan, folder, resume, ranks)
         if ranks.is_first:
-            rewind(folder, resumption, chosen=resume is not None)
-            folder.config.write_text(json.dumps(to_json(config), indent=2) + "\n", encoding="utf-8")
+            progress = resumption.checkpoint.manifest.progress if resumption else None
+            rewind(folder, progress, to_json(config), chosen=resume is not None)
         stop = Stop(listener, ranks, folder.stop_file)
         loop = Loop(plan, resumption, ranks, stop)
         loop.run()

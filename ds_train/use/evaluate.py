@@ -24,7 +24,7 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str]) -> Metr
     """The metrics that training would log for these weights, and under the same keys."""
     stored, ranks = open_model(name), Ranks()
     config = _config(stored, config_name, options)
-    prepare_torch(config.engine, ranks)
+    prepare_torch(config, ranks)
     if not (datasets := build_datasets(config, ("val", "test"))):
         raise UserError(
             "There is no data.val or data.test to evaluate on. Set one with --cfg-options or --config."

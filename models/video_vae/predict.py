@@ -159,8 +159,6 @@ class Codec:
 
 def _pairs(source: Path, destination: Path, suffix: str) -> Iterable[tuple[Path, Path]]:
     """Each video below a folder, or else each latent file, with its place below another folder."""
-    if destination.resolve().is_relative_to(source.resolve()):
-        raise UserError(f"{destination} lies inside {source}, where it could overwrite inputs. Name another.")
     if destination.suffix.lower() in (LATENTS, *video_writer.SUFFIXES):
         raise UserError(
             f"{source} is a folder, so -o must name a folder, or a .json file for scale and shift."
@@ -173,6 +171,8 @@ def _pairs(source: Path, destination: Path, suffix: str) -> Iterable[tuple[Path,
     outputs: dict[Path, Path] = {}
     for path in inputs:
         output = (destination / path.relative_to(source)).with_suffix(suffix)
+        if output.exists():
+            raise UserError(f"{output} exists, and would be replaced. Name a new folder.")
         if outputs.setdefault(output, path) != path:
             raise UserError(f"{outputs[output]} and {path} would both be written to {output}. Rename one.")
     return [(path, output) for output, path in outputs.items()]

@@ -63,6 +63,11 @@ def test_a_hugging_face_file_trains_as_the_config_says(run, tmp_path):
     assert_same_state(tensors(run), train_plainly(config).state)
 
 
+def test_numbers_in_quotes_and_words_in_capitals(load):
+    engine = load({"zero_optimization": {"stage": "3", "offload_optimizer": {"device": " CPU"}}}).engine
+    assert (engine.zero_stage, engine.offload) == (3, "optimizer")
+
+
 def test_the_json_fills_what_the_config_leaves_open(load):
     config = load(
         {"bfloat16": {"enabled": True}, "gradient_clipping": 2.0, "communication_data_type": "fp32"}
@@ -107,11 +112,12 @@ def test_a_contradiction_is_an_error(load, settings, option):
         ({"data_types": {"grad_acum_dtype": "fp32"}}, "Did you mean 'grad_accum_dtype'"),
         ({"torch_autocast": {"enabled": True, "dtype": "float16"}}, "erases the update"),
         ({"fp16": {"enabled": True}, "zero_optimization": {"stage": 0}}, "Use zero_stage=1"),
-        ({"optimizer": {"type": "Muon"}}, "Muon optimizer cannot be used"),
+        ({"optimizer": {"type": "Muon"}}, "muon optimizer cannot be used"),
         ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 5}}}, "optim.schedule"),
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "use 'cpu'"),
         ({"zero_optimization": {"stage": 3, "zero_quantized_weights": True}}, "needs GPUs"),
         ({"zero_optimization": {"compute_grad_norm": False}}, "not finite"),
+        ({"zero_optimization": {"stage3_module_granularity_threshold": 1000}}, "data_dependent"),
         ({"tensor_parallel": {"autotp_size": 2}}, "unsupported"),
         ([1], "expected a dict"),
     ],

@@ -113,6 +113,7 @@ def test_a_length_reads_back(count, unit):
         ("task.model.type=WFVEA", ["task.model.type:", "'WFVAE'"]),
         ("task.model.type=os.system", ["no model is called 'os.system'"]),
         ("optim.lr=fast", ["optim.lr='fast'", "number"]),
+        ("optim.lr=true", ["not a switch"]),
         ("optim.lr=nan", ["finite"]),
         ("data.batch_size=0", ["greater than 0"]),
         ("data.micro_batch_size=3", ["does not divide", "1, 2 or 4"]),
@@ -191,11 +192,12 @@ def test_every_file_type_gives_the_same_config(tmp_path, name, text, encode):
         ("c.py", "seed = (", "SyntaxError"),
         ("c.py", "_base_ = 'c.py'", "circle"),
         ("c.py", "_base_ = 'gone.py'", "gone.py"),
-        ("c.py", "", "task: this key is required"),
+        ("c.py", "seed = 1", "task: this key is required"),
+        ("c.yaml", "\n", "c.yaml is empty"),
         ("c.py", "#" * 2**21, "larger than 1 MiB"),
         ("c.yaml", "a: !!python/object/apply:os.getcwd []", "cannot be read"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_file_gets_a_clear_message(tmp_path, name, text, words):
     (tmp_path / name).write_text(text)

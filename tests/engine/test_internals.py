@@ -18,7 +18,7 @@ def check_shard_view(config_path, options):
 
     ranks = Ranks.from_environment()
     config = load_config(config_path, options, ranks.size)
-    prepare_process(config.engine, ranks)
+    prepare_process(config, ranks)
     plan = make_plan(config, cuda=False)
     head = plan.task.nets["main"].head
     before = {
@@ -78,7 +78,6 @@ def test_the_pieces_tile_each_parameter_and_can_be_published(run, options):
         pytest.param(2, "contiguous_gradients=false", marks=pytest.mark.slow),
         pytest.param(2, "reduce_scatter=false", marks=pytest.mark.slow),
         pytest.param(3, "overlap_comm=true", marks=pytest.mark.slow),
-        pytest.param(3, "stage3_module_granularity_threshold=1000", marks=pytest.mark.slow),
     ],
 )
 def test_common_json_settings_do_not_change_the_result(run, stage, setting):

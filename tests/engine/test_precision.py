@@ -69,7 +69,11 @@ def test_gan_update_has_the_right_length(run, stage, precision):
         disc_start=0, pixel_loss="l2", discriminator=dict(type="SmoothCritic", dropout=0.0)
     )
     config["optim"] = dict(type="SGD", lr=1e-6, nets=dict(discriminator=dict(lr=0.02)))
-    config["data"]["val"] = dict(type="Noise", size=2)
+    # A layer norm over 4 channels amplifies rounding: plain autocast is then 7% off too.
+    widths = "base_channels", "encoder_energy_flow_hidden_size", "decoder_energy_flow_hidden_size"
+    config["task"]["model"] |= dict.fromkeys(widths, 16)
+    config["data"] |= dict(val=dict(type="Noise", size=1), batch_size=4)
+    config["evaluation"] = dict(start=2, previews=0)
     options = f"engine.zero_stage={stage}", f"engine.precision={precision}"
     train(config, run, *options, "engine.deepspeed.fp16.initial_scale_power=2", ranks=1 if ON_GPU else 2).ok()
     for net in ("generator", "discriminator"):

@@ -275,14 +275,33 @@ def test_the_optimizer_is_reset_once_however_often_the_command_runs(again, run):
     )
 
 
+def test_another_measure_of_the_best_sets_the_old_best_aside(again, run):
+    (before,) = run.glob("best/*")
+    again("train.length=8", "evaluation.best=val_ema/error").ok()
+    assert [path.name for path in run.glob("best/*")] == ["step_00000008"]
+    assert list(run.glob(f"set_aside/*/best/{before.name}"))
+
+
+def test_starting_anew_keeps_the_old_metrics(again, run, finished):
+    shutil.rmtree(run / "checkpoints")
+    again("train.length=1").ok()
+    assert [lines(folder) for folder in run.glob("set_aside/*")] == [lines(finished)]
+
+
+def test_a_config_json_that_is_not_a_runs_is_not_overwritten(run):
+    run.mkdir()
+    (run / "config.json").write_text("{}")
+    assert train(regression(), run).statuses == [2]
+    assert (run / "config.json").read_text() == "{}"
+
+
 def test_a_fresh_discriminator_may_be_another_one(run):
     config = gan(data=dict(train=dict(type="Noise"), batch_size=1, num_workers=0))
     train(config, run).ok()
-    train(config, run, "train.length=6", "resume.reset_nets=discriminator", "task.discriminator.width=2").ok()
-    assert {net: state["updates"] for net, state in net_states(run).items()} == {
-        "generator": 3,
-        "discriminator": 1,
-    }
+    fresh = "resume.reset_nets=discriminator", "task.discriminator.width=2"
+    train(config, run, "train.length=6", *fresh, "resume.reset_optimizer=True").ok()
+    train(config, run, "train.length=8", *fresh).ok()  # A change of the other reset does not repeat this one.
+    assert [state["updates"] for state in net_states(run).values()] == [4, 2]
 
 
 def with_small_files(arguments):

@@ -55,6 +55,9 @@ def test_a_folder_is_encoded_decoded_and_measured(model, tmp_path):
     assert predict(model, videos, tmp_path / "latents", "suffix=.safetensors") == 0
     assert predict(model, tmp_path / "latents", tmp_path / "decoded") == 0
     assert probe(tmp_path / "decoded/deep/b.mp4").frames == 13
+    before = (videos / "a.mp4").read_bytes()
+    assert predict(model, tmp_path / "latents", videos) == 2
+    assert (videos / "a.mp4").read_bytes() == before
 
     assert predict(model, videos, tmp_path / "statistics.json") == 0
     measured = json.loads((tmp_path / "statistics.json").read_text())
