@@ -16,8 +16,9 @@ from torch import empty
 
 ROOT = Path(__file__).parents[2]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.support.preload"])
 ON_GPU = os.environ.get("DS_ACCELERATOR") == "cuda"
+# Some of those imports start CUDA, which does not survive a fork.
+CONTEXT.set_forkserver_preload(["torch" if ON_GPU else "tests.support.preload"])
 
 
 def free_port():
@@ -26,7 +27,7 @@ def free_port():
 
 
 def _rank(target, arguments, environment, output):
-    os.environ.update(environment)
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{output}.{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     sys.exit(target(*arguments))

@@ -1,23 +1,18 @@
-"""Imported once by the server that forks the ranks of test jobs."""
+"""Imported once by the server that forks the CPU ranks of test jobs."""
 
 import gc
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
+import deepspeed
 import torch._inductor.compile_fx  # noqa: F401 (`deepspeed.initialize` imports it, which takes seconds)
 
+import ds_train.engine.loop
 import ds_train.engine.run
-import ds_train.models.video_vae
+import ds_train.models.video_vae  # noqa: F401
 
-if os.environ["DS_ACCELERATOR"] == "cpu":  # Otherwise DeepSpeed starts CUDA, which does not survive a fork.
-    import deepspeed
-
-    import ds_train.engine.loop  # noqa: F401
-
-    dict(deepspeed.ops.__compatible_ops__)  # The first look at it probes the machine for a second.
-    # Few CPUs have fp16 instructions. The real fp16 arithmetic and loss scaler run without them too.
-    type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: "WITHOUT_FP16" not in os.environ
-
+dict(deepspeed.ops.__compatible_ops__)  # The first look at it probes the machine for a second.
+# Few CPUs have fp16 instructions. The real fp16 arithmetic and loss scaler run without them too.
+type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: "WITHOUT_FP16" not in os.environ
 gc.freeze()  # DeepSpeed collects garbage often as it starts, and would walk all these modules each time.

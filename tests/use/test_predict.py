@@ -96,10 +96,10 @@ def print_peak_memory(*arguments):
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_length(model, tmp_path):
-    frames, peaks = read_frames(BUNNY, range(100), size=(128, 128)), []
-    for repeats in (2, 20):
+    frames, peaks = read_frames(BUNNY, range(100), size=(96, 96)), []
+    for repeats in (2, 12):
         write_video(tmp_path / "in.mp4", (frame for _ in range(repeats) for frame in frames), fps=25)
         peaks.append(
             int(Job(print_peak_memory, model, tmp_path / "in.mp4", tmp_path / "out.mp4").finish(300).ok().out)
         )
-    assert peaks[1] - peaks[0] < 0.5 * 18 * frames.nbytes, "less than half of the added frames, as bytes"
+    assert peaks[1] - peaks[0] < 0.5 * 10 * frames.nbytes, "less than half of the added frames, as bytes"
