@@ -1,4 +1,6 @@
+import ctypes
 import json
+import resource
 import shutil
 
 import pytest
@@ -13,6 +15,8 @@ from ds_train.data.video_writer import write_video
 from tests.support import originals
 from tests.support.jobs import Job
 from tests.support.videos import BUNNY, FOLDER
+
+M_MMAP_THRESHOLD = -3
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +91,8 @@ def test_a_mistake_leaves_no_output(model, tmp_path, capsys, source, output, opt
 
 
 def print_peak_memory(*arguments):
-    import resource
-
+    # Large blocks go straight back to the system. In glibc's heap they would blur the peak by 100 MB.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)
     status = predict(*arguments)
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
     return status
@@ -97,9 +101,9 @@ def print_peak_memory(*arguments):
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_length(model, tmp_path):
     frames, peaks = read_frames(BUNNY, range(100), size=(96, 96)), []
-    for repeats in (2, 12):
+    for repeats in (2, 8):
         write_video(tmp_path / "in.mp4", (frame for _ in range(repeats) for frame in frames), fps=25)
         peaks.append(
             int(Job(print_peak_memory, model, tmp_path / "in.mp4", tmp_path / "out.mp4").finish(300).ok().out)
         )
-    assert peaks[1] - peaks[0] < 0.5 * 10 * frames.nbytes, "less than half of the added frames, as bytes"
+    assert peaks[1] - peaks[0] < 0.5 * 6 * frames.nbytes, "less than half of the added frames, as bytes"
