@@ -48,9 +48,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_files(files: list[Path], config: dict[str, Any] | None) -> StoredModel:
     if all(file.suffix == ".safetensors" for file in files):
-        return from_weights(
-            files[0], {n: t for file in files for n, t in in_safetensors(file).items()}, config
-        )
+        return from_weights(files[0], in_safetensors(files), config)
     content: dict[str, Any] = {}
     for file in files:
         if not isinstance(part := load_torch_file(file), Mapping):

@@ -46,9 +46,7 @@ def open_model(name: str | Path) -> StoredModel:
         return from_weights(native, read_native(native), config)
     files = weight_files(path) if path.is_dir() else [path]
     if config and config.get("format") == export.FORMAT and files[0].suffix == ".safetensors":
-        return export.read_export(
-            path, config, {n: t for file in files for n, t in in_safetensors(file).items()}
-        )
+        return export.read_export(path, config, in_safetensors(files))
     return read_files(files, config)
 
 

@@ -57,6 +57,9 @@ def stored(tensors: Mapping[str, Tensor]) -> Weights:
     return {name: StoredTensor.of(tensor) for name, tensor in tensors.items()}
 
 
-def in_safetensors(path: Path) -> Weights:
-    file = TensorFile(path)
-    return {name: StoredTensor(layout, partial(file.read, name)) for name, layout in file.layouts.items()}
+def in_safetensors(paths: list[Path]) -> Weights:
+    return {
+        name: StoredTensor(layout, partial(file.read, name))
+        for file in map(TensorFile, paths)
+        for name, layout in file.layouts.items()
+    }

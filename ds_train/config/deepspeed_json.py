@@ -78,9 +78,9 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def stated(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings without their "auto" values, and with one spelling of `bf16`, numbers and words."""
     return {
-        "bf16" if name == "bfloat16" else name: _tidy(value)
+        "bf16" if name == "bfloat16" else name: tidied
         for name, value in settings.items()
-        if value is not None and _tidy(value) != "auto"
+        if value is not None and (tidied := _tidy(value)) != "auto"
     }
 
 

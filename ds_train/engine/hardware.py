@@ -22,9 +22,8 @@ def prepare_torch(config: Config, ranks: Ranks) -> None:
         torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = not engine.deterministic
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = engine.tf32
-    if (
-        "OMP_NUM_THREADS" not in os.environ
-    ):  # Threads that have to share a core slow each other many times over.
+    if "OMP_NUM_THREADS" not in os.environ:
+        # Threads that have to share a core slow each other many times over.
         cores = len(os.sched_getaffinity(0)) // ranks.local_size
         torch.set_num_threads(max(1, cores - config.data.num_workers))
     if ranks.device.type == "cuda":

@@ -34,7 +34,8 @@ class Resumption:
 
 
 def find_resumption(plan: Plan, folder: RunFolder, chosen: Path | None, ranks: Ranks) -> Resumption | None:
-    own = [folder.root / "checkpoints" / name for name in ranks.gather(_names(folder))[0]]
+    names = ranks.gather([path.name for path in folder.checkpoints.newest_first()])[0]
+    own = [folder.checkpoints.root / name for name in names]
     candidates = own if chosen is None else checkpoint_candidates(chosen)
     if not candidates:
         return None
@@ -69,10 +70,6 @@ def find_resumption(plan: Plan, folder: RunFolder, chosen: Path | None, ranks: R
     if not resumption.with_optimizer:
         log.info("  the optimizers start afresh")
     return resumption
-
-
-def _names(folder: RunFolder) -> list[str]:
-    return [path.name for path in folder.checkpoints.newest_first()]
 
 
 def _newest_whole(candidates: list[Path], ranks: Ranks) -> Checkpoint:
