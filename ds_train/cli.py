@@ -62,15 +62,40 @@ def _predict(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _scan(arguments: argparse.Namespace) -> int:
+    from ds_train.data.sampling import Sampling
+    from ds_train.use.scan import scan
+    from ds_train.use.scan_report import print_report, to_json, write_contact_sheet
+
+    sampling = Sampling(arguments.num_frames, arguments.stride, arguments.fps)
+    findings = scan(arguments.folder, sampling, decord=arguments.backend == "decord", jobs=arguments.jobs)
+    sheet = write_contact_sheet(findings, arguments.sheet)
+    if arguments.json:
+        print(json.dumps(to_json(findings, sheet), indent=2))
+    else:
+        print_report(findings, sheet)
+    return 0
+
+
+def _prepare(arguments: argparse.Namespace) -> int:
+    from ds_train.use.prepare import Settings, prepare
+
+    settings = Settings(
+        arguments.size, arguments.gop, arguments.crf, arguments.source_fps, arguments.assume_bt709
+    )
+    prepare(arguments.source, arguments.destination, settings, arguments.jobs)
+    return 0
+
+
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
 
 
-def _size(text: str) -> float:
+def _positive(text: str) -> float:
     if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size above 0")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
     return float(text)
 
 
@@ -114,8 +139,50 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--no-ema", **no_ema)
     convert.add_argument("--net", help="which network (default: the task's main one)")
     convert.add_argument("--dtype", type=_dtype, choices=["fp32", "bf16", "fp16"], default="fp32")
-    convert.add_argument("--max-file-gb", type=_size, default=5, help="split larger exports (default: 5)")
+    convert.add_argument("--max-file-gb", type=_positive, default=5, help="split larger exports (default: 5)")
+    _add_data_commands(commands)
     return parser
+
+
+def _add_data_commands(commands: Any) -> None:
+    recordings = "a folder of videos, frame folders or HDF5 files; a list file; or one of those"
+    scan = commands.add_parser("scan", help="read every frame of a collection, and report on each file")
+    scan.add_argument("folder", type=Path, help=recordings)
+    scan.add_argument("--json", action="store_true", help="print the report as JSON")
+    scan.add_argument("--num-frames", type=_count, default=25, help="frames in a clip (default: 25)")
+    scan.add_argument("--stride", type=_count, default=1, help="their distance in frames (default: 1)")
+    scan.add_argument("--fps", type=_positive, help="or their rate")
+    scan.add_argument(
+        "--backend",
+        type=str.lower,
+        choices=["pyav", "decord"],
+        help="with decord, name the files it misreads",
+    )
+    scan.add_argument(
+        "--sheet", type=Path, default="contact_sheet.jpg", help="where to write it (default: %(default)s)"
+    )
+    scan.set_defaults(run=_scan)
+
+    prepare = commands.add_parser("prepare", help="encode a collection once, so that it reads quickly")
+    prepare.add_argument("source", type=Path, help=recordings)
+    prepare.add_argument("destination", type=Path)
+    prepare.add_argument("--size", type=_count, default=256, help="the short side, at most (default: 256)")
+    prepare.add_argument("--gop", type=_count, default=12, help="frames between key frames (default: 12)")
+    prepare.add_argument(
+        "--crf",
+        type=int,
+        choices=range(52),
+        default=16,
+        metavar="0..51",
+        help="lower is better and larger (default: 16)",
+    )
+    prepare.add_argument(
+        "--source-fps", type=_positive, help="the rate of frame folders and arrays (default: 25)"
+    )
+    prepare.add_argument("--assume-bt709", action="store_true", help="for HD that names no colour matrix")
+    prepare.set_defaults(run=_prepare)
+    for command in (scan, prepare):
+        command.add_argument("--jobs", type=_count, help="files at a time (default: one per core, up to 32)")
 
 
 def _dtype(text: str) -> str:

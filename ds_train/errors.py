@@ -16,6 +16,17 @@ class UserError(RunError):
     exit_status = 2
 
 
+class Unreadable(UserError):
+    """`Unreadable(path, reason)`: one file is at fault, and the work may go on without it."""
+
+    @property
+    def reason(self) -> str:
+        return str(self.args[1])
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} {self.reason}."
+
+
 class Interrupted(Exception):
     """All ranks have agreed to stop, and leave what they are doing at the same place."""
 

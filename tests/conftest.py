@@ -1,7 +1,11 @@
+import logging
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
+os.environ["DS_TRAIN_CACHE"] = tempfile.mkdtemp()
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])
 )
@@ -15,9 +19,21 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["DS_TRAIN_CACHE"], ignore_errors=True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and os.environ["DS_ACCELERATOR"] != "cuda":
         pytest.skip("needs a GPU: run `make test-gpu`")
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """A command that ran in this process has sent our messages elsewhere."""
+    monkeypatch.setattr(logging.getLogger("ds_train"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("ds_train"), "handlers", [])
+    return caplog
 
 
 @pytest.fixture

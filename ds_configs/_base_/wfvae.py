@@ -19,8 +19,8 @@ task = dict(
     disc_start=0,
 )
 data = dict(
-    train=dict(type="VideoFolder", root="videos/train", num_frames=25, size=256),
-    val=dict(type="VideoFolder", root="videos/val", num_frames=33, size=256),
+    train=dict(type="VideoFolder", root="videos/train", num_frames=25, size=256, clips_per_video=1),
+    val=dict(type="VideoFolder", root="videos/val", num_frames=33, size=256, clips_per_video=1),
     batch_size=8,
 )
 # The losses are sums, so gradient norms are far above 1. The recipe does not clip.

@@ -1,21 +1,11 @@
-"""The layout of a run's folder, and who may write to it."""
+"""The layout of a run's folder."""
 
-import errno
-import fcntl
-import logging
-import os
 import re
 import shutil
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from ds_train.checkpoint.write import remove
-from ds_train.errors import UserError
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,28 +47,3 @@ class RunFolder:
 
     def preview_stem(self, step: int, label: str) -> Path:
         return self.root / "previews" / f"step_{step:08d}_{label}"
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """A POSIX lock: the kernel drops it when we die, forked workers do not inherit it, and NFS has it."""
-        try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            file = (self.root / ".lock").open("a+", encoding="utf-8")
-        except OSError as error:
-            raise UserError(
-                f"work_dir {self.root} cannot be written: {error.strerror}. Choose another."
-            ) from None
-        with file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    file.seek(0)
-                    raise UserError(
-                        f"{self.root} is in use by another job ({file.read().strip()}). Stop that one, or "
-                        "choose another --work-dir."
-                    ) from None
-                log.warning("%s has no locks, so nothing keeps a second job out of it.", self.root)
-            file.truncate(0)
-            print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
-            yield

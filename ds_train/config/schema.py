@@ -23,6 +23,7 @@ class Data:
     batch_size: PositiveInt
     micro_batch_size: PositiveInt = 1
     num_workers: NonNegativeInt = 4
+    max_unreadable: Annotated[float, Field(ge=0, le=1)] = 0.1
 
     def __post_init__(self) -> None:
         if self.batch_size % self.micro_batch_size:

@@ -1,110 +1,231 @@
-"""Clips from a folder of videos."""
+"""Clips from videos, frame folders and HDF5 files."""
 
+import dataclasses
+import functools
+import logging
 import math
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
+import numpy as np
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ds_train.data.video import probe, read_frames
-from ds_train.errors import UserError
+from ds_train.data.finding import base_of, find_recordings, stem
+from ds_train.data.index import Entry, load_index
+from ds_train.data.media.decord_video import DecordVideo, require_decord
+from ds_train.data.media.recording import MAX_SIDE, Recording, Size, VideoInfo
+from ds_train.data.media.video import Video
+from ds_train.data.order import mix
+from ds_train.data.sampling import Sampling
+from ds_train.data.workers import PATIENCE_SECONDS, within
+from ds_train.errors import Unreadable, UserError
 from ds_train.registry import DATASETS
 
-VIDEO_SUFFIXES = (".avi", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm")
+log = logging.getLogger(__name__)
+
+MAX_CLIP_BYTES = 4 << 30
+LINES_SHOWN = 20
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+LUMA = torch.tensor([0.299, 0.587, 0.114])
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 
 
 @DATASETS.register_module()
 class VideoFolder:
-    """Samples are `{"video": uint8 (T, H, W, 3)}`, resized to cover `size` and cropped at the centre.
-
-    Training clips start anywhere. Held-out clips start at the first frame, further ones evenly after it.
-    """
+    """Samples are `{"video": uint8 (T, H, W, C)}`. docs/data.md says what each argument does."""
 
     def __init__(
         self,
         root: Path,
         num_frames: PositiveInt = 25,
-        size: PositiveInt | tuple[PositiveInt, PositiveInt] = 256,
         stride: PositiveInt = 1,
         random_stride: bool = False,
-        clips_per_video: PositiveInt = 1,
+        fps: PositiveFloat | None = None,
+        source_fps: PositiveFloat | None = None,
+        size: Side | tuple[Side, Side] = 256,
+        resize: Literal["cover", "stretch"] | Side | None = "cover",
+        random_crop: bool = False,
+        random_flip: bool = False,
+        grey: bool = False,
+        clips_per_video: PositiveInt | None = None,
+        clip_step: PositiveInt | None = None,
         span: tuple[Share, Share] = (0.0, 1.0),
+        scene_length: PositiveInt | None = None,
+        val_share: Annotated[float, Field(gt=0, lt=1)] | None = None,
+        max_videos: PositiveInt | None = None,
+        share: Annotated[float, Field(gt=0, le=1)] = 1.0,
+        backend: Literal["pyav", "decord"] = "pyav",
+        assume_bt709: bool = False,
+        timeout: PositiveFloat = PATIENCE_SECONDS,
         training: bool = True,
     ) -> None:
+        self.size = (size, size) if isinstance(size, int) else (size[0], size[1])
+        if num_frames * math.prod(self.size) * 3 > MAX_CLIP_BYTES:
+            raise UserError(f"A clip of {num_frames} frames of {self.size} is beyond the limit of 4 GiB.")
         if span[0] >= span[1]:
             raise UserError(f"span={span} is empty. Give the start and the end as shares, such as (0, 0.8).")
-        self.root = Path(root)
-        self.paths = find_videos(self.root)
-        self.num_frames = num_frames
-        self.size = (size, size) if isinstance(size, int) else size
-        self.stride = stride
-        self.random_stride = random_stride
-        self.clips_per_video = clips_per_video
-        self.span = span
-        self.training = training
+        if clips_per_video and clip_step:
+            raise UserError("clips_per_video and clip_step both set the number of clips. Set one.")
+        if backend == "decord":
+            require_decord()
+        self.root, self.base, self.training = Path(root), base_of(Path(root)), training
+        self.sampling = Sampling(num_frames, stride, fps, random_stride and training)
+        self.resize, self.grey = resize, grey
+        self.random_crop, self.random_flip = random_crop and training, random_flip and training
+        self.clips_per_video, self.clip_step = clips_per_video, clip_step
+        self.span, self.scene_length, self.source_fps = span, scene_length, source_fps
+        self.backend, self.assume_bt709, self.timeout = backend, assume_bt709, timeout
+        names = self._choose_videos(find_recordings(self.root), val_share, max_videos)
+        self._lay_out(load_index(self.root, names, patience=timeout))
+        self.subset = None if share == 1 else self._choose_clips(share)
+
+    def _choose_videos(self, names: list[str], val_share: float | None, cap: int | None) -> list[str]:
+        """By a hash of each name alone, so that added files move no other."""
+        if val_share:
+            total = len(names)
+            names = [name for name in names if (_lot("split", name) < val_share) != self.training]
+            if not names:
+                raise UserError(
+                    f"val_share={val_share:g} leaves none of the {total} recordings in {self.root} for "
+                    f"{'training' if self.training else 'validation'}. Change it, or split in time with span."
+                )
+        return sorted(sorted(names, key=functools.partial(_lot, "cap"))[:cap]) if cap else names
+
+    def _lay_out(self, entries: list[Entry]) -> None:
+        """In a few arrays, since a forked worker copies every page of Python objects that it reads."""
+        lines: list[bytes] = []
+        scenes, problems = [], []
+        for entry in entries:
+            problem = entry.problem
+            if problem is None:
+                info = self._recording(entry).info
+                stretches = list(self._stretches(info))
+                problem = self.sampling.shortfall(info, len(stretches[0]))
+            if problem:
+                problems.append(f"{entry.name} {problem}.")
+                continue
+            scenes += [
+                (len(lines), each.start, each.stop, self._count(info, len(each))) for each in stretches
+            ]
+            lines.append(entry.to_line())
+        if not lines:
+            raise UserError("\n  ".join([f"Nothing in {self.root} can be used:", *_first(problems)]))
+        if problems:
+            _list_once(self.root, len(entries), tuple(problems))
+        self.lines, self.line_ends = b"".join(lines), np.cumsum([0, *map(len, lines)])
+        self.scenes = np.array(scenes, dtype=np.int64)
+        self.clip_ends = self.scenes[:, 3].cumsum()
+
+    def _stretches(self, info: VideoInfo) -> Iterator[range]:
+        """The parts in use that no clip may cross, the longest first and the others in order."""
+        first, end = (math.floor(share * info.frames + 1e-9) for share in self.span)
+        length = self.scene_length or info.frames
+        cuts = [first, *range((first // length + 1) * length, end, length), end]
+        yield from sorted(map(range, cuts, cuts[1:]), key=len, reverse=True)
+
+    def _step(self, info: VideoInfo) -> int:
+        return self.clip_step or max(1, round(self.sampling.num_frames * self.sampling.spacing(info)))
+
+    def _count(self, info: VideoInfo, length: int) -> int:
+        starts = self.sampling.starts(info, length)
+        if self.clips_per_video is None or not starts:
+            return math.ceil(starts / self._step(info))
+        return self.clips_per_video if self.training else min(self.clips_per_video, starts)
+
+    def _choose_clips(self, share: float) -> np.ndarray:
+        """Evenly over each recording. A larger share holds all of a smaller one."""
+        names, counts = self.names(), self.scenes[:, 3]
+        offsets = np.array([_lot(f"share {first}", names[line]) for line, first, *_ in self.scenes.tolist()])
+        numbers = np.arange(counts.sum()) - np.repeat(self.clip_ends - counts, counts)
+        lots = (np.repeat(offsets, counts) + numbers * GOLDEN_RATIO) % 1
+        return np.sort(lots.argsort(kind="stable")[: max(1, round(share * len(lots)))])
 
     def __len__(self) -> int:
-        return len(self.paths) * self.clips_per_video
-
-    def describe(self, index: int) -> str:
-        return self.paths[index // self.clips_per_video]
+        return int(self.clip_ends[-1]) if self.subset is None else len(self.subset)
 
     def names(self) -> list[str]:
         """Below the root, so that the folder may move between two jobs of a run."""
-        folder = self.root.parent if self.root.is_file() else self.root
-        return [path.removeprefix(f"{folder}{os.sep}") for path in self.paths]
+        return [self._entry(line).name for line in range(len(self.line_ends) - 1)]
+
+    def describe(self, index: int) -> str:
+        return str(self.base / self._locate(index)[0].name)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        video, clip = divmod(index, self.clips_per_video)
-        info = probe(path := self.paths[video])
-        height, width = self.size
-        zoom = max(height / info.height, width / info.width)
-        resized = round(info.height * zoom), round(info.width * zoom)
-        frames = read_frames(path, self._frame_indices(path, info.frames, clip), size=resized)
-        top, left = (resized[0] - height) // 2, (resized[1] - width) // 2
-        return {"video": frames[:, top : top + height, left : left + width]}
+        entry, stretch, clip, clips = self._locate(index)
+        recording = self._recording(entry)
+        frames = self.sampling.frames(
+            recording, stretch, self._place(recording.info, len(stretch), clip, clips)
+        )
+        resized = self._resized(recording.info)
+        top, left = (
+            int(torch.randint(have - want + 1, ())) if self.random_crop else (have - want) // 2
+            for have, want in zip(resized, self.size, strict=True)
+        )
+        try:
+            video = within(self.timeout, lambda: recording.read(frames, resized))
+        except TimeoutError:
+            raise Unreadable(recording.path, f"gave no clip within {self.timeout:g} seconds") from None
+        video = video[:, top : top + self.size[0], left : left + self.size[1]]
+        if self.random_flip and torch.rand(()) < 0.5:
+            video = video.flip(2)
+        return {"video": (video * LUMA).sum(dim=3, keepdim=True).round().byte() if self.grey else video}
 
-    def _frame_indices(self, path: str, frames: int, clip: int) -> list[int]:
-        first, end = (math.floor(share * frames) for share in self.span)
-        if first == end:
-            raise UserError(f"{path} has {frames} frames, and span={self.span} holds none of them.")
-        stride = self.stride
-        if self.random_stride and self.training:
-            stride = int(torch.randint(1, stride + 1, ()))
-        slack = end - first - ((self.num_frames - 1) * stride + 1)
-        if slack < 0:  # Too short: spread the clip over what there is, repeating frames if need be.
-            return [first + frame * (end - first) // self.num_frames for frame in range(self.num_frames)]
+    def _locate(self, index: int) -> tuple[Entry, range, int, int]:
+        """A sample's recording, the stretch of it, and which of how many clips of that stretch it is."""
+        index = range(len(self))[index] if self.subset is None else self.subset[index]
+        scene = np.searchsorted(self.clip_ends, index, side="right")
+        line, first, end, clips = self.scenes[scene].tolist()
+        return self._entry(line), range(first, end), int(index - self.clip_ends[scene] + clips), clips
+
+    def _entry(self, line: int) -> Entry:
+        entry = Entry.from_line(self.lines[self.line_ends[line] : self.line_ends[line + 1]])
+        assert entry is not None
+        return entry
+
+    def _recording(self, entry: Entry) -> Recording:
+        recording = entry.recording(self.base)
+        if not isinstance(recording, Video):
+            info = dataclasses.replace(recording.info, fps=self.source_fps or recording.info.fps)
+            return dataclasses.replace(recording, info=info)
+        if self.backend == "decord":
+            return DecordVideo.of(recording)
+        return dataclasses.replace(recording, assume_bt709=True) if self.assume_bt709 else recording
+
+    def _place(self, info: VideoInfo, length: int, clip: int, clips: int) -> float:
+        """Training clips start anywhere in their own part of the stretch, held-out ones at fixed frames."""
         if self.training:
-            first += int(torch.randint(slack + 1, ()))
-        else:
-            first += slack * clip // max(1, self.clips_per_video - 1)
-        return [first + frame * stride for frame in range(self.num_frames)]
+            return (clip + float(torch.rand((), dtype=torch.float64))) / clips
+        starts = self.sampling.starts(info, length)
+        start = (starts - 1) * clip // max(1, clips - 1) if self.clips_per_video else clip * self._step(info)
+        return (start + 0.5) / starts
+
+    def _resized(self, info: VideoInfo) -> Size:
+        if self.resize == "stretch":
+            return self.size
+        cover = max(self.size[0] / info.height, self.size[1] / info.width)
+        asked = (
+            0 if self.resize == "cover" else self.resize / min(info.height, info.width) if self.resize else 1
+        )
+        return round(info.height * max(cover, asked)), round(info.width * max(cover, asked))
 
 
-def find_videos(root: Path) -> list[str]:
-    """One video, or all below a folder, in an order that no file system changes."""
-    if not root.exists():
-        raise UserError(f"{root} does not exist. Set root to a folder of videos.")
-    paths = [str(root)] if root.is_file() else sorted(_walk(root))
-    if not paths:
-        raise UserError(f"{root} holds no videos. They are known by ending: {' '.join(VIDEO_SUFFIXES)}.")
-    return paths
+def _lot(purpose: str, name: str) -> float:
+    """A number in [0, 1) that a recording keeps for good."""
+    return mix(purpose, stem(name)) / 2**63
 
 
-def _walk(root: Path) -> Iterator[str]:
-    seen = set()
-    for folder, folders, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:  # A link back into the tree.
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in names:
-            if name.lower().endswith(VIDEO_SUFFIXES) and not name.startswith("."):
-                yield str(Path(folder, name))
+def _first(lines: Sequence[str]) -> list[str]:
+    more = len(lines) - LINES_SHOWN
+    return [*lines[:LINES_SHOWN], *[f"and {more} more, which `ds-train scan` lists."] * (more > 0)]
+
+
+@functools.cache
+def _list_once(root: Path, total: int, problems: tuple[str, ...]) -> None:
+    log.warning(
+        "\n  ".join([f"{len(problems)} of {total} recordings in {root} are left out:", *_first(problems)])
+    )

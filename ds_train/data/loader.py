@@ -1,7 +1,6 @@
 """Turns planned micro-batches into batches on the device."""
 
-import ctypes
-import signal
+import dataclasses
 from collections.abc import Generator, Iterable
 from typing import Any, Protocol
 
@@ -9,12 +8,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from ds_train.data.order import MicroBatch, seed_host
-from ds_train.errors import RunError
-from ds_train.stop import SIGNALS
+from ds_train.data.order import Draw, MicroBatch, mix, seed_host
+from ds_train.data.workers import children_ignore_stop_signals, die_with_parent
+from ds_train.errors import RunError, Unreadable, UserError
 from ds_train.task import Batch
 
-PR_SET_PDEATHSIG = 1
+ATTEMPTS = 20
 
 
 class Samples(Protocol):
@@ -33,12 +32,25 @@ def listing(dataset: Samples) -> dict[str, Any]:
     return {"samples": len(dataset), "names": list(dataset.names()) if hasattr(dataset, "names") else []}
 
 
-def read_batch(dataset: Samples, micro_batch: MicroBatch) -> Batch:
-    samples = []
-    for draw in micro_batch.draws:
+def read_batch(dataset: Samples, micro_batch: MicroBatch) -> tuple[MicroBatch, Batch]:
+    """The batch, and its plan with the samples that were read in the end."""
+    draws, samples, failures = zip(*(_read(dataset, draw) for draw in micro_batch.draws), strict=True)
+    replaced = {place: failed for place, failed in enumerate(failures) if failed}
+    batch = getattr(dataset, "collate", default_collate)(list(samples))
+    return dataclasses.replace(micro_batch, draws=draws, replaced=replaced), batch
+
+
+def _read(dataset: Samples, draw: Draw) -> tuple[Draw, Any, list[str]]:
+    """A substitute follows from the position alone, so it is the same on any layout."""
+    failures: list[str] = []
+    while len(failures) < ATTEMPTS:
         seed_host(draw.seed)
-        samples.append(dataset[draw.sample])
-    return getattr(dataset, "collate", default_collate)(samples)
+        try:
+            return draw, dataset[draw.sample], failures
+        except Unreadable as error:
+            failures.append(str(error))
+        draw = Draw(mix(draw.seed, "substitute") % len(dataset), mix(draw.seed, "substitute's seed"))
+    raise UserError("\n  ".join([f"{ATTEMPTS} samples in a row cannot be read:", *dict.fromkeys(failures)]))
 
 
 class _Batches(Dataset):
@@ -47,17 +59,13 @@ class _Batches(Dataset):
 
     def __getitem__(self, micro_batch: MicroBatch) -> tuple[MicroBatch, Batch]:
         try:
-            return micro_batch, read_batch(self.dataset, micro_batch)
+            return read_batch(self.dataset, micro_batch)
         except RunError as error:  # Raised in a worker, it would come back wrapped in a traceback.
             return micro_batch, error
 
 
 def _unchanged(item: Any) -> Any:
     return item
-
-
-def _die_with_parent(_: int) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def load(
@@ -73,15 +81,11 @@ def load(
         num_workers=workers,
         prefetch_factor=4 if workers else None,
         pin_memory=cuda,
-        worker_init_fn=_die_with_parent,
+        worker_init_fn=die_with_parent,
         multiprocessing_context="fork" if workers else None,
     )
-    # Schedulers signal every process of a job. The workers inherit this mask, and serve until we have saved.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    try:
+    with children_ignore_stop_signals():
         batches = iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     copies = torch.cuda.Stream(device) if cuda else None
     for micro_batch, batch in batches:
         if isinstance(batch, RunError):

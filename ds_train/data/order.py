@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +51,8 @@ class MicroBatch:
     """For the networks' own randomness, such as dropout."""
     padding: bool = False
     """A repeat that only keeps this rank in step with the others."""
+    replaced: dict[int, list[str]] = field(default_factory=dict)
+    """Once it is read: the places that hold a substitute, with what failed there."""
 
 
 @dataclass(frozen=True)

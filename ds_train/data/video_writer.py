@@ -1,37 +1,70 @@
 """Writes frames as H.264."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from pathlib import Path
 
 import av
+import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from torch import Tensor
 
 SUFFIXES = (".mp4", ".mkv", ".mov")
 BT709 = 1  # As a stream's tags number it.
+TICK = Fraction(1, 120_000)  # A whole number of these makes a frame at every customary rate.
 
 
-def write_video(path: Path, frames: Iterable[Tensor], fps: float) -> None:
-    """Frames are uint8 RGB (H, W, 3), and only a few are in memory at a time."""
-    scaler = VideoReformatter()
+def write_video(
+    path: Path,
+    frames: Iterable[Tensor | np.ndarray],
+    fps: float,
+    *,
+    times: np.ndarray | None = None,
+    full_colour: bool = False,
+    comment: str = "",
+    options: Mapping[str, str] | None = None,
+) -> None:
+    """Frames are uint8 RGB (H, W, 3), and only a few are in memory at a time.
+
+    `times` has the second at which each appears, and then the end. `options` are the encoder's.
+    """
+    scaler, rate = VideoReformatter(), max(Fraction(fps).limit_denominator(1001), Fraction(1, 1001))
+    ticks = None if times is None else _rising(np.rint(times / float(TICK)).astype(np.int64))
     with av.open(str(path.absolute()), "w") as container:
-        stream = container.add_stream(
-            "h264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "12"}
-        )
+        container.metadata.update({"comment": comment} if comment else {})
+        stream = container.add_stream("h264", rate=rate, options={"crf": "12", **(options or {})})
+        if ticks is not None:
+            stream.time_base = stream.codec_context.time_base = TICK
+
+        def write(frame: av.VideoFrame | None) -> None:
+            for packet in stream.encode(frame):
+                if ticks is not None:  # Else the last frame would not last as long as it should.
+                    shown = np.searchsorted(ticks, packet.pts or 0)
+                    packet.duration = int(ticks[shown + 1] - ticks[shown])
+                container.mux(packet)
+
         for number, pixels in enumerate(frames):
             if number == 0:
                 stream.height, stream.width = pixels.shape[:2]
                 # Browsers play only 4:2:0, but that needs even sides.
-                stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
+                stream.pix_fmt = (
+                    "yuv444p" if full_colour or stream.height % 2 or stream.width % 2 else "yuv420p"
+                )
                 stream.codec_context.colorspace, stream.codec_context.color_range = BT709, ColorRange.MPEG
-            frame = av.VideoFrame.from_ndarray(pixels.cpu().contiguous().numpy(), format="rgb24")
+            array = np.ascontiguousarray(pixels.cpu() if isinstance(pixels, Tensor) else pixels)
             frame = scaler.reformat(
-                frame,
+                av.VideoFrame.from_ndarray(array, format="rgb24"),
                 format=stream.pix_fmt,
                 threads=1,
                 dst_colorspace=Colorspace.ITU709,
                 dst_color_range=ColorRange.MPEG,
             )
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+            if ticks is not None:
+                frame.pts, frame.time_base = int(ticks[number]), TICK
+            write(frame)
+        write(None)
+
+
+def _rising(ticks: np.ndarray) -> np.ndarray:
+    places = np.arange(len(ticks))
+    return np.maximum.accumulate(ticks - places) + places

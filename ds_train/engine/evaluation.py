@@ -14,6 +14,7 @@ from ds_train.data.loader import Samples, load
 from ds_train.data.order import MicroBatch, held_out_order, seed_host, spread
 from ds_train.engine.hardware import seed_device
 from ds_train.engine.ranks import Ranks
+from ds_train.engine.unreadable import report_left_out
 from ds_train.errors import Interrupted, UserError
 from ds_train.monitor.previews import write_previews
 from ds_train.task import Batch, Metrics, Task
@@ -36,6 +37,7 @@ class Evaluator:
         order = held_out_order(samples, size, self.config.seed, ranks.rank, ranks.size)
         workers = min(len(order) - 1, self.config.data.num_workers)
         records: list[Any] = []
+        failures: list[str] = []
         for micro_batch, results in self._run(self.task.evaluate, dataset, order, workers):
             if len(results) != len(micro_batch.draws):
                 raise UserError(
@@ -43,18 +45,23 @@ class Evaluator:
                     f"{len(micro_batch.draws)} samples. It must return one for each."
                 )
             if not micro_batch.padding:
-                records += zip([draw.sample for draw in micro_batch.draws], results, strict=True)
-        pairs = sorted((pair for share in ranks.gather(records) for pair in share), key=lambda pair: pair[0])
-        return {
-            name: float(value) for name, value in self.task.summarize([pair[1] for pair in pairs]).items()
-        }
+                # A substitute keeps this rank in step with the others, and is not scored.
+                pairs = enumerate(zip([draw.sample for draw in micro_batch.draws], results, strict=True))
+                records += [pair for place, pair in pairs if place not in micro_batch.replaced]
+                failures += [failed[0] for failed in micro_batch.replaced.values()]
+        shares = ranks.gather([records, failures])
+        failures = [each for _, share in shares for each in share]
+        left_out = report_left_out(failures, len(samples), self.config.data.max_unreadable)
+        records = sorted((pair for share, _ in shares for pair in share), key=lambda pair: pair[0])
+        metrics = self.task.summarize([record for _, record in records])
+        return {name: float(value) for name, value in metrics.items()} | left_out
 
     def preview(self, dataset: Samples, stem: Path) -> None:
         """Every rank computes every preview, since ZeRO-3 needs them all for each call."""
         samples = spread(self.config.evaluation.previews, len(dataset))
         order = held_out_order(samples, 1, self.config.seed, rank=0, ranks=1)
-        for number, (_, previews) in enumerate(self._run(self.task.preview, dataset, order, workers=0)):
-            if self.ranks.is_first:
+        for number, (micro_batch, previews) in enumerate(self._run(self.task.preview, dataset, order, 0)):
+            if self.ranks.is_first and not micro_batch.replaced:
                 write_previews(previews, stem.with_name(f"{stem.name}_{number}"))
 
     def _run(

@@ -21,6 +21,7 @@ from ds_train.engine.resuming import Resumption
 from ds_train.engine.saving import Saver
 from ds_train.engine.stopping import Stop
 from ds_train.engine.trainer import Trainer
+from ds_train.engine.unreadable import Substitutions
 from ds_train.errors import Interrupted
 from ds_train.monitor.meters import Averages, Speed
 from ds_train.monitor.reporter import Reporter
@@ -47,6 +48,7 @@ class Loop:
         progress = resumption.checkpoint.manifest.progress if resumption else Progress(step=0, reported=False)
         self.step, self.reported = progress.step, progress.reported
         self.averages, self.speed = Averages(progress.totals, progress.latest), Speed()
+        self.substitutions = Substitutions(self.config.data, ranks, self.step)
         self.length = self.clock.steps(self.config.train.length)
         self.end = min(self.length, self.clock.steps(self.config.train.stop_at or self.config.train.length))
 
@@ -68,7 +70,7 @@ class Loop:
         share = order.micro_batches(steps, self.ranks.rank, self.ranks.size)
         batches = load(dataset, share, workers=data.num_workers, device=self.ranks.device)
         with closing(batches), closing(self.reporter.progress(steps)) as counted:
-            timed = self.speed.waiting_for(batches)
+            timed = self.substitutions.noted(self.speed.waiting_for(batches))
             for _ in counted:
                 if self.stop.requested_on_any_rank():
                     return
@@ -103,11 +105,16 @@ class Loop:
     def measure(self) -> Metrics:
         """Training's figures since the last time, over all ranks."""
         with self.speed.training(samples=0):  # Reading the losses waits for the GPU to finish.
-            self.averages.pool(self.ranks.gather)
+            self.pool()
         speeds = self.ranks.gather(
             self.speed.take() | {"peak_memory_gib": peak_memory_gib(self.ranks.device)}
         )
         return self.averages.take() | Speed.worst(speeds)
+
+    def pool(self) -> None:
+        self.averages.pool(self.ranks.gather)
+        if replaced := self.substitutions.pool(self.step):
+            self.averages.count("train/replaced_samples", replaced)
 
     def evaluate(self) -> Metrics:
         """The metrics of each held-out set that is due, with the live weights and with their averages."""
@@ -129,7 +136,7 @@ class Loop:
         return {f"{label}/{name}": value for name, value in metrics.items()}
 
     def progress(self) -> Progress:
-        self.averages.pool(self.ranks.gather)
+        self.pool()
         totals, latest = self.averages.totals, self.averages.latest
         return Progress(
             step=self.step, reported=self.reported, best=self.best.best, totals=totals, latest=latest

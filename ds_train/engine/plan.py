@@ -72,7 +72,7 @@ def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples
 def check_data(task: Task, datasets: dict[str, Samples]) -> None:
     for split, dataset in datasets.items():
         try:
-            task.check(read_batch(dataset, MicroBatch((Draw(0, 0),), 0)), training=split == "train")
+            task.check(read_batch(dataset, MicroBatch((Draw(0, 0),), 0))[1], training=split == "train")
         except UserError as error:
             raise UserError(f"data.{split}: {error}") from None
         if split != "train" and type(task).evaluate is Task.evaluate:

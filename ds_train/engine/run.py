@@ -13,6 +13,9 @@ from ds_train.checkpoint.sources import checkpoint_candidates
 from ds_train.checkpoint.warm_start import warm_start
 from ds_train.config.component import to_json
 from ds_train.config.load import blame, load_config
+from ds_train.data.loader import listing
+from ds_train.data.order import mix
+from ds_train.data.writing import locked
 from ds_train.engine.hardware import prepare_process
 from ds_train.engine.plan import Plan, make_plan
 from ds_train.engine.ranks import Ranks
@@ -46,9 +49,10 @@ def train(
 
     with ExitStack() as held, ranks.joined(), _disk_errors_explained():
         if ranks.is_first:
-            held.enter_context(folder.locked())
+            held.enter_context(locked(folder.root, "--work-dir"))
             held.enter_context(log_to_file(folder.log))
         _check_shared(folder, ranks)
+        _check_same_data(plan, ranks)
         log.info(_describe(plan, ranks))
         resumption = find_resumption(plan, folder, resume, ranks)
         if ranks.is_first:
@@ -96,6 +100,17 @@ def _check_shared(folder: RunFolder, ranks: Ranks) -> None:
             f"Rank {', '.join(blind)} cannot see rank 0's files in work_dir. Put it on a file system that "
             "all nodes share, such as a folder that one of them exports over NFS. Code and data may be local."
         )
+
+
+def _check_same_data(plan: Plan, ranks: Ranks) -> None:
+    """Each rank finds the data for itself, and a position must mean the same sample to all."""
+    for split, dataset in plan.datasets.items():
+        found = ranks.gather([len(dataset), mix(str(listing(dataset)))])
+        if other := next((rank for rank, each in enumerate(found) if each != found[0]), None):
+            raise UserError(
+                f"data.{split}: rank {other} finds other files than rank 0 ({found[other][0]:,} and "
+                f"{found[0][0]:,} samples). Give all nodes the same data, and add none while a job starts."
+            )
 
 
 def _describe(plan: Plan, ranks: Ranks) -> str:

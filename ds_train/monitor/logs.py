@@ -1,5 +1,6 @@
 """Where messages go. The console gets ours; train.log also gets details and DeepSpeed's."""
 
+import io
 import logging
 import os
 import sys
@@ -34,9 +35,16 @@ class _ToConsole(logging.Handler):
         console.print(f"{'Warning: ' * warning}{record.getMessage()}", style="yellow" if warning else None)
 
 
+def print_any_file_name() -> None:
+    """Not every name is valid text. Standard error copes with that by itself."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def log_to_console(*, speaking: bool) -> None:
     """Only one rank is speaking."""
     logger = logging.getLogger("ds_train")
+    print_any_file_name()
     logging.raiseExceptions = False  # A full disk is reported once, by the save that it stops.
     logger.setLevel(logging.DEBUG)
     logger.handlers, logger.propagate = [_ToConsole() if speaking else logging.NullHandler()], False

@@ -31,6 +31,10 @@ class Averages:
         """Values that all ranks share, and of which only the last counts."""
         self.latest |= {prefix + name: value for name, value in values.items()}
 
+    def count(self, name: str, more: int) -> None:
+        """A sum that all ranks share."""
+        self.latest[name] = self.latest.get(name, 0) + more
+
     def pool(self, gather: Callable[[Any], list[Any]]) -> None:
         own = {
             name: (torch.stack(values).double().sum(), len(values)) for name, values in self.pending.items()

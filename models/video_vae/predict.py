@@ -5,18 +5,19 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ds_train.data import video_writer
-from ds_train.data.clips import find_videos
+from ds_train.data.finding import find_videos
+from ds_train.data.media.video import indexed_video
 from ds_train.data.tensor_files import Layout, TensorFile, blocks, header
-from ds_train.data.video import iterate_frames, probe
+from ds_train.data.writing import written
 from ds_train.errors import UserError
 from ds_train.models.video_vae.pixels import to_frames, to_signal
 from ds_train.models.video_vae.wfvae import SPATIAL_COMPRESSION, WFVAE
@@ -54,19 +55,21 @@ class Codec:
     def run(self, source: Path, destination: Path, suffix: str) -> None:
         """The endings of the two names say what to do. `suffix` is that of the files written to a folder."""
         if destination.suffix.lower() == ".json":
-            statistics = self.measure(map(Path, find_videos(source)))
-            with _written(destination) as path:
+            statistics = self.measure(find_videos(source))
+            with written(destination) as path:
                 path.write_text(json.dumps(statistics, indent=2) + "\n", encoding="utf-8")
+            log.info("Wrote %s", destination)
         elif source.is_dir():
             for input_path, output_path in _pairs(source, destination, suffix):
                 self.run(input_path, output_path, suffix)
         elif destination.suffix.lower() in (LATENTS, *video_writer.SUFFIXES):
             extent, chunks = self.read(source) if source.suffix.lower() == LATENTS else self.encode(source)
-            with _written(destination) as path:
+            with written(destination) as path:
                 if destination.suffix.lower() == LATENTS:
                     self.write(path, extent, chunks)
                 else:
                     video_writer.write_video(path, self.decode(extent, chunks), extent.fps)
+            log.info("Wrote %s", destination)
         else:
             raise UserError(
                 f"The ending of {destination.name} does not say what to write. Use .mp4, .mkv or .mov for a "
@@ -84,22 +87,24 @@ class Codec:
 
     def encode(self, path: Path) -> Encoded:
         """The posterior's mean. The last frame, row and column are repeated up to a size that fits."""
-        info = probe(path)
-        zoom = self.short_side / min(info.height, info.width) if self.short_side else 1
-        extent = Extent(info.frames, round(info.height * zoom), round(info.width * zoom), info.fps)
-        clips = self._clips(iterate_frames(path, (extent.height, extent.width)), extent)
+        video = indexed_video(path)
+        size = video.info.size_for(self.short_side)
+        extent = Extent(video.info.frames, *size, video.info.fps)
+        clips = self._clips(video.stream(size), extent)
         if not self.model.can_chunk:
             return extent, iter([self.model.encode(next(clips)).mean])
         return extent, (posterior.mean for posterior in self.model.encode_chunks(clips))
 
-    def _clips(self, frames: Iterator[Tensor], extent: Extent) -> Iterator[Tensor]:
+    def _clips(self, frames: Iterator[np.ndarray], extent: Extent) -> Iterator[Tensor]:
         first = 1  # The first chunk has frame 0 on top.
         while chunk := list(
             itertools.islice(frames, first + self.chunk_frames if self.model.can_chunk else None)
         ):
             late = (first - len(chunk)) % self.model.temporal_compression
             padding = 0, -extent.width % SPATIAL_COMPRESSION, 0, -extent.height % SPATIAL_COMPRESSION, 0, late
-            yield F.pad(to_signal(torch.stack(chunk)[None].to(self.device)), padding, mode="replicate")
+            yield F.pad(
+                to_signal(torch.from_numpy(np.stack(chunk))[None].to(self.device)), padding, mode="replicate"
+            )
             first = 0
 
     def decode(self, extent: Extent, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -164,7 +169,7 @@ def _pairs(source: Path, destination: Path, suffix: str) -> Iterable[tuple[Path,
             f"{source} is a folder, so -o must name a folder, or a .json file for scale and shift."
         )
     try:
-        inputs = [Path(path) for path in find_videos(source)]
+        inputs = find_videos(source)
     except UserError:
         if not (inputs := sorted(source.rglob(f"[!.]*{LATENTS}"))):
             raise
@@ -176,16 +181,3 @@ def _pairs(source: Path, destination: Path, suffix: str) -> Iterable[tuple[Path,
         if outputs.setdefault(output, path) != path:
             raise UserError(f"{outputs[output]} and {path} would both be written to {output}. Rename one.")
     return [(path, output) for output, path in outputs.items()]
-
-
-@contextmanager
-def _written(path: Path) -> Iterator[Path]:
-    """A file takes its name only when it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial.{path.name}")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    log.info("Wrote %s", path)

@@ -8,11 +8,7 @@ import torch
 from ds_train.data import probe, read_frames
 from ds_train.data.video_writer import write_video
 from ds_train.errors import UserError
-from tests.support.videos import FILES, FOLDER, cells, shown_indices
-
-COLOURS = torch.tensor([[200, 30, 30], [30, 200, 30], [30, 30, 200], [100, 100, 100]]).repeat_interleave(
-    2, dim=0
-)
+from tests.support.videos import COLOURS, FILES, FOLDER, cells, shown_indices
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if FILES[name]["kind"] == "good"])
@@ -27,7 +23,7 @@ def test_frames_are_those_that_a_player_shows(name):
         assert frames.shape == (len(indices), info.height, info.width, 3) and frames.dtype == torch.uint8
         assert shown_indices(frames) == [expected["first_index"] + index for index in indices]
     if name != "gray.mp4":
-        assert (cells(frames)[:, 3] - COLOURS).abs().max() < (40 if name == "anim.gif" else 8)
+        assert (cells(frames)[:, 3] - torch.tensor(COLOURS)).abs().max() < (40 if name == "anim.gif" else 8)
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if FILES[name]["kind"] == "broken"])

@@ -98,7 +98,7 @@ def _train(text, options, skipping, rate):
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
         for micro_batch in order.micro_batches(range(step, step + 1), rank=0, ranks=1):
-            batch = {name: value.to(DEVICE) for name, value in read_batch(dataset, micro_batch).items()}
+            batch = {name: value.to(DEVICE) for name, value in read_batch(dataset, micro_batch)[1].items()}
             torch.manual_seed(micro_batch.seed)
             is_vae = isinstance(task, VideoVAE)
             loss = vae_loss(task, net, batch, step) if is_vae else task.loss(net, batch, step).value

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ds_train.errors import UserError
+from ds_train.errors import Unreadable, UserError
 from ds_train.registry import DATASETS, MODELS, TASKS
 from ds_train.task import Loss, Task
 
@@ -39,6 +39,18 @@ class Points:
                 file.write(f"{index}\n")
         noise = torch.randn(7) + np.random.rand() + random.random() if self.training else 0
         return {"x": self.x[index] + 0.1 * noise, "y": self.x[index, :3].sin(), "index": index}
+
+
+@DATASETS.register_module()
+class Patchy(Points):
+    def __init__(self, broken: list[int], size: int = 20, training=True):
+        super().__init__(size, training=training)
+        self.broken = broken
+
+    def __getitem__(self, index):
+        if index in self.broken:
+            raise Unreadable(f"point-{index}", "is broken")
+        return super().__getitem__(index)
 
 
 @DATASETS.register_module()

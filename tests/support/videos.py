@@ -1,15 +1,53 @@
 """Generated videos in which each frame shows its own index. manifest.json describes the pattern."""
 
 import json
+from fractions import Fraction
 
+import av
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 from tests.support.jobs import ROOT
 
 FOLDER = ROOT / "tests/data/videos"
 FILES = json.loads((FOLDER / "manifest.json").read_text(encoding="utf-8"))["files"]
 BUNNY = ROOT / "ds_configs/footage/bigbuckbunny_256p.mp4"
+COLOURS = np.repeat([[200, 30, 30], [30, 200, 30], [30, 30, 200], [100, 100, 100]], 2, axis=0)
+
+
+def pattern(index, height=64, width=96):
+    grid = np.zeros((4, 8, 3), np.uint8)
+    grid[0, 0], grid[3] = 255, COLOURS
+    grid[1] = 255 * np.unpackbits(np.uint8([index % 256]))[:, None]
+    grid[2] = 255 - grid[1]
+    return grid.repeat(height // 4, axis=0).repeat(width // 8, axis=1)
+
+
+def encode(path, pictures=40, codec="h264", pix_fmt="yuv420p", *, ticks=None, tune=None, **options):
+    """With PyAV alone. `pictures` may be a count of patterns, and `ticks` are their times in 1/25 s."""
+    pictures = list(map(pattern, range(pictures)) if isinstance(pictures, int) else pictures)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, rate=25, options={k: str(v) for k, v in options.items()})
+        stream.height, stream.width, stream.pix_fmt = *pictures[0].shape[:2], pix_fmt
+        if tune:
+            tune(stream)
+        for tick, picture in zip(ticks or range(len(pictures)), pictures, strict=True):
+            frame = av.VideoFrame.from_ndarray(picture, "rgb24" if picture.dtype == np.uint8 else "rgb48le")
+            frame = frame.reformat(format=pix_fmt, threads=1)
+            frame.pts, frame.time_base = tick, Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+def frame_folder(folder, count=12, name="{}.png"):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in range(count):
+        Image.fromarray(pattern(index)).save(folder / name.format(index))
+    return folder
 
 
 def cells(frames):

@@ -1,0 +1,56 @@
+"""The second backend. Our index says which frames there are, and decord decodes them."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from ds_train.data.media.recording import Recording, Size, resized
+from ds_train.data.media.video import Video
+from ds_train.errors import Unreadable, UserError
+
+ROW_ALIGNMENT = 32  # decord fails on a resized frame whose rows FFmpeg has padded.
+
+
+def require_decord() -> None:
+    if importlib.util.find_spec("decord") is None:
+        raise UserError(
+            "The decord backend needs decord, which runs on x86-64 only. "
+            'In ds-train\'s folder, run: pip install ".[decord]"'
+        )
+
+
+@dataclass(frozen=True)
+class DecordVideo(Recording):
+    video: Video
+
+    @classmethod
+    def examine(cls, path: Path) -> Self:
+        return cls.of(Video.examine(path))
+
+    @classmethod
+    def of(cls, video: Video) -> Self:
+        return cls(video.path, video.info, video)
+
+    def times(self) -> np.ndarray:
+        return self.video.times()
+
+    def pictures(self, wanted: Sequence[int], size: Size) -> Iterator[np.ndarray]:
+        for picture in self.decode(wanted, height=size[0], width=size[1] + -size[1] % ROW_ALIGNMENT):
+            yield resized(Image.fromarray(picture), size)
+
+    def decode(self, wanted: Sequence[int], **size: Any) -> np.ndarray:
+        """The reader is not kept: an open one grows without bound, and does not survive a fork."""
+        import decord  # Loaded before CUDA starts, it can crash the process.
+
+        try:
+            reader = decord.VideoReader(str(self.path.absolute()), num_threads=1, fault_tol=0, **size)
+            if len(reader) != self.info.frames:
+                raise Unreadable(self.path, f"has {self.info.frames} frames, but decord counts {len(reader)}")
+            return reader.get_batch(list(wanted)).asnumpy()
+        except (decord.DECORDError, decord.DECORDLimitReachedError, RuntimeError, UnicodeError):
+            raise Unreadable(self.path, "cannot be read by decord") from None

@@ -1,0 +1,72 @@
+"""HDF5 files that hold frames as one array."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Self
+
+import h5py
+import numpy as np
+from PIL import Image
+
+from ds_train.data.media.recording import Recording, Size, VideoInfo, check_limits, resized
+from ds_train.errors import Unreadable, some
+
+SUFFIXES = (".h5", ".hdf5")
+CHANNELS = (1, 3, 4)
+CHUNK_CACHE_BYTES = 256 << 20  # h5py's own chunks span many frames, and would be unpacked again for each.
+
+
+@dataclass(frozen=True)
+class FrameArray(Recording):
+    name: str
+    channels_first: bool
+
+    @classmethod
+    def examine(cls, path: Path) -> Self:
+        with _opened(path) as file:
+            array = _find_array(path, file)
+            shape, rate = array.shape, array.attrs.get("fps", file.attrs.get("fps"))
+            channels_first = len(shape) == 4 and shape[3] not in CHANNELS
+            if array.dtype != np.uint8:
+                raise Unreadable(path, f"holds {array.dtype}, whose range is unknown. Store frames as uint8")
+            if 0 in shape or (channels_first and shape[1] not in CHANNELS):
+                raise Unreadable(path, f"holds an array of shape {shape}, not (frames, height, width, 3)")
+            height, width = shape[2:] if channels_first else shape[1:3]
+            check_limits(path, shape[0], width, height)
+            fps = float(rate) if isinstance(rate, Real) and 0 < float(rate) < math.inf else 0
+            return cls(path, VideoInfo(shape[0], width, height, fps), array.name, channels_first)
+
+    def pictures(self, wanted: Sequence[int], size: Size) -> Iterator[np.ndarray]:
+        with _opened(self.path) as file:
+            if (array := file.get(self.name)) is None or len(array) != self.info.frames:
+                raise Unreadable(self.path, "has changed since it was indexed")
+            for number in wanted:
+                frame = np.atleast_3d(
+                    np.moveaxis(array[number], 0, 2) if self.channels_first else array[number]
+                )
+                yield resized(Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame), size)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, "r", locking=False, rdcc_nbytes=CHUNK_CACHE_BYTES) as file:
+            yield file
+    except OSError as error:
+        if error.errno:
+            raise
+        raise Unreadable(path, f"cannot be read as HDF5: {error}") from None
+
+
+def _find_array(path: Path, file: h5py.File) -> h5py.Dataset:
+    names: list[str] = []
+    file.visit(names.append)
+    names = [name for name in names if getattr(file[name], "ndim", 0) in (3, 4)]
+    if len(chosen := [name for name in names if name.lower() == "frames"] or names) == 1:
+        return file[chosen[0]]
+    found = f"several arrays ({some(names)})" if names else "no array of 3 or 4 axes"
+    raise Unreadable(path, f'holds {found}. Store the frames under the name "frames"')

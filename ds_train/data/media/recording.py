@@ -1,0 +1,117 @@
+"""What every kind of recording offers."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ds_train.data.workers import still_working
+from ds_train.errors import Unreadable
+
+MAX_SIDE = 8192
+MAX_FRAMES = 5_000_000  # 46 hours at 30 frames per second.
+
+Size = tuple[int, int]
+"""Height and width."""
+
+
+@dataclass(frozen=True)
+class VideoInfo:
+    """`width` and `height` are as displayed. `fps` is the mean rate, or 0 where a recording has none."""
+
+    frames: int
+    width: int
+    height: int
+    fps: float
+
+    @property
+    def duration(self) -> float:
+        """In seconds."""
+        return self.frames / self.fps if self.fps else 0.0
+
+    def size_for(self, short_side: int | None) -> Size:
+        zoom = short_side / min(self.height, self.width) if short_side else 1
+        return round(self.height * zoom), round(self.width * zoom)
+
+
+@dataclass(frozen=True)
+class Recording(ABC):
+    """A subclass adds what it must remember to read quickly, as fields that JSON can hold."""
+
+    path: Path
+    info: VideoInfo
+
+    @classmethod
+    @abstractmethod
+    def examine(cls, path: Path) -> Self:
+        """Index it, or raise `Unreadable`."""
+
+    @abstractmethod
+    def pictures(self, wanted: Sequence[int], size: Size) -> Iterator[np.ndarray]:
+        """uint8 RGB (H, W, 3) for rising frame numbers, one at a time."""
+
+    def times(self) -> np.ndarray:
+        """When each frame appears, in seconds after the first. It needs `info.fps`."""
+        return np.arange(self.info.frames) / self.info.fps
+
+    def notes(self) -> list[str]:
+        """What its owner should know about how it is read."""
+        return []
+
+    def read(self, indices: Iterable[int], size: Size | None = None) -> Tensor:
+        """uint8 RGB (T, H, W, 3) for any frame numbers in any order."""
+        numbers = np.array([operator.index(each) for each in indices], dtype=np.int64)
+        if (outside := numbers[(numbers < 0) | (numbers >= self.info.frames)]).size:
+            raise IndexError(
+                f"{self.path} has frames 0 to {self.info.frames - 1}, and no frame {outside[0]}."
+            )
+        size = size or (self.info.height, self.info.width)
+        if not 0 < min(size) <= max(size) <= MAX_SIDE:
+            raise Unreadable(self.path, f"cannot be resized to {size}: each side must be 1 to {MAX_SIDE}")
+        clip = np.empty((len(numbers), *size, 3), dtype=np.uint8)
+        if wanted := np.unique(numbers).tolist():
+            for number, picture in zip(wanted, self.stream(size, wanted), strict=True):
+                clip[numbers == number] = picture
+        return torch.from_numpy(clip)
+
+    def stream(self, size: Size, wanted: Sequence[int] | None = None) -> Iterator[np.ndarray]:
+        """The `pictures` of these frames, or of all."""
+        with os_errors_explained(self.path):
+            for picture in self.pictures(range(self.info.frames) if wanted is None else wanted, size):
+                still_working()
+                yield picture
+
+
+class Inaccessible(Unreadable):
+    """The system is at fault rather than the content, so a later try may succeed."""
+
+
+@contextmanager
+def os_errors_explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise Inaccessible(path, "does not exist") from None
+    except OSError as error:
+        raise Inaccessible(path, f"cannot be read: {error.strerror or error}") from None
+
+
+def check_limits(path: Path, frames: int, width: int, height: int) -> None:
+    if max(width, height) > MAX_SIDE:
+        raise Unreadable(
+            path, f"is {width}x{height}, and the limit is {MAX_SIDE} pixels a side. Scale it down"
+        )
+    if frames > MAX_FRAMES:
+        raise Unreadable(path, f"has more than {MAX_FRAMES:,} frames, which is the limit. Cut it into parts")
+
+
+def resized(image: Image.Image, size: Size) -> np.ndarray:
+    return np.asarray(image.convert("RGB").resize(size[::-1], Image.Resampling.BILINEAR))

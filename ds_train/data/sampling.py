@@ -1,0 +1,62 @@
+"""Which frames make a clip."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ds_train.data.media.recording import Recording, VideoInfo
+from ds_train.errors import UserError
+
+CLOCK_SLACK = 0.0015  # Seconds. Matroska rounds timestamps to milliseconds.
+ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Lengths count frames. With `fps` they stand for times, as if the frames came at their mean rate."""
+
+    num_frames: int
+    stride: int = 1
+    fps: float | None = None
+    random_stride: bool = False
+
+    def __post_init__(self) -> None:
+        if self.fps and self.stride > 1:
+            raise UserError(f"stride={self.stride} and fps={self.fps:g} both space a clip's frames. Set one.")
+
+    def spacing(self, info: VideoInfo) -> float:
+        """The least distance between two frames of a clip."""
+        return info.fps / self.fps if self.fps else 1 if self.random_stride else self.stride
+
+    def starts(self, info: VideoInfo, length: int) -> int:
+        """At how many frames of a stretch a clip can start."""
+        return max(0, math.ceil(length - (self.num_frames - 1) * self.spacing(info) - ROUNDING))
+
+    def shortfall(self, info: VideoInfo, length: int) -> str | None:
+        """Why a stretch gives no clip, if it gives none."""
+        if self.fps and not info.fps:
+            return "has no frame rate. Set source_fps, or sample by stride"
+        if self.starts(info, length):
+            return None
+        has = f"{length} frames" if length == info.frames else f"{length} of its {info.frames} frames in use"
+        needed = math.floor((self.num_frames - 1) * self.spacing(info) + ROUNDING) + 1
+        return f"is too short: it has {has}, and a clip takes {needed}"
+
+    def frames(self, recording: Recording, stretch: range, place: float) -> list[int]:
+        """A clip within `stretch`, at `place` in [0, 1) of its possible starts."""
+        info, spacing = recording.info, self.spacing(recording.info)
+        starts = self.starts(info, len(stretch))
+        if self.random_stride and not self.fps:
+            widest = min(self.stride, (len(stretch) - 1) // max(1, self.num_frames - 1))
+            spacing = int(torch.randint(1, max(1, widest) + 1, ()))
+            starts = len(stretch) - (self.num_frames - 1) * spacing
+        start = stretch.start + min(starts - 1, int(place * starts))
+        if not self.fps:
+            return [start + frame * int(spacing) for frame in range(self.num_frames)]
+        times = recording.times()
+        # A frame that is on display as the stretch begins belongs to the stretch before.
+        first = np.searchsorted(times, stretch.start / info.fps - CLOCK_SLACK).clip(max=info.frames - 1)
+        moments = start / info.fps + np.arange(self.num_frames) / self.fps + CLOCK_SLACK
+        return (np.searchsorted(times, moments, side="right") - 1).clip(min=first).tolist()

@@ -1,0 +1,52 @@
+"""Writes so that a file is whole or absent, and a folder has one writer."""
+
+import errno
+import fcntl
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ds_train.errors import UserError
+
+log = logging.getLogger(__name__)
+
+PARTIAL = ".partial."
+
+
+@contextmanager
+def written(path: Path) -> Iterator[Path]:
+    """A hidden name to write to. The file takes its own only when it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{PARTIAL}{path.name}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path, called: str) -> Iterator[None]:
+    """A POSIX lock: the kernel drops it when we die, forked workers do not inherit it, and NFS has it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("a+", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"{folder} cannot be written: {error.strerror}. Choose another {called}.") from None
+    with file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                file.seek(0)
+                raise UserError(
+                    f"{folder} is in use by another job ({file.read().strip()}). Stop that one, or "
+                    f"choose another {called}."
+                ) from None
+            log.warning("%s has no locks, so nothing keeps a second job out of it.", folder)
+        file.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
+        yield

@@ -1,0 +1,100 @@
+"""What `ds-train scan` has found, as text, as JSON and as a contact sheet."""
+
+import dataclasses
+import io
+import logging
+import math
+from collections import Counter, defaultdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from ds_train.errors import some
+from ds_train.monitor.logs import print_any_file_name
+from ds_train.use.scan import TILE, Finding
+
+log = logging.getLogger(__name__)
+
+STATUSES = ("usable", "short", "broken")
+CAPTION, GAP = 16, 6
+
+
+def totals(findings: list[Finding]) -> dict[str, Any]:
+    """Frames and seconds are those of the usable recordings."""
+    counts: Counter[str] = Counter(each.status for each in findings)
+    usable = [each.info for each in findings if each.status == "usable" and each.info]
+    return {
+        **{status: counts[status] for status in STATUSES},
+        "frames": sum(info.frames for info in usable),
+        "seconds": sum(info.duration for info in usable),
+    }
+
+
+def to_json(findings: list[Finding], sheet: Path | None) -> dict[str, Any]:
+    files = [
+        {name: getattr(each, name) for name in ("name", "status", "reason", "notes", "decord")}
+        | (dataclasses.asdict(each.info) | {"duration": each.info.duration} if each.info else {})
+        for each in findings
+    ]
+    return {"totals": totals(findings), "contact_sheet": sheet and str(sheet), "files": files}
+
+
+def print_report(findings: list[Finding], sheet: Path | None) -> None:
+    noted = defaultdict(list)
+    for each in findings:
+        for note in each.notes:
+            noted[note].append(_plain(each.name))
+    sections = {
+        "Broken": [f"{_plain(each.name)} {each.reason}." for each in findings if each.status == "broken"],
+        "Short": [f"{_plain(each.name)} {each.reason}." for each in findings if each.status == "short"],
+        "decord disagrees": [f"{_plain(each.name)} {each.decord}." for each in findings if each.decord],
+        "Notes": [f"{note}: {some(names)}" for note, names in noted.items()],
+    }
+    print_any_file_name()
+    for title, lines in sections.items():
+        if lines:
+            print("\n  ".join([f"{title}:", *lines]), end="\n\n")
+    total = totals(findings)
+    print(", ".join(f"{total[status]:,} {status}" for status in STATUSES) + ".")
+    if usable := [each.info for each in findings if each.status == "usable" and each.info]:
+        print(f"Usable: {total['frames']:,} frames, {timedelta(seconds=round(total['seconds']))} long.")
+        print(f"Sizes: {_commonest([f'{info.width}x{info.height}' for info in usable])}.")
+        print(f"Rates: {_commonest([f'{info.fps:.4g} fps' if info.fps else 'none' for info in usable])}.")
+    if sheet:
+        print(f"Contact sheet: {sheet}")
+
+
+def _plain(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+def _commonest(values: list[str]) -> str:
+    return some([f"{value} ({count:,})" for value, count in Counter(values).most_common()])
+
+
+def write_contact_sheet(findings: list[Finding], path: Path) -> Path | None:
+    if not (tiles := [(each.name, each.tile) for each in findings if each.tile]):
+        return None
+    images = [Image.open(io.BytesIO(tile)) for _, tile in tiles]
+    columns, height = math.ceil(math.sqrt(len(tiles))), max(image.height for image in images)
+    cell = TILE + GAP, height + CAPTION + GAP
+    sheet = Image.new(
+        "RGB", (columns * cell[0] + GAP, math.ceil(len(tiles) / columns) * cell[1] + GAP), "#202020"
+    )
+    pen = ImageDraw.Draw(sheet)
+    for number, ((name, _), image) in enumerate(zip(tiles, images, strict=True)):
+        left, top = GAP + number % columns * cell[0], GAP + number // columns * cell[1]
+        sheet.paste(image, (left + (TILE - image.width) // 2, top + height - image.height))
+        caption = _plain(name)
+        while pen.textlength(caption) > TILE:
+            caption = "..." + caption[4:]
+        pen.text((left + TILE // 2, top + height + 2), caption, anchor="ma")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sheet.save(path, quality=90)
+    except (OSError, ValueError) as error:
+        log.warning("The contact sheet cannot be written to %s: %s. Choose another --sheet.", path, error)
+        return None
+    return path

@@ -1,0 +1,120 @@
+"""List files, frame folders and HDF5 arrays, through the same clip interface as videos."""
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from ds_train.data.clips import VideoFolder
+from ds_train.data.finding import find_recordings
+from ds_train.errors import UserError
+from tests.support.videos import encode, frame_folder, pattern, shown_indices
+
+FRAMES = np.stack([pattern(index) for index in range(12)])
+
+
+def held_out(root, **settings):
+    return VideoFolder(root, **dict(num_frames=6, stride=2, size=(64, 96), training=False) | settings)
+
+
+def array_file(path, **arrays):
+    with h5py.File(path, "w") as file:
+        for name, array in arrays.items():
+            file.create_dataset(name, data=array, compression="lzf")
+    return path
+
+
+def test_all_kinds_of_recording_mix_in_one_folder(tmp_path):
+    encode(tmp_path / "a.mp4", 12)
+    frame_folder(tmp_path / "b/take 1")
+    frame_folder(tmp_path / "c", name="Frame_{:03}.JPG")
+    array_file(tmp_path / "d.H5", frames=FRAMES, depth=FRAMES[..., 0])
+    array_file(tmp_path / "e.hdf5", clip=FRAMES.transpose(0, 3, 1, 2))
+    Image.fromarray(FRAMES[0]).save(tmp_path / "b/take 1/cover.png")
+    (tmp_path / "b/take 1/._3.png").write_bytes(b"sidecar")
+    dataset = held_out(tmp_path)
+    assert dataset.names() == ["a.mp4", "b/take 1", "c", "d.H5", "e.hdf5"]
+    assert [shown_indices(sample["video"]) for sample in dataset] == [[0, 2, 4, 6, 8, 10]] * 5
+    for lossless in (1, 3, 4):
+        assert torch.equal(dataset[lossless]["video"], torch.from_numpy(FRAMES[:12:2]))
+
+
+def test_sixteen_bit_grey_frames_keep_their_brightness(tmp_path):
+    for index in range(2):
+        Image.fromarray(np.full((8, 8), 100 * 257, np.uint16)).save(tmp_path / f"{index}.png")
+    assert VideoFolder(tmp_path, 2, size=8)[0]["video"].unique().tolist() == [100]
+
+
+def test_frames_without_a_rate_need_one_to_be_sampled_by_rate(tmp_path):
+    with pytest.raises(UserError, match=r"has no frame rate\. Set source_fps"):
+        held_out(frame_folder(tmp_path), stride=1, fps=15)
+    clip = held_out(tmp_path, stride=1, fps=15, source_fps=30)[0]["video"]
+    assert shown_indices(clip) == [0, 2, 4, 6, 8, 10]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda at: frame_folder(frame_folder(at, name="l{}.png"), name="r{}.png"), "more than one sequence"),
+        (lambda at: frame_folder(frame_folder(at), 1, name="{}.jpg"), "one frame twice"),
+        (lambda at: array_file(at / "a.h5", frames=FRAMES / 255), "holds float64"),
+        (lambda at: array_file(at / "a.h5", left=FRAMES, right=FRAMES), r"several arrays \(left, right\)"),
+        (lambda at: (at / "a.h5").write_text("text"), "cannot be read as HDF5"),
+    ],
+)
+def test_an_ambiguous_recording_is_explained(tmp_path, make, message):
+    make(tmp_path)
+    with pytest.raises(UserError, match=message):
+        held_out(tmp_path)
+
+
+@pytest.fixture
+def listed(tmp_path):
+    for name in ("a.mp4", "My clips/b, take 2.MOV", "unlisted.mp4"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    frame_folder(tmp_path / "frames", 2)
+
+    def names(text, encoding="utf-8"):
+        (tmp_path / "list.TXT").write_bytes(text.format(tmp_path).encode(encoding))
+        return find_recordings(tmp_path / "list.TXT")
+
+    return names
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a.mp4\nMy clips/b, take 2.MOV\nframes",
+        "\ufeffframes/\r\n\r\n  ./a.mp4  \r\nMy clips\\b, take 2.MOV\r\na.mp4\r\n",
+        "# Comment\ra.mp4 7\rMy clips/b, take 2.MOV 12\rframes 2 0\r",
+        'Our clips\n\npath,label\na.mp4,7\n,\n"My clips/b, take 2.MOV",12\nframes,0\n',
+        "label;path\n7;{0}/a.mp4\n12;{0}/My clips/b, take 2.MOV\n0;frames\n",
+        "a.mp4\tA dog, running.\nMy clips/b, take 2.MOV\tA cat\nframes\tA bird\n",
+        "file 'a.mp4'\n'My clips/b, take 2.MOV'\n\"frames\"\n",
+    ],
+)
+def test_a_list_file_as_people_write_it(listed, text):
+    assert listed(text) == ["My clips/b, take 2.MOV", "a.mp4", "frames"]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "message"),
+    [
+        ("a.mp4", "utf-16", "is not UTF-8 text"),
+        ("a.mp4", "utf-16-le", "line 1, is not a path"),
+        ("frames\na.mp4,unlisted.mp4", "utf-8", "line 2, names both a.mp4 and unlisted.mp4"),
+        ("path,label\n", "utf-8", "names no recording"),
+    ],
+)
+def test_an_unclear_list_file_is_refused(listed, text, encoding, message):
+    with pytest.raises(UserError, match=message):
+        listed(text, encoding)
+
+
+def test_a_listed_file_that_is_missing_is_named(tmp_path, caplog):
+    encode(tmp_path / "a.mp4", 12)
+    (tmp_path / "list.csv").write_text("gone.mp4,1\na.mp4,2\n")
+    assert held_out(tmp_path / "list.csv").names() == ["a.mp4"]
+    assert "gone.mp4 does not exist." in caplog.text

@@ -1,0 +1,45 @@
+import json
+import shutil
+
+import pytest
+from PIL import Image
+
+from ds_train.cli import main
+from tests.support.jobs import Job
+from tests.support.videos import FILES, FOLDER, encode
+
+
+def scan(folder, sheet, *flags):
+    """In a process of its own, so that all it prints is seen."""
+    return Job(main, ["scan", str(folder), "--sheet", str(sheet), *flags]).finish().ok().out
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    sheet = tmp_path_factory.mktemp("scan") / "sheet.jpg"
+    return json.loads(scan(FOLDER, sheet, "--json", "--backend", "decord"))
+
+
+def test_each_file_gets_its_status(report):
+    statuses = {"good": "usable", "short": "short", "broken": "broken"}
+    expected = {name: statuses[each["kind"]] for name, each in FILES.items() if each["kind"] in statuses}
+    assert {file["name"]: file["status"] for file in report["files"]} == expected
+    assert all((file["reason"] is None) == (file["status"] == "usable") for file in report["files"])
+    frames = sum(each["frames"] for each in FILES.values() if each["kind"] == "good")
+    assert [report["totals"][key] for key in ("usable", "short", "broken", "frames")] == [23, 1, 4, frames]
+    assert Image.open(report["contact_sheet"]).width > 800
+
+
+def test_the_files_that_decord_misreads_are_named(report):
+    misread = {"edit_list.mp4", "hevc10.mp4", "mpeg4_bframes.avi", "sar.mp4", "start_offset.ts"}
+    refused = {"anim.gif", "av1.mp4", "no_count.mkv"}
+    assert {file["name"] for file in report["files"] if file["decord"]} == misread | refused
+
+
+def test_damage_that_only_reading_shows_is_found(tmp_path):
+    path = encode(tmp_path / "videos/[red]late.mov", 30, "png", "rgb24")
+    path.write_bytes(b"\0\0\0\0".join(path.read_bytes().rsplit(b"\x89PNG", 1)))
+    shutil.copy(FOLDER / "vfr.mp4", path.parent)
+    text = scan(path.parent, tmp_path / "sheet.png")
+    assert "[red]late.mov is damaged at or just before frame 29 of 30." in text
+    assert "1 usable, 0 short, 1 broken." in text and "variable frame rate: vfr.mp4" in text
