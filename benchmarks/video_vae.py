@@ -25,6 +25,7 @@ from ds_train.config.load import load_config
 from ds_train.engine.hardware import peak_memory_gib
 from ds_train.engine.ranks import Ranks
 from ds_train.main import main as train
+from ds_train.models.layers.scoring import frame_distances
 from ds_train.models.video_vae import VideoVAE, losses
 from ds_train.registry import DATASETS
 
@@ -65,7 +66,7 @@ def plain_loss(task: VideoVAE, net: str, video: Tensor) -> Tensor:
     output = task.model(video)
     error = (output.video - video).abs().mean()
     if "perceptual" in task.helpers:
-        error = error + losses.frame_distances(task.helpers["perceptual"], video, output.video).mean()
+        error = error + frame_distances(task.helpers["perceptual"], video, output.video).mean()
     terms = error * video[0, :, 0].numel(), -critic(output.video).mean()
     last = task.model.decoder.conv_out.weight
     norms = [torch.autograd.grad(term, last, retain_graph=True)[0].norm() for term in terms]

@@ -3,7 +3,7 @@
 import statistics
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -27,6 +27,16 @@ class Loss:
     terms: dict[str, Tensor] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class ForeignFile:
+    """A file of weights that another program wrote."""
+
+    name: str
+    content: Mapping[str, Any]
+    beside: Callable[[str], Mapping[str, Any]]
+    """Reads a JSON or PyTorch file of the same folder. One that is absent is empty."""
+
+
 @dataclass
 class Original:
     """Another project's checkpoint, under our tensor names."""
@@ -37,6 +47,10 @@ class Original:
     """Averaged weights. Whatever they lack is taken from `nets`."""
     task: dict[str, Any] | None = None
     """The `task` section of a config, if the files tell the architecture."""
+    assumed: str | None = None
+    """What in `task` is a guess. The user is told, and a config of theirs replaces it."""
+    clips: dict[str, Any] = field(default_factory=dict)
+    """What is known of the training clips, as `VideoFolder`'s arguments."""
 
 
 class Task(ABC):
@@ -58,6 +72,9 @@ class Task(ABC):
 
     metrics: Mapping[str, Literal["min", "max"]] = {}
     """The metrics that can choose the best checkpoint, and which end of each is better."""
+
+    options_from_data: tuple[str, ...] = ()
+    """Arguments of `predict` that default to those of `data.train`: size, resize, num_frames, stride, fps."""
 
     def active_net(self, step: int) -> str:
         """The network that this step updates, counting from 0. It must depend on `step` alone."""
@@ -92,6 +109,6 @@ class Task(ABC):
         raise NotImplementedError
 
     @staticmethod
-    def read_original(content: Mapping[str, Any], config: Mapping[str, Any] | None) -> Original | None:
-        """Translate a file of the family's original project, with the config.json beside it, if it is one."""
+    def read_original(file: ForeignFile) -> Original | None:
+        """Translate a file of the family's original project, if it is one."""
         return None

@@ -86,4 +86,5 @@ def read_export(folder: Path, config: dict[str, Any], weights: Weights) -> Store
         config=known,
         step=config.get("step"),
         is_ours="task" in known,
+        clips=config.get("clips") or {},
     )

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ from ds_train.checkpoint.stored import UNNAMED, StoredModel, Weights, in_safeten
 from ds_train.checkpoint.torch_files import load_torch_file
 from ds_train.errors import UserError
 from ds_train.registry import TASKS
+from ds_train.task import ForeignFile
 
 WRAPPERS = ("state_dict", "model", "module", "model_state_dict")
 """Keys under which training scripts commonly keep the state dict."""
 
 SUFFIXES = (".ckpt", ".safetensors", ".bin", ".pt", ".pth")
 """In order of preference. A training file beside exported weights is the newer of the two."""
+
+SLOTS = 10
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -37,46 +41,63 @@ def weight_files(folder: Path) -> list[Path]:
             return [folder / Path(name).name for name in sorted(set(index.get("weight_map", {}).values()))]
         # Variants such as model.fp16.safetensors repeat the plain file.
         files = [path for path in files if "." not in path.stem] or files
+        files = [path for path in files if path.name.startswith("model")] or files  # Not the optimizer's.
         if len({re.sub(r"\d+", "", path.name) for path in files}) > 1 or any(
             "-of-" in path.name for path in files
         ):
             raise UserError(f"{folder} holds {files[0].name} and more, with no index. Name one file.")
         if files:
-            return [max(files, key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])]
+            return [max(files, key=_age)] if files[1:] else files
     raise UserError(f"{folder} holds no checkpoint and no weights.")
 
 
-def read_files(files: list[Path], config: dict[str, Any] | None) -> StoredModel:
+def _age(path: Path) -> list[int]:
+    """A script that writes to a few slots in turn keeps the step inside the file."""
+    numbers, step = [int(number) for number in re.findall(r"\d+", path.name)] or [0], None
+    if numbers[-1] < SLOTS and path.suffix != ".safetensors":
+        with suppress(UserError):
+            step = content.get("step") if isinstance(content := load_torch_file(path), Mapping) else None
+    return [step, *numbers] if isinstance(step, int) else numbers
+
+
+def read_files(files: list[Path]) -> StoredModel:
     if all(file.suffix == ".safetensors" for file in files):
-        return from_weights(files[0], in_safetensors(files), config)
+        return from_weights(files[0], in_safetensors(files))
     content: dict[str, Any] = {}
     for file in files:
         if not isinstance(part := load_torch_file(file), Mapping):
             raise UserError(f"{file} holds no state dict. Save the model's state_dict(), not the model.")
         content |= part
-    if model := _original(files[0], content, config):
+    if model := _original(files[0], content):
         return model
     inner = next((content[key] for key in WRAPPERS if isinstance(content.get(key), Mapping)), content)
     if not (tensors := {name: each for name, each in inner.items() if isinstance(each, Tensor)}):
         raise UserError(f"{files[0]} holds no state dict that we know. Its keys are {list(content)[:10]}.")
-    return from_weights(files[0], stored(tensors), config)
+    return from_weights(files[0], stored(tensors))
 
 
-def from_weights(path: Path, weights: Weights, config: dict[str, Any] | None) -> StoredModel:
+def from_weights(path: Path, weights: Weights) -> StoredModel:
     if all(name.startswith("module.") for name in weights):  # Saved through DistributedDataParallel.
         weights = {name.removeprefix("module."): each for name, each in weights.items()}
-    return _original(path, _OnDemand(weights), config) or StoredModel(path, {UNNAMED: weights})
+    return _original(path, _OnDemand(weights)) or StoredModel(path, {UNNAMED: weights})
 
 
-def _original(path: Path, content: Mapping[str, Any], config: dict[str, Any] | None) -> StoredModel | None:
+def _original(path: Path, content: Mapping[str, Any]) -> StoredModel | None:
+    def beside(name: str) -> Mapping[str, Any]:
+        file = path.parent / name
+        found = load_torch_file(file) if file.is_file() and file.suffix != ".json" else read_json(file)
+        return found if isinstance(found, Mapping) else {}
+
+    file = ForeignFile(path.name, content, beside)
     for task in list(TASKS.everything().values()):
         try:
-            original = task.read_original(content, config) if hasattr(task, "read_original") else None
+            original = task.read_original(file) if hasattr(task, "read_original") else None
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
         if original:
             nets, ema = ({net: stored(each[net]) for net in each} for each in (original.nets, original.ema))
-            return StoredModel(path, nets, ema, {"task": original.task} if original.task else {})
+            config = {"task": original.task} if original.task else {}
+            return StoredModel(path, nets, ema, config, clips=original.clips, assumed=original.assumed)
     return None
 
 

@@ -11,7 +11,7 @@ from ds_train.checkpoint.foreign import SUFFIXES, from_weights, read_files, read
 from ds_train.checkpoint.manifest import Damaged
 from ds_train.checkpoint.native import find_native, read_native
 from ds_train.checkpoint.read import Checkpoint
-from ds_train.checkpoint.stored import StoredModel, StoredTensor, Weights, in_safetensors
+from ds_train.checkpoint.stored import StoredModel, StoredTensor, Weights, clips_of, in_safetensors
 from ds_train.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -43,11 +43,11 @@ def open_model(name: str | Path) -> StoredModel:
         return _from_checkpoint(_newest_whole(candidates))
     config = read_json((path if path.is_dir() else path.parent) / export.CONFIG)
     if path.is_dir() and (native := find_native(path)):
-        return from_weights(native, read_native(native), config)
+        return from_weights(native, read_native(native))
     files = weight_files(path) if path.is_dir() else [path]
     if config and config.get("format") == export.FORMAT and files[0].suffix == ".safetensors":
         return export.read_export(path, config, in_safetensors(files))
-    return read_files(files, config)
+    return read_files(files)
 
 
 def _newest_whole(candidates: list[Path]) -> Checkpoint:
@@ -72,7 +72,10 @@ def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     content = checkpoint.manifest
     nets = {net: weights(net, "weights") for net in content.nets}
     ema = {net: averaged for net in content.nets if (averaged := weights(net, "ema"))}
-    return StoredModel(checkpoint.path, nets, ema, content.config, content.progress.step, is_ours=True)
+    clips = clips_of(content.config)
+    return StoredModel(
+        checkpoint.path, nets, ema, content.config, content.progress.step, is_ours=True, clips=clips
+    )
 
 
 def _download(name: str) -> Path:

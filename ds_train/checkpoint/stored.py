@@ -14,6 +14,8 @@ from ds_train.errors import UserError, suggest
 UNNAMED = ""
 """The network of a file that does not say which one it holds."""
 
+CLIP_KEYS = ("size", "resize", "num_frames", "stride", "fps")
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -39,6 +41,10 @@ class StoredModel:
     step: int | None = None
     is_ours: bool = False
     """Whether the weights are known to fit the stored task."""
+    clips: dict[str, Any] = field(default_factory=dict)
+    """What is known of the clips that it was trained on."""
+    assumed: str | None = None
+    """What in the stored task is a guess."""
 
     def choose(self, net: str | None) -> str:
         """The name of the wanted network, which by default is the main one."""
@@ -51,6 +57,11 @@ class StoredModel:
     def weights(self, net: str, *, ema: bool) -> Weights:
         """An EMA has no frozen parameters and no buffers, so it is laid over the live weights."""
         return self.nets[net] | (self.ema.get(net, {}) if ema else {})
+
+
+def clips_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    train = config.get("data", {}).get("train", {})
+    return {key: train[key] for key in CLIP_KEYS if key in train}
 
 
 def stored(tensors: Mapping[str, Tensor]) -> Weights:

@@ -40,13 +40,15 @@ def load_config(name: str, options: Sequence[str] = (), ranks: int | None = 1) -
 
 
 def load_task_section(name: str) -> dict[str, Any]:
-    """Only `task` and `custom_imports` of a config, which need have no more. Those modules are imported."""
+    """`task`, `custom_imports` and any `data.train` of a config, which need have no more."""
     path = find_config(name)
     with blame(name):
         values = read_config(path, [field.name for field in dataclasses.fields(Config)])
         import_custom(modules := _module_names(values.get("custom_imports")), path.parent)
         task = validate(Annotated[Component, TASKS], values.get("task"), "task")
-    return {"task": to_json(task), "custom_imports": modules}
+        train = validate(dict[str, Any] | None, values.get("data"), "data") or {}
+        train = validate(dict[str, Any] | None, train.get("train"), "data.train") or {}
+    return {"task": to_json(task), "custom_imports": modules, "data": {"train": to_json(train)}}
 
 
 @contextmanager

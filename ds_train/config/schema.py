@@ -61,6 +61,7 @@ class Group:
     lr_mult: NonNegativeFloat | None = None
     weight_decay: NonNegativeFloat | None = None
     frozen: bool | None = None
+    muon: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,9 +14,10 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ds_train.data.finding import base_of, find_recordings, stem
+from ds_train.data.framing import Framing, Resize, Sides
 from ds_train.data.index import Entry, load_index
 from ds_train.data.media.decord_video import DecordVideo, require_decord
-from ds_train.data.media.recording import MAX_SIDE, Recording, Size, VideoInfo
+from ds_train.data.media.recording import Recording, VideoInfo
 from ds_train.data.media.video import Video
 from ds_train.data.order import mix
 from ds_train.data.sampling import Sampling
@@ -29,10 +30,8 @@ log = logging.getLogger(__name__)
 MAX_CLIP_BYTES = 4 << 30
 LINES_SHOWN = 20
 GOLDEN_RATIO = (5**0.5 - 1) / 2
-LUMA = torch.tensor([0.299, 0.587, 0.114])
 
 Share = Annotated[float, Field(ge=0, le=1)]
-Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 
 
 @DATASETS.register_module()
@@ -47,8 +46,8 @@ class VideoFolder:
         random_stride: bool = False,
         fps: PositiveFloat | None = None,
         source_fps: PositiveFloat | None = None,
-        size: Side | tuple[Side, Side] = 256,
-        resize: Literal["cover", "stretch"] | Side | None = "cover",
+        size: Sides = 256,
+        resize: Resize = "cover",
         random_crop: bool = False,
         random_flip: bool = False,
         grey: bool = False,
@@ -64,9 +63,9 @@ class VideoFolder:
         timeout: PositiveFloat = PATIENCE_SECONDS,
         training: bool = True,
     ) -> None:
-        self.size = (size, size) if isinstance(size, int) else (size[0], size[1])
-        if num_frames * math.prod(self.size) * 3 > MAX_CLIP_BYTES:
-            raise UserError(f"A clip of {num_frames} frames of {self.size} is beyond the limit of 4 GiB.")
+        self.framing = Framing.of(size, resize, grey=grey)
+        if num_frames * math.prod(self.framing.size) * 3 > MAX_CLIP_BYTES:
+            raise UserError(f"A clip of {num_frames} frames of size {size} is beyond the limit of 4 GiB.")
         if span[0] >= span[1]:
             raise UserError(f"span={span} is empty. Give the start and the end as shares, such as (0, 0.8).")
         if clips_per_video and clip_step:
@@ -75,7 +74,6 @@ class VideoFolder:
             require_decord()
         self.root, self.base, self.training = Path(root), base_of(Path(root)), training
         self.sampling = Sampling(num_frames, stride, fps, random_stride and training)
-        self.resize, self.grey = resize, grey
         self.random_crop, self.random_flip = random_crop and training, random_flip and training
         self.clips_per_video, self.clip_step = clips_per_video, clip_step
         self.span, self.scene_length, self.source_fps = span, scene_length, source_fps
@@ -161,19 +159,13 @@ class VideoFolder:
         frames = self.sampling.frames(
             recording, stretch, self._place(recording.info, len(stretch), clip, clips)
         )
-        resized = self._resized(recording.info)
-        top, left = (
-            int(torch.randint(have - want + 1, ())) if self.random_crop else (have - want) // 2
-            for have, want in zip(resized, self.size, strict=True)
-        )
+        resized = self.framing.resized(recording.info)
         try:
             video = within(self.timeout, lambda: recording.read(frames, resized))
         except TimeoutError:
             raise Unreadable(recording.path, f"gave no clip within {self.timeout:g} seconds") from None
-        video = video[:, top : top + self.size[0], left : left + self.size[1]]
-        if self.random_flip and torch.rand(()) < 0.5:
-            video = video.flip(2)
-        return {"video": (video * LUMA).sum(dim=3, keepdim=True).round().byte() if self.grey else video}
+        video = self.framing.cut(video, at_random=self.random_crop)
+        return {"video": video.flip(2) if self.random_flip and torch.rand(()) < 0.5 else video}
 
     def _locate(self, index: int) -> tuple[Entry, range, int, int]:
         """A sample's recording, the stretch of it, and which of how many clips of that stretch it is."""
@@ -203,15 +195,6 @@ class VideoFolder:
         starts = self.sampling.starts(info, length)
         start = (starts - 1) * clip // max(1, clips - 1) if self.clips_per_video else clip * self._step(info)
         return (start + 0.5) / starts
-
-    def _resized(self, info: VideoInfo) -> Size:
-        if self.resize == "stretch":
-            return self.size
-        cover = max(self.size[0] / info.height, self.size[1] / info.width)
-        asked = (
-            0 if self.resize == "cover" else self.resize / min(info.height, info.width) if self.resize else 1
-        )
-        return round(info.height * max(cover, asked)), round(info.width * max(cover, asked))
 
 
 def _lot(purpose: str, name: str) -> float:

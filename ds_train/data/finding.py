@@ -42,14 +42,6 @@ def find_recordings(root: Path) -> list[str]:
     return sorted(set(_read_list(root))) if root.suffix.lower() in LIST_SUFFIXES else [root.name]
 
 
-def find_videos(root: Path) -> list[Path]:
-    """The video files among them."""
-    paths = [base_of(root) / name for name in find_recordings(root)]
-    if not (paths := [path for path in paths if path == root or path.name.lower().endswith(VIDEO_SUFFIXES)]):
-        raise UserError(f"{root} holds no video files.")
-    return paths
-
-
 def stem(name: str) -> str:
     """What stays of a name when its recording is encoded anew."""
     while name.lower().endswith(FILE_SUFFIXES):

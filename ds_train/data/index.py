@@ -110,19 +110,23 @@ def _stale(entries: dict[str, Entry], versions: dict[str, list[int]]) -> list[st
     ]
 
 
+def open_recording(path: Path) -> Recording:
+    """One of any kind, without the cache."""
+    with os_errors_explained(path):
+        is_array = path.name.lower().endswith(frame_array.SUFFIXES)
+        return (FrameFolder if path.is_dir() else FrameArray if is_array else Video).examine(path)
+
+
 def _examine(path: Path) -> dict[str, Any]:
     try:
-        with os_errors_explained(path):
-            is_array = path.name.lower().endswith(frame_array.SUFFIXES)
-            kind = FrameFolder if path.is_dir() else FrameArray if is_array else Video
-            fields = dataclasses.asdict(kind.examine(path))
+        fields = dataclasses.asdict(recording := open_recording(path))
     except Unreadable as error:
         return {
             "problem": error.reason,
             "failed_at": time.time() if isinstance(error, Inaccessible) else None,
         }
     del fields["path"]
-    return {"fields": {"kind": kind.__name__, **fields}}
+    return {"fields": {"kind": type(recording).__name__, **fields}}
 
 
 def _read(path: Path) -> dict[str, Entry]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ds_train.data.media.recording import Recording, VideoInfo
+from ds_train.data.media.recording import DEFAULT_FPS, Recording, VideoInfo
 from ds_train.errors import UserError
 
 CLOCK_SLACK = 0.0015  # Seconds. Matroska rounds timestamps to milliseconds.
@@ -58,5 +58,20 @@ class Sampling:
         times = recording.times()
         # A frame that is on display as the stretch begins belongs to the stretch before.
         first = np.searchsorted(times, stretch.start / info.fps - CLOCK_SLACK).clip(max=info.frames - 1)
-        moments = start / info.fps + np.arange(self.num_frames) / self.fps + CLOCK_SLACK
-        return (np.searchsorted(times, moments, side="right") - 1).clip(min=first).tolist()
+        return (
+            _on_display(times, start / info.fps + np.arange(self.num_frames) / self.fps).clip(first).tolist()
+        )
+
+    def up_to_the_end(self, recording: Recording) -> tuple[list[int], float]:
+        """The longest clip that ends on the last frame, and the rate at which it plays."""
+        info = recording.info
+        if not (self.fps and info.fps):
+            numbers = list(range((info.frames - 1) % self.stride, info.frames, self.stride))
+            return numbers, self.fps or (info.fps or DEFAULT_FPS) / self.stride
+        times = recording.times()
+        before = np.arange(math.floor((times[-1] + CLOCK_SLACK) * self.fps) + 1)[::-1] / self.fps
+        return _on_display(times, times[-1] - before).clip(0).tolist(), self.fps
+
+
+def _on_display(times: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    return np.searchsorted(times, moments + CLOCK_SLACK, side="right") - 1

@@ -40,20 +40,22 @@ def parameter_groups(net: str, module: nn.Module, optim: Optim) -> list[dict[str
     """
     groups = defaultdict(list)
     for name, parameter in module.named_parameters():
-        lr_mult, decay = 1.0, None
+        lr_mult, decay, muon = 1.0, None, True
         for rule in optim.groups:
             if _matches(rule, net, name):
                 lr_mult = lr_mult if rule.lr_mult is None else rule.lr_mult
                 decay = decay if rule.weight_decay is None else rule.weight_decay
+                muon = muon if rule.muon is None else rule.muon
                 if rule.frozen is not None:
                     parameter.requires_grad_(not rule.frozen)
         if parameter.ndim <= 1 and not optim.decay_1d:
             decay = 0.0
         if parameter.requires_grad:
-            groups[lr_mult, decay].append(parameter)
+            groups[lr_mult, decay, muon].append(parameter)
     if not groups:
         raise UserError(f"Every parameter of {net} is frozen. Thaw some, or take it out of the task's nets.")
     return [
-        {"params": parameters, "lr_mult": lr_mult} | ({} if decay is None else {"weight_decay": decay})
-        for (lr_mult, decay), parameters in groups.items()
+        {"params": parameters, "lr_mult": lr_mult, "muon": muon}
+        | ({} if decay is None else {"weight_decay": decay})
+        for (lr_mult, decay, muon), parameters in groups.items()
     ]

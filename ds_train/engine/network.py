@@ -17,6 +17,7 @@ from ds_train.engine import internals, precision
 from ds_train.engine.blocks import marked, prepare_blocks
 from ds_train.engine.branches import BranchGuard
 from ds_train.engine.ema import MovingAverage
+from ds_train.engine.muon import Muon
 from ds_train.engine.plan import NetPlan
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.shards import even_share
@@ -79,6 +80,8 @@ class Network:
         if half:  # DeepSpeed made its masters from the rounded weights.
             for piece in self.shards.pieces:
                 piece.of(self.shards.masters).copy_(exact[piece.name].flatten()[piece.start : piece.stop])
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.attach(self.shards, self.trained, self.shapes, ranks)
         self.ema = None
         if config.ema and plan.ema_start is not None:
             self.ema = MovingAverage(self.shards, config.ema.decay, plan.ema_start, config.ema.every)

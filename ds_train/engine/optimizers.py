@@ -1,16 +1,18 @@
-"""The built-in optimizers. Under ZeRO they see flat ranges, so they must work element by element."""
+"""The built-in optimizers. Under ZeRO they see flat ranges, so all but Muon work element by element."""
 
 import importlib
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeFloat
+from pydantic import NonNegativeFloat
 from torch.optim import Optimizer
 
+from ds_train.engine.muon import Decay, Muon
 from ds_train.registry import OPTIMIZERS
 
 Groups = list[dict[str, Any]]
-Decay = Annotated[float, Field(ge=0, lt=1)]
+
+OPTIMIZERS.register_module(module=Muon)
 
 
 @OPTIMIZERS.register_module(name="AdamW")

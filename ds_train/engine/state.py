@@ -96,9 +96,10 @@ def restore_shards(network: Network, checkpoint: Checkpoint, *, with_optimizer: 
     }
     for master in network.shards.masters if with_optimizer and moments else []:
         counters = {name: master.new_tensor(value) for name, value in state.optimizer_counters.items()}
-        network.optimizer.state[master] = counters | {
-            name: torch.zeros_like(master) for name in sorted(moments)
-        }
+        # Muon has made its state by now, which is not of the same kind for every master.
+        made = network.optimizer.state.get(master)
+        zeros = made or {name: torch.zeros_like(master) for name in sorted(moments)}
+        network.optimizer.state[master] = zeros | counters
     for piece in network.shards.pieces:
         for kind, flat in _flats(network, piece.master).items():
             key = f"{network.name}/{kind}/{piece.name}"

@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -34,8 +35,9 @@ def convert(
         with torch.device("meta"):  # Only to see that the weights fit.
             loaded = build_for(stored, net, ema=ema)
         name, weights = loaded.net, loaded.weights
-    about = {"net": name or None, "ema": averaged, "step": stored.step, "dtype": dtype}
+    about: dict[str, Any] = {"net": name or None, "ema": averaged, "step": stored.step, "dtype": dtype}
     about |= {"custom_imports": stored.config.get("custom_imports", []), "task": stored.config.get("task")}
+    about["clips"] = stored.clips
     write_export(destination, weights, about, DTYPES[dtype], max_file_bytes)
     count = sum(each.layout.elements for each in weights.values())
     kind = "EMA" if averaged else "stored"

@@ -57,7 +57,7 @@ def _config(stored: StoredModel, config_name: str | None, options: Sequence[str]
     """A given config replaces the stored one, except in the task's keys that the stored one has."""
     if config_name is None and "data" not in stored.config:
         raise UserError(f"{stored.path} names no data. Give the config of its run as --config.")
-    values = copy.deepcopy(stored.config)
+    values = {} if stored.assumed else copy.deepcopy(stored.config)
     if config_name is not None:
         given = to_json(load_config(config_name, ranks=None))
         same_task = given["task"]["type"] == values.get("task", given["task"])["type"]

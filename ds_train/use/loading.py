@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,13 +12,15 @@ import torch
 from torch import nn
 
 from ds_train.checkpoint.sources import open_model
-from ds_train.checkpoint.stored import UNNAMED, StoredModel, Weights
+from ds_train.checkpoint.stored import UNNAMED, StoredModel, Weights, clips_of
 from ds_train.config.component import Component, build_task
 from ds_train.config.load import blame, load_task_section
 from ds_train.config.validate import validate
 from ds_train.errors import UserError, some, suggest
 from ds_train.registry import TASKS
 from ds_train.task import Task
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,11 @@ class Loaded:
 def open_with_config(name: str, config: str | None) -> StoredModel:
     """`config` imports the user's modules, and gives the architecture if the files have none."""
     stored = open_model(name)
-    return dataclasses.replace(stored, config=load_task_section(config) | stored.config) if config else stored
+    if config is None:
+        return stored
+    given, known = load_task_section(config), {} if stored.assumed else stored.config
+    clips = clips_of(given) | stored.clips if stored.is_ours else stored.clips | clips_of(given)
+    return dataclasses.replace(stored, config=given | known, clips=clips, assumed=None)
 
 
 def task_component(stored: StoredModel) -> Component:
@@ -43,6 +50,8 @@ def task_component(stored: StoredModel) -> Component:
             f"{stored.path} holds weights but not their architecture. Give the command --config CONFIG, or "
             "make an export with `ds-train convert --config CONFIG`."
         )
+    if stored.assumed:
+        log.warning("%s does not tell %s. If that is wrong, give --config.", stored.path, stored.assumed)
     try:
         with blame(str(stored.path)):
             return validate(Annotated[Component, TASKS], stored.config["task"], "task")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -30,12 +29,13 @@ def predict(
         raise UserError(f"{source} does not exist.")
     if destination.resolve() == source.resolve():
         raise UserError(f"The output would overwrite the input, {source}. Give -o another name.")
-    loaded = build_for(open_with_config(name, config), None, ema=ema)
+    stored = open_with_config(name, config)
+    loaded = build_for(stored, None, ema=ema)
     if type(loaded.task).predict is Task.predict:
         raise UserError(f"{type(loaded.task).__name__} has no `predict`. Use ds_train.load_model instead.")
     if loaded.net != (main := next(iter(loaded.task.nets))):
         raise UserError(f"{name} holds only {loaded.net}, and predicting needs {main}.")
-    given: dict[str, Any] = {}
+    given = {key: stored.clips[key] for key in loaded.task.options_from_data if key in stored.clips}
     for option in options:
         override(given, option)
     arguments = validate_options(loaded.task.predict, given, "--options", supplied=("source", "destination"))

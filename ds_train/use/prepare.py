@@ -14,6 +14,7 @@ import numpy as np
 from ds_train.data.finding import base_of, find_recordings, stem
 from ds_train.data.index import Entry, load_index
 from ds_train.data.media.containers import open_video
+from ds_train.data.media.recording import DEFAULT_FPS
 from ds_train.data.media.video import Video
 from ds_train.data.order import mix
 from ds_train.data.progress import counted
@@ -25,7 +26,6 @@ from ds_train.errors import RunError, Unreadable, UserError
 log = logging.getLogger(__name__)
 
 MARK = "ds-train prepare "
-DEFAULT_FPS = 25
 
 
 @dataclass(frozen=True)

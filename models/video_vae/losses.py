@@ -4,18 +4,11 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
-from torch import Tensor, nn
+from torch import Tensor
 
 from ds_train.models.video_vae.wfvae import Posterior, Reconstruction
 
 HEADROOM = 16
-
-
-def frame_distances(distance: nn.Module, video: Tensor, reconstruction: Tensor) -> Tensor:
-    """A distance between pictures, for each frame: (B, T)."""
-    pictures = (rearrange(each, "b c t h w -> (b t) c h w") for each in (video, reconstruction))
-    return distance(*pictures).reshape(len(video), -1)
 
 
 def kl_divergence(posterior: Posterior) -> Tensor:

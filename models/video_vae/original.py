@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ds_train.errors import UserError
-from ds_train.task import Original
+from ds_train.task import ForeignFile, Original
 
 _LEVEL_2 = {
     "dowmsample_block": "Spatial2xTime2x3DDownsample",  # The misspelling is theirs.
@@ -37,14 +37,15 @@ _RENAMES = {
 }
 
 
-def read(content: Mapping[str, Any], config: Mapping[str, Any] | None) -> Original | None:
+def read(file: ForeignFile) -> Original | None:
     """Their training file, or the state dict of their exported model. Anything else gives None."""
+    content = file.content
     state = content["state_dict"] if "state_dict" in list(content) else {}
     generator = state.get("gen_model", content) if isinstance(state, Mapping) else {}
     if not any("encoder.wavelet_transform_in." in str(name) for name in generator):
         return None
     original = Original({"generator": generator_weights(generator)})
-    if config and "latent_dim" in config:
+    if "latent_dim" in (config := file.beside("config.json")):
         original.task = {"type": "VideoVAE", "model": {"type": "WFVAE", **model_arguments(config)}}
     if generator is not content and content.get("ema_state_dict"):
         original.ema["generator"] = generator_weights(content["ema_state_dict"])

@@ -14,17 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ds_train.data import video_writer
-from ds_train.data.finding import find_videos
-from ds_train.data.media.video import indexed_video
+from ds_train.data.index import open_recording
+from ds_train.data.media.recording import DEFAULT_FPS
 from ds_train.data.tensor_files import Layout, TensorFile, blocks, header
 from ds_train.data.writing import written
 from ds_train.errors import UserError
-from ds_train.models.video_vae.pixels import to_frames, to_signal
+from ds_train.models.layers.files import convert_each, find_inputs, holds_codes
+from ds_train.models.layers.pixels import to_frames, to_signal
 from ds_train.models.video_vae.wfvae import SPATIAL_COMPRESSION, WFVAE
 
 log = logging.getLogger(__name__)
-
-LATENTS = ".safetensors"
 
 
 @dataclass(frozen=True)
@@ -55,26 +54,19 @@ class Codec:
     def run(self, source: Path, destination: Path, suffix: str) -> None:
         """The endings of the two names say what to do. `suffix` is that of the files written to a folder."""
         if destination.suffix.lower() == ".json":
-            statistics = self.measure(find_videos(source))
+            statistics = self.measure(find_inputs(source))
             with written(destination) as path:
                 path.write_text(json.dumps(statistics, indent=2) + "\n", encoding="utf-8")
             log.info("Wrote %s", destination)
-        elif source.is_dir():
-            for input_path, output_path in _pairs(source, destination, suffix):
-                self.run(input_path, output_path, suffix)
-        elif destination.suffix.lower() in (LATENTS, *video_writer.SUFFIXES):
-            extent, chunks = self.read(source) if source.suffix.lower() == LATENTS else self.encode(source)
-            with written(destination) as path:
-                if destination.suffix.lower() == LATENTS:
-                    self.write(path, extent, chunks)
-                else:
-                    video_writer.write_video(path, self.decode(extent, chunks), extent.fps)
-            log.info("Wrote %s", destination)
         else:
-            raise UserError(
-                f"The ending of {destination.name} does not say what to write. Use .mp4, .mkv or .mov for a "
-                f"video, {LATENTS} for latents, or .json for their scale and shift."
-            )
+            convert_each(source, destination, self.convert, codes=True, suffix=lambda _: suffix)
+
+    def convert(self, source: Path, destination: Path) -> None:
+        extent, chunks = self.read(source) if holds_codes(source) else self.encode(source)
+        if holds_codes(destination):
+            self.write(destination, extent, chunks)
+        else:
+            video_writer.write_video(destination, self.decode(extent, chunks), extent.fps)
 
     def latent_shape(self, extent: Extent) -> tuple[int, ...]:
         """(T, Z, H, W): with time first, a file can be written and read a chunk at a time."""
@@ -87,9 +79,9 @@ class Codec:
 
     def encode(self, path: Path) -> Encoded:
         """The posterior's mean. The last frame, row and column are repeated up to a size that fits."""
-        video = indexed_video(path)
+        video = open_recording(path)
         size = video.info.size_for(self.short_side)
-        extent = Extent(video.info.frames, *size, video.info.fps)
+        extent = Extent(video.info.frames, *size, video.info.fps or DEFAULT_FPS)
         clips = self._clips(video.stream(size), extent)
         if not self.model.can_chunk:
             return extent, iter([self.model.encode(next(clips)).mean])
@@ -141,7 +133,7 @@ class Codec:
         }
         try:
             sizes = {name: min(size, int(file.metadata.get(name, size))) for name, size in full.items()}
-            extent = Extent(**sizes, fps=float(file.metadata.get("fps", 25)))
+            extent = Extent(**sizes, fps=float(file.metadata.get("fps", DEFAULT_FPS)))
         except ValueError as error:
             raise UserError(f"{path}: its metadata holds something other than a number ({error}).") from None
         rows = range(shape[0])
@@ -160,24 +152,3 @@ class Codec:
                 sums += torch.stack([values.sum(dim=1), values.square().sum(dim=1)])
         mean, squares = sums / count
         return {"shift": mean.tolist(), "scale": (squares - mean.square()).clamp(min=1e-24).rsqrt().tolist()}
-
-
-def _pairs(source: Path, destination: Path, suffix: str) -> Iterable[tuple[Path, Path]]:
-    """Each video below a folder, or else each latent file, with its place below another folder."""
-    if destination.suffix.lower() in (LATENTS, *video_writer.SUFFIXES):
-        raise UserError(
-            f"{source} is a folder, so -o must name a folder, or a .json file for scale and shift."
-        )
-    try:
-        inputs = find_videos(source)
-    except UserError:
-        if not (inputs := sorted(source.rglob(f"[!.]*{LATENTS}"))):
-            raise
-    outputs: dict[Path, Path] = {}
-    for path in inputs:
-        output = (destination / path.relative_to(source)).with_suffix(suffix)
-        if output.exists():
-            raise UserError(f"{output} exists, and would be replaced. Name a new folder.")
-        if outputs.setdefault(output, path) != path:
-            raise UserError(f"{outputs[output]} and {path} would both be written to {output}. Rename one.")
-    return [(path, output) for output, path in outputs.items()]

@@ -2,25 +2,22 @@
 
 import logging
 import math
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from ds_train.errors import UserError
-from ds_train.models.layers import quality
+from ds_train.models.layers import quality, scoring
+from ds_train.models.layers.pixels import side_by_side, to_frames, to_signal
+from ds_train.models.layers.sizes import check_smallest_side, clip_size
 from ds_train.models.video_vae import losses, original, predict
-from ds_train.models.video_vae.pixels import to_frames, to_signal
 from ds_train.models.video_vae.wfvae import WFVAE, Reconstruction
 from ds_train.registry import TASKS
-from ds_train.task import Batch, Loss, Original, Record, Task
+from ds_train.task import Batch, ForeignFile, Loss, Original, Record, Task
 
 log = logging.getLogger(__name__)
-
-PREVIEW_COLUMNS = 8
 
 
 @TASKS.register_module()
@@ -53,9 +50,7 @@ class VideoVAE(Task):
         self.helpers = _present(
             perceptual=perceptual if perceptual_weight else None, lpips_metric=lpips_metric
         )
-        self.metrics = {"psnr": "max", "ssim": "max", "flicker": "min"}
-        if lpips_metric is not None:
-            self.metrics |= {"lpips": "min"}
+        self.metrics = {**scoring.picture_metrics(lpips_metric), "flicker": "min"}
         self.pixel_loss = pixel_loss
         self.perceptual_weight = perceptual_weight
         self.kl_weight = kl_weight
@@ -114,7 +109,7 @@ class VideoVAE(Task):
         error = (difference.abs() if self.pixel_loss == "l1" else difference.square()).mean()
         terms = {"pixel": error}
         if "perceptual" in self.helpers:
-            terms["perceptual"] = losses.frame_distances(
+            terms["perceptual"] = scoring.frame_distances(
                 self.helpers["perceptual"], video, reconstruction
             ).mean()
             error = error + self.perceptual_weight * terms["perceptual"]
@@ -129,36 +124,25 @@ class VideoVAE(Task):
     def evaluate(self, batch: Batch) -> list[Record]:
         video = to_signal(batch["video"])
         reconstruction = self.reconstruct(video)
-        pair = (video + 1) / 2, (reconstruction + 1) / 2
-        scores = {"psnr": quality.psnr(*pair), "ssim": quality.ssim(*pair)}
+        scores = scoring.picture_scores(video, reconstruction, self.helpers.get("lpips_metric"))
         if video.shape[2] > 1:
-            scores["flicker"] = quality.flicker(*pair)
-        if "lpips_metric" in self.helpers:
-            scores["lpips"] = losses.frame_distances(
-                self.helpers["lpips_metric"], video, reconstruction
-            ).mean(1)
-        return [{name: values[clip] for name, values in scores.items()} for clip in range(len(video))]
+            scores["flicker"] = quality.flicker((video + 1) / 2, (reconstruction + 1) / 2)
+        return scoring.per_clip(scores)
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
-        """A video with the input on the left, and a picture with the input's frames on top."""
-        given, output = batch["video"][0], to_frames(self.reconstruct(to_signal(batch["video"])))[0]
-        shown = torch.linspace(0, len(output) - 1, min(len(output), PREVIEW_COLUMNS)).round().long()
-        rows = [torch.cat(list(frames[shown]), dim=1) for frames in (given, output)]
-        return {"video": torch.cat([given, output], dim=2), "frames": torch.cat(rows, dim=0)}
+        return side_by_side(batch["video"][0], to_frames(self.reconstruct(to_signal(batch["video"])))[0])
 
     def check(self, batch: Batch, *, training: bool) -> None:
-        video = batch.get("video") if isinstance(batch, dict) else None
-        if not isinstance(video, Tensor) or video.dtype != torch.uint8 or video.shape[4:] != (3,):
-            raise UserError('VideoVAE needs samples of the form {"video": uint8 tensor (T, H, W, 3)}.')
-        frames, height, width = video.shape[1:4]
+        frames, height, width = clip_size(batch)
         self.model.check_size(frames, height, width)
-        key, use = ("perceptual", "the loss") if training else ("lpips_metric", "validation")
-        if (helper := self.helpers.get(key)) is None:
-            log.info("LPIPS is off in %s. task.%s turns it on, and needs a download.", use, key)
-        needs = {"LPIPS": getattr(helper, "smallest_side", 0), "SSIM": 0 if training else quality.SSIM_WINDOW}
-        for name, side in needs.items():
-            if min(height, width) < side:
-                raise UserError(f"{name} needs frames of {side} pixels a side, and got {height}x{width}.")
+        if not training:
+            scoring.check_scorable(height, width, self.helpers.get("lpips_metric"))
+        elif "perceptual" in self.helpers:
+            check_smallest_side(
+                "LPIPS", height, width, getattr(self.helpers["perceptual"], "smallest_side", 0)
+            )
+        else:
+            log.info("LPIPS is off in the loss. task.perceptual turns it on, and needs a download.")
 
     def predict(
         self,
@@ -171,8 +155,8 @@ class VideoVAE(Task):
         predict.Codec(self.model, size, chunk_frames).run(source, destination, suffix)
 
     @staticmethod
-    def read_original(content: Mapping[str, Any], config: Mapping[str, Any] | None) -> Original | None:
-        return original.read(content, config)
+    def read_original(file: ForeignFile) -> Original | None:
+        return original.read(file)
 
 
 def _present(**modules: nn.Module | None) -> dict[str, nn.Module]:

@@ -9,7 +9,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
-from ds_train.errors import UserError, either
+from ds_train.errors import UserError
+from ds_train.models.layers.sizes import check_sides, nearest
 from ds_train.models.video_vae.haar import HAAR_2D, HAAR_3D, haar_3d
 from ds_train.models.video_vae.layers import NORM_GROUPS, Style
 from ds_train.models.video_vae.networks import Decoder, Encoder
@@ -144,14 +145,9 @@ class WFVAE(nn.Module):
         if frames < 1 or (frames - 1) % self.temporal_compression:
             raise UserError(
                 f"WFVAE takes clips of 1 + {self.temporal_compression}k frames, and got {frames}. "
-                f"Use {_nearest(frames, self.temporal_compression, offset=1)}."
+                f"Use {nearest(frames, self.temporal_compression, offset=1)}."
             )
-        for side in (height, width):
-            if side % SPATIAL_COMPRESSION:
-                raise UserError(
-                    f"WFVAE takes frames whose sides are multiples of {SPATIAL_COMPRESSION}, and got "
-                    f"{height}x{width}. Use {_nearest(side, SPATIAL_COMPRESSION)} for {side}."
-                )
+        check_sides("WFVAE", height, width, SPATIAL_COMPRESSION)
 
     def check_chunk_frames(self, frames: int) -> None:
         if not self.can_chunk:
@@ -159,15 +155,10 @@ class WFVAE(nn.Module):
         if frames < 1 or frames % self.temporal_compression:
             raise UserError(
                 f"chunk_frames={frames} is not a multiple of {self.temporal_compression}. "
-                f"Use {_nearest(frames, self.temporal_compression)}."
+                f"Use {nearest(frames, self.temporal_compression)}."
             )
 
 
 def _split(clip: Tensor, frames: int) -> list[Tensor]:
     """Chunks of this many frames, with frame 0 on top in the first."""
     return list(clip.tensor_split(list(range(1 + frames, clip.shape[2], frames)), dim=2))
-
-
-def _nearest(value: int, multiple: int, offset: int = 0) -> str:
-    below = max(0, value - offset) // multiple * multiple + offset
-    return either(each for each in (below, below + multiple) if each > 0)

@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from ds_train.errors import UserError
+from ds_train.models.layers.pixels import to_signal
 from ds_train.models.video_vae import WFVAE, PatchDiscriminator3D, VideoVAE, losses
 from ds_train.models.video_vae.layers import GroupNorm, Residual
-from ds_train.models.video_vae.pixels import to_signal
 
 
 def small(**settings):

@@ -1,10 +1,5 @@
 """The video VAE against outputs of the original implementation. DS_TRAIN_VECTORS names other cases."""
 
-import json
-import os
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,13 +7,9 @@ from torch import nn
 
 from ds_train.models.video_vae import WFVAE, PatchDiscriminator3D, VideoVAE, original
 from ds_train.models.video_vae.haar import haar_3d
+from tests.support.vectors import VECTORS, assert_matches, cases_of, count
 
-VECTORS = Path(os.environ.get("DS_TRAIN_VECTORS") or Path(__file__).parent / "vectors")
-CASES = {
-    path.parent: case
-    for path in sorted([*VECTORS.glob("*/case.json"), *VECTORS.glob("case.json")])
-    if (case := json.loads(path.read_text())).get("family") == "wfvae"
-}
+CASES = cases_of("wfvae")
 INPUTS = ("x", "eps")
 
 
@@ -90,11 +81,6 @@ def compute(folder, case, x, eps):
     }
 
 
-def assert_matches(case, name, ours, reference):
-    tolerance = float(re.search(r"<= (\S+) \*", case["tolerance"])[1]) * max(1, reference.abs().max().item())
-    torch.testing.assert_close(ours, reference, rtol=0, atol=tolerance, msg=lambda text: f"{name}: {text}")
-
-
 def test_there_is_a_case():
     assert CASES, f"no wfvae case in {VECTORS}"
 
@@ -118,10 +104,6 @@ def test_chunks_match_the_original(folder):
     for frames in (model.temporal_compression, 2 * model.temporal_compression):
         assert_matches(case, "mean", model.encode(reference["x"], frames).mean, reference["mean"])
         assert_matches(case, "recon_mode", model.decode(reference["mean"], frames), reference["recon_mode"])
-
-
-def count(module):
-    return sum(parameter.numel() for parameter in module.parameters())
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import torch._inductor.compile_fx  # noqa: F401 (`deepspeed.initialize` imports 
 
 import ds_train.engine.loop
 import ds_train.engine.run
-import ds_train.models.video_vae  # noqa: F401
+import ds_train.registry
 
+ds_train.registry.TASKS.everything()
 dict(deepspeed.ops.__compatible_ops__)  # The first look at it probes the machine for a second.
 # Few CPUs have fp16 instructions. The real fp16 arithmetic and loss scaler run without them too.
 type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: "WITHOUT_FP16" not in os.environ

@@ -18,6 +18,8 @@ from ds_train.errors import Unreadable
 
 MAX_SIDE = 8192
 MAX_FRAMES = 5_000_000  # 46 hours at 30 frames per second.
+DEFAULT_FPS = 25
+"""At which a recording without a rate is written."""
 
 Size = tuple[int, int]
 """Height and width."""

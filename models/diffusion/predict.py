@@ -1,0 +1,40 @@
+"""Continues a user's clip."""
+
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ds_train.data.framing import Framing
+from ds_train.data.index import open_recording
+from ds_train.data.sampling import Sampling
+from ds_train.data.video_writer import write_video
+from ds_train.errors import Unreadable
+from ds_train.models.diffusion.forecasts import Forecaster
+from ds_train.models.diffusion.rvd import FIRST_TARGET
+from ds_train.models.layers.pixels import to_frames
+
+
+def continue_clip(
+    source: Path, destination: Path, *, forecaster: Forecaster, framing: Framing, given: Sampling, frames: int
+) -> None:
+    """Write the clip as the model sees it, and then the forecast from its last `given.num_frames`."""
+    recording = open_recording(source)
+    numbers, fps = given.up_to_the_end(recording)
+    if len(numbers) < (needed := min(FIRST_TARGET, given.num_frames)):
+        raise Unreadable(
+            source,
+            f"is too short: it gives {len(numbers)} frame at the model's rate, and a forecast takes {needed}",
+        )
+
+    def shown() -> Iterator[Tensor]:
+        latest: deque[Tensor] = deque(maxlen=given.num_frames)
+        for frame in framing.stream(recording, numbers):
+            latest.append(frame)
+            yield frame.expand(-1, -1, 3)
+        clip = torch.stack(list(latest))[None].to(next(forecaster.model.parameters()).device)
+        yield from to_frames(forecaster(clip, frames)[0, 0])
+
+    write_video(destination, shown(), fps)

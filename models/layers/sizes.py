@@ -1,0 +1,42 @@
+"""Refuses clips that a model cannot take, with the sizes that would work."""
+
+import torch
+from torch import Tensor
+
+from ds_train.errors import UserError, either
+from ds_train.task import Batch
+
+
+def clip_size(batch: Batch, channels: int = 3) -> tuple[int, int, int]:
+    """Frames, height and width of a batch `{"video": uint8 (B, T, H, W, C)}`."""
+    video = batch.get("video") if isinstance(batch, dict) else None
+    if not isinstance(video, Tensor) or video.dtype != torch.uint8 or video.shape[4:] not in [(1,), (3,)]:
+        raise UserError(
+            f'the task needs samples of the form {{"video": uint8 tensor (T, H, W, {channels})}}.'
+        )
+    if video.shape[4] != channels:
+        kinds = {1: "grey", 3: "colour"}
+        raise UserError(
+            f"the model takes {kinds[channels]} frames, and got {kinds[video.shape[4]]} ones. "
+            f"Set grey={channels == 1} in the data set."
+        )
+    return video.shape[1], video.shape[2], video.shape[3]
+
+
+def check_sides(model: str, height: int, width: int, multiple: int) -> None:
+    for side in (height, width):
+        if side % multiple:
+            raise UserError(
+                f"{model} takes frames whose sides are multiples of {multiple}, and got "
+                f"{height}x{width}. Use {nearest(side, multiple)} for {side}."
+            )
+
+
+def check_smallest_side(user: str, height: int, width: int, side: int) -> None:
+    if min(height, width) < side:
+        raise UserError(f"{user} needs frames of {side} pixels a side, and got {height}x{width}.")
+
+
+def nearest(value: int, multiple: int, offset: int = 0) -> str:
+    below = max(0, value - offset) // multiple * multiple + offset
+    return either(each for each in (below, below + multiple) if each > 0)

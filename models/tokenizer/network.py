@@ -1,0 +1,80 @@
+"""The tokenizer. Clips are (B, T, 3, H, W) in [-1, 1], and a frame depends on no later one."""
+
+from typing import Annotated, NamedTuple
+
+from einops import rearrange
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from ds_train.errors import UserError
+from ds_train.models.layers.norm import LayerNorm
+from ds_train.models.layers.sizes import check_sides
+from ds_train.models.tokenizer.quantizer import Quantizer
+from ds_train.models.tokenizer.transformer import Transformer
+from ds_train.registry import MODELS
+
+ID_BITS = 31
+
+
+class Tokenized(NamedTuple):
+    video: Tensor
+    """The reconstruction, which is not clamped."""
+    ids: Tensor
+    """int64 (B, T, H / patch_size, W / patch_size)."""
+
+
+@MODELS.register_module()
+class FSQTokenizer(nn.Module):
+    def __init__(
+        self,
+        patch_size: PositiveInt = 4,
+        embed_dim: PositiveInt = 32,
+        num_heads: PositiveInt = 8,
+        hidden_dim: Annotated[int, Field(ge=2)] = 128,
+        num_blocks: PositiveInt = 4,
+        latent_dim: Annotated[int, Field(ge=1, le=ID_BITS)] = 5,
+        num_bins: Annotated[int, Field(ge=2, le=2**16)] = 4,
+    ) -> None:
+        super().__init__()
+        if embed_dim % 2 or embed_dim % num_heads:
+            raise UserError(f"embed_dim={embed_dim} must be even, and a multiple of num_heads={num_heads}.")
+        self.patch_size, self.quantizer = patch_size, Quantizer(latent_dim, num_bins)
+        if self.vocabulary > 2**ID_BITS:
+            raise UserError(
+                f"num_bins ** latent_dim is {self.vocabulary:,} ids, and the limit is 2 ** {ID_BITS}."
+            )
+        pixels, sizes = 3 * patch_size**2, (embed_dim, num_heads, hidden_dim, num_blocks)
+        self.encoder = Transformer(pixels, *sizes)
+        self.latent_norm, self.to_latent = LayerNorm(embed_dim), nn.Linear(embed_dim, latent_dim)
+        self.decoder = Transformer(latent_dim, *sizes)
+        self.to_pixels = nn.Linear(embed_dim, pixels)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.quantizer.vocabulary
+
+    def forward(self, video: Tensor) -> Tokenized:
+        levels, ids = self.quantizer.quantize(self.latents(video))
+        return Tokenized(self._render(levels), ids)
+
+    def encode(self, video: Tensor) -> Tensor:
+        return self.quantizer.quantize(self.latents(video))[1]
+
+    def decode(self, ids: Tensor) -> Tensor:
+        return self._render(self.quantizer.levels(ids))
+
+    def latents(self, video: Tensor) -> Tensor:
+        if video.ndim != 5 or video.shape[2] != 3:
+            raise UserError(f"FSQTokenizer takes clips (B, T, 3, H, W), and got {tuple(video.shape)}.")
+        self.check_size(*video.shape[3:])
+        patches = rearrange(
+            video, "b t c (h i) (w j) -> b t h w (c i j)", i=self.patch_size, j=self.patch_size
+        )
+        return self.to_latent(self.latent_norm(self.encoder(patches)))
+
+    def _render(self, levels: Tensor) -> Tensor:
+        patches = self.to_pixels(self.decoder(levels))
+        return rearrange(patches, "b t h w (c i j) -> b t c (h i) (w j)", c=3, i=self.patch_size).float()
+
+    def check_size(self, height: int, width: int) -> None:
+        check_sides("FSQTokenizer", height, width, self.patch_size)

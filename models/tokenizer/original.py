@@ -1,0 +1,80 @@
+"""The checkpoints of AlmondGod/tinyworlds' video tokenizer, translated to ours."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ds_train.errors import UserError
+from ds_train.task import ForeignFile, Original
+
+_HEADS_IF_ABSENT = 8
+_RENAMES = {
+    r"^(module\.|_orig_mod\.)+": "",
+    r"\.transformer\.": ".",
+    r"\.(patch_embed\.proj|latent_embed)\.": ".embed.",
+    r"^encoder\.latent_head\.0": "latent_norm",
+    r"^encoder\.latent_head\.1": "to_latent",
+    r"^decoder\.frame_head\.": "",
+    r"_attn\.": ".",
+    r"\.q_proj\.": ".query.",
+    r"\.k_proj\.": ".key.",
+    r"\.(v_proj|w_g)\.": ".value.",  # Despite their names, the activation is on w_v.
+    r"\.w_v\.": ".gate.",
+    r"\.(out_proj|w_o)\.": ".out.",
+    r"\.ffn\.": ".feed_forward.",
+    r"\.rms\.": ".",
+}
+
+
+def read(file: ForeignFile) -> Original | None:
+    """Their single file, or model_state_dict.pt with state.pt beside it. Anything else gives None."""
+    is_single = "model" in list(file.content)
+    state = file.content["model"] if is_single else file.content
+    if not isinstance(state, Mapping) or not any(
+        "decoder.frame_head.to_pixels." in str(name) for name in state
+    ):
+        return None
+    original = Original({"tokenizer": translated(state)})
+    config = (file.content if is_single else file.beside("state.pt")).get("config")
+    config = config if isinstance(config, Mapping) else {}
+    try:
+        arguments = _sizes(original.nets["tokenizer"], state, config)
+    except (KeyError, StopIteration):
+        raise UserError("this TinyWorlds tokenizer lacks some of its tensors.") from None
+    if config:  # The weights tell all but the number of heads.
+        arguments["num_heads"] = config.get("num_heads", _HEADS_IF_ABSENT)
+        original.task = {"type": "VideoTokenizer", "model": {"type": "FSQTokenizer", **arguments}}
+        original.clips = {
+            "size": config.get("frame_size", 128),
+            "num_frames": config.get("context_length", 4),
+        }
+    return original
+
+
+def _sizes(
+    weights: Mapping[str, Tensor], state: Mapping[str, Tensor], config: Mapping[str, Any]
+) -> dict[str, Any]:
+    width, pixels = weights["encoder.embed.weight"].shape
+    basis = state[next(name for name in state if name.endswith("quantizer.basis"))].tolist()
+    inner = len(weights["encoder.blocks.0.feed_forward.gate.weight"])
+    return {
+        "patch_size": math.isqrt(pixels // 3),
+        "embed_dim": width,
+        "hidden_dim": config.get("hidden_dim", math.ceil(inner * 3 / 2)),
+        "num_blocks": len({name.split(".")[2] for name in weights if name.startswith("encoder.blocks.")}),
+        "latent_dim": len(basis),
+        "num_bins": basis[1] if basis[1:] else config.get("num_bins", 4),
+    }
+
+
+def translated(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    weights = {}
+    for name, tensor in state.items():
+        for pattern, replacement in _RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        if name != "quantizer.basis":  # A constant here.
+            weights[name] = tensor.flatten(1) if tensor.ndim == 4 else tensor
+    return weights

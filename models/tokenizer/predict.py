@@ -1,0 +1,110 @@
+"""Turns whole videos into token files and back, a few clips at a time."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ds_train.data.framing import Framing, Resize, Sides
+from ds_train.data.index import open_recording
+from ds_train.data.media.recording import DEFAULT_FPS, check_limits
+from ds_train.data.tensor_files import Layout, TensorFile, blocks, header
+from ds_train.data.video_writer import write_video
+from ds_train.errors import Unreadable
+from ds_train.models.layers.files import holds_codes
+from ds_train.models.layers.pixels import to_frames, to_signal
+from ds_train.models.tokenizer.network import FSQTokenizer
+
+TOKENS_PER_CALL = 2**15
+
+
+@dataclass(frozen=True)
+class Tokens:
+    shape: tuple[int, ...]
+    """Frames, rows and columns."""
+    fps: float
+    window: int
+    """The frames that were encoded as one clip. Longer clips than in training would be out of its range."""
+    batches: Iterator[Tensor]
+    """(B, T, rows, columns), in the order of time."""
+
+
+class Codec:
+    def __init__(self, model: FSQTokenizer, size: Sides, resize: Resize, window: int, stride: int) -> None:
+        self.model, self.framing, self.window, self.stride = model, Framing.of(size, resize), window, stride
+        self.device = next(model.parameters()).device
+        model.check_size(*self.framing.size)
+
+    def convert(self, source: Path, destination: Path) -> None:
+        tokens = self.read(source) if holds_codes(source) else self.encode(source)
+        if holds_codes(destination):
+            self.write(destination, tokens)
+        else:
+            clips = (to_frames(self.model.decode(ids), channel_axis=2) for ids in tokens.batches)
+            write_video(
+                destination, (frame for each in clips for frame in each.flatten(0, 1).cpu()), tokens.fps
+            )
+
+    def encode(self, path: Path) -> Tokens:
+        recording = open_recording(path)
+        numbers = range(0, recording.info.frames, self.stride)
+        shape = len(numbers), *(side // self.model.patch_size for side in self.framing.size)
+        frames = self.framing.stream(recording, numbers)
+
+        def encoded(rows: range, length: int) -> Tensor:
+            clips = torch.stack(list(itertools.islice(frames, len(rows)))).unflatten(0, (-1, length))
+            return self.model.encode(to_signal(clips.to(self.device), channel_axis=2))
+
+        batches = itertools.starmap(encoded, _batches(shape, self.window))
+        return Tokens(shape, (recording.info.fps or DEFAULT_FPS) / self.stride, self.window, batches)
+
+    def write(self, path: Path, tokens: Tokens) -> None:
+        about = {"fps": tokens.fps, "num_frames": tokens.window, "vocabulary": self.model.vocabulary}
+        with path.open("wb") as file:
+            file.write(
+                header({"tokens": Layout(tokens.shape, torch.int32)}, {k: str(about[k]) for k in about})
+            )
+            for ids in tokens.batches:
+                file.writelines(blocks(ids.int()))
+
+    def read(self, path: Path) -> Tokens:
+        """Tokens from elsewhere need no metadata."""
+        file, vocabulary = TensorFile(path), self.model.vocabulary
+        layout = file.layouts.get("tokens")
+        if not layout or len(layout.shape) != 3 or not layout.elements or layout.dtype.is_floating_point:
+            raise Unreadable(path, 'must hold an integer tensor "tokens" of shape (frames, rows, columns)')
+        check_limits(path, layout.shape[0], *(side * self.model.patch_size for side in layout.shape[:0:-1]))
+        if (written := file.metadata.get("vocabulary", str(vocabulary))) != str(vocabulary):
+            raise Unreadable(path, f"is from a tokenizer with {written} ids, and this one has {vocabulary}")
+        try:
+            fps, window = (
+                float(file.metadata.get("fps", DEFAULT_FPS)),
+                int(file.metadata.get("num_frames", self.window)),
+            )
+        except ValueError:
+            fps = window = 0
+        if not (0 < fps < math.inf and window > 0):
+            raise Unreadable(path, "has an fps or num_frames in its metadata that is no number above 0")
+
+        def checked(rows: range, length: int) -> Tensor:
+            ids = file.read("tokens", rows).long()
+            if len(wrong := ids[(ids < 0) | (ids >= vocabulary)]):
+                raise Unreadable(
+                    path, f"holds the id {int(wrong[0])}, and this model has 0 to {vocabulary - 1}"
+                )
+            return ids.unflatten(0, (-1, length)).to(self.device)
+
+        return Tokens(layout.shape, fps, window, itertools.starmap(checked, _batches(layout.shape, window)))
+
+
+def _batches(shape: tuple[int, ...], window: int) -> Iterator[tuple[range, int]]:
+    """The frames of each batch, and the length of its clips. The last clip may be shorter."""
+    frames, step = range(shape[0]), window * max(1, TOKENS_PER_CALL // (window * math.prod(shape[1:])))
+    whole = frames[: len(frames) // window * window]
+    yield from ((whole[first : first + step], window) for first in whole[::step])
+    if rest := frames[len(whole) :]:
+        yield rest, len(rest)

@@ -1,0 +1,93 @@
+"""Training and validation of a video tokenizer."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Literal
+
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from ds_train.data.framing import Resize, Sides
+from ds_train.models.layers import scoring
+from ds_train.models.layers.files import CODES, convert_each, holds_codes
+from ds_train.models.layers.pixels import side_by_side, to_frames, to_signal
+from ds_train.models.layers.sizes import clip_size
+from ds_train.models.tokenizer import original
+from ds_train.models.tokenizer.network import FSQTokenizer
+from ds_train.models.tokenizer.predict import Codec
+from ds_train.registry import TASKS
+from ds_train.task import Batch, ForeignFile, Loss, Metrics, Original, Record, Task
+
+
+@TASKS.register_module()
+class VideoTokenizer(Task):
+    """Batches are `{"video": uint8 (B, T, H, W, 3)}`."""
+
+    options_from_data = ("size", "resize", "num_frames")
+
+    def __init__(self, model: FSQTokenizer, lpips_metric: nn.Module | None = None) -> None:
+        self.model, self.lpips = model, lpips_metric
+        self.nets = {"tokenizer": model}
+        self.helpers = {} if lpips_metric is None else {"lpips_metric": lpips_metric}
+        self.metrics = scoring.picture_metrics(lpips_metric)
+        self.metrics |= {"codebook_usage": "max", "perplexity": "max"}
+
+    def loss(self, net: str, batch: Batch, step: int) -> Loss:
+        video = to_signal(batch["video"], channel_axis=2)
+        reconstruction, ids = self.model(video)
+        distinct = 1 + ids.flatten().sort().values.diff().count_nonzero()  # `unique` would wait for the GPU.
+        return Loss(
+            F.smooth_l1_loss(reconstruction, video), {"codebook_usage": distinct / self.model.vocabulary}
+        )
+
+    def evaluate(self, batch: Batch) -> list[Record]:
+        video = to_signal(batch["video"], channel_axis=2)
+        reconstruction, ids = self.model(video)
+        pair = video.transpose(1, 2), reconstruction.clamp(-1, 1).transpose(1, 2)
+        records = scoring.per_clip(scoring.picture_scores(*pair, self.lpips))
+        for record, own in zip(records, ids.cpu(), strict=True):
+            record["ids"], record["counts"] = own.unique(return_counts=True)
+        return records
+
+    def summarize(self, records: list[Record]) -> Metrics:
+        counts: Counter[int] = Counter()
+        for record in records:
+            counts.update(dict(zip(record["ids"], record["counts"], strict=True)))
+        total = counts.total()
+        entropy = -math.fsum(count / total * math.log(count / total) for count in counts.values())
+        codebook = {"codebook_usage": len(counts) / self.model.vocabulary, "perplexity": math.exp(entropy)}
+        return super().summarize(records) | codebook
+
+    def preview(self, batch: Batch) -> dict[str, Tensor]:
+        reconstruction = self.model(to_signal(batch["video"], channel_axis=2)).video
+        return side_by_side(batch["video"][0], to_frames(reconstruction, channel_axis=2)[0])
+
+    def check(self, batch: Batch, *, training: bool) -> None:
+        _, height, width = clip_size(batch)
+        self.model.check_size(height, width)
+        if not training:
+            scoring.check_scorable(height, width, self.lpips)
+
+    def predict(
+        self,
+        source: Path,
+        destination: Path,
+        size: Sides = 64,
+        resize: Resize = "stretch",
+        num_frames: PositiveInt = 4,
+        stride: PositiveInt = 1,
+        suffix: Literal[".mp4", ".safetensors"] | None = None,
+    ) -> None:
+        convert_each(
+            source,
+            destination,
+            Codec(self.model, size, resize, num_frames, stride).convert,
+            codes=True,
+            suffix=lambda path: suffix or (".mp4" if holds_codes(path) else CODES),
+        )
+
+    @staticmethod
+    def read_original(file: ForeignFile) -> Original | None:
+        return original.read(file)
