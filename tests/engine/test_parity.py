@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.support.jobs import lines, tensors, train
+from tests.support.jobs import lines, quick, tensors, train
 from tests.support.plain import assert_same_state, train_plainly
 from tests.support.toys import gan, regression
 
@@ -12,10 +12,6 @@ STAGES = [0, 1, 2, 3]
 LAYOUTS = list(itertools.product(STAGES, [1, 2, 3]))
 OFFLOADS = [(1, "optimizer"), (2, "optimizer"), (3, "optimizer"), (3, "parameters"), (3, "all")]
 CHECKPOINTING = "engine.activation_checkpointing=True"
-
-
-def quick(cases, *chosen):
-    return [pytest.param(*case, marks=() if case in chosen else pytest.mark.slow) for case in cases]
 
 
 def assert_matches_plain_loop(run, config, *options, ranks, stage):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import pytest
 from safetensors import safe_open
 from torch import empty
 
@@ -19,6 +20,11 @@ CONTEXT = multiprocessing.get_context("forkserver")
 ON_GPU = os.environ.get("DS_ACCELERATOR") == "cuda"
 # Some of those imports start CUDA, which does not survive a fork.
 CONTEXT.set_forkserver_preload(["torch" if ON_GPU else "tests.support.preload"])
+
+
+def quick(cases, *chosen):
+    """Test cases, of which all but the chosen ones are slow."""
+    return [pytest.param(*case, marks=() if case in chosen else pytest.mark.slow) for case in cases]
 
 
 def free_port():

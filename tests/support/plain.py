@@ -9,6 +9,7 @@ import functools
 import json
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -45,7 +46,30 @@ def vae_loss(task, net, batch, step):
     norms = [
         torch.autograd.grad(term, last, retain_graph=True)[0].norm() for term in (reconstruction, adversarial)
     ]
-    return loss + 0.5 * (norms[0] / (norms[1] + 1e-6)).clamp(0, 1e6) * adversarial
+    return loss + task.disc_weight * (norms[0] / (norms[1] + 1e-6)).clamp(0, 1e6) * adversarial
+
+
+class TorchMuon(torch.optim.Optimizer):
+    """torch's Muon for the matrices, and its AdamW for the rest."""
+
+    def __init__(self, groups, ns_dtype="bf16", adjust_lr="original", adamw_lr=None, **settings):
+        super().__init__(groups, {})
+        self.parts, self.ns_dtype = [], ns_dtype
+        for group in groups:
+            if group["params"][0].ndim == 2 and group["muon"]:
+                own = {key: settings[key] for key in settings.keys() - {"betas", "eps"}}
+                self.parts.append(torch.optim.Muon([group], adjust_lr_fn=adjust_lr, **own))
+            else:
+                group["lr"] *= (adamw_lr or settings["lr"]) / settings["lr"]
+                own = {key: settings[key] for key in settings.keys() & {"betas", "eps", "weight_decay"}}
+                self.parts.append(torch.optim.AdamW([group], **own))
+            self.parts[-1].state = self.state
+
+    def step(self):
+        cast = torch.Tensor.bfloat16 if self.ns_dtype == "bf16" else torch.Tensor.clone
+        with patch.object(torch.Tensor, "bfloat16", cast):  # torch has no switch for it.
+            for part in self.parts:
+                part.step()
 
 
 def make_optimizer(module, optim):
@@ -54,9 +78,10 @@ def make_optimizer(module, optim):
         rules = [rule for rule in optim.groups if name.startswith(rule.match)]
         parameter.requires_grad_(parameter.requires_grad and not any(rule.frozen for rule in rules))
         if parameter.requires_grad:
-            lr = optim.optimizer.arguments["lr"] * next((rule.lr_mult for rule in rules), 1)
-            groups.append({"params": [parameter], "lr": lr})
-    return getattr(torch.optim, optim.optimizer.type)(groups, **optim.optimizer.arguments)
+            lr = optim.optimizer.arguments["lr"] * next((rule.lr_mult for rule in rules if rule.lr_mult), 1)
+            groups.append({"params": [parameter], "lr": lr, "muon": all(r.muon is not False for r in rules)})
+    kind = TorchMuon if optim.optimizer.type == "Muon" else getattr(torch.optim, optim.optimizer.type)
+    return kind(groups, **optim.optimizer.arguments)
 
 
 def weights_of(nets):

@@ -12,15 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 import ds_train
-from ds_train.cli import main
 from ds_train.errors import UserError
 from tests.support import originals
+from tests.support.commands import command
 from tests.support.jobs import ROOT, Job, checkpoints, lines, of_kind, tensors, train, write_config
 from tests.support.toys import Mlp, gan, regression
-
-
-def command(*arguments):
-    return main(list(map(str, arguments)))
 
 
 def state_dict(run, net, ema):

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import ds_train
-from ds_train.cli import main
 from ds_train.data import probe, read_frames
 from ds_train.data.video_writer import write_video
 from tests.support import originals
+from tests.support.commands import predict
 from tests.support.jobs import Job
 from tests.support.videos import BUNNY, FOLDER
 
@@ -22,12 +22,6 @@ M_MMAP_THRESHOLD = -3
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return originals.exported(tmp_path_factory.mktemp("model") / "vae")
-
-
-def predict(model, source, output, *options):
-    return main(
-        ["predict", str(model), str(source), "-o", str(output), *(["--options", *options] if options else [])]
-    )
 
 
 @torch.no_grad()

@@ -1,0 +1,109 @@
+"""Every family on every stage and precision. A family joins by registering a task and shipping a tiny.py."""
+
+import itertools
+import json
+import math
+
+import pytest
+import torch.nn.functional as F
+
+import ds_train
+from ds_train.config.component import to_json
+from ds_train.config.load import load_config
+from ds_train.data import read_frames
+from ds_train.data.video_writer import write_video
+from ds_train.registry import FAMILIES, TASKS
+from tests.support.commands import command, predict
+from tests.support.jobs import lines, quick, tensors, train
+from tests.support.plain import train_plainly, update_of
+from tests.support.toys import STRICT_ZERO
+from tests.support.videos import BUNNY
+
+MODULES = [task.__module__ for task in TASKS.everything().values()]
+NAMES = sorted({module.split(".")[2] for module in MODULES if module.startswith(f"{FAMILIES}.")})
+SETTINGS = [
+    *itertools.product([0, 1, 2, 3], ["fp32", "bf16"]),
+    *itertools.product([1, 2, 3], ["bf16-true", "fp16"]),
+]
+CASES = quick(
+    [(name, *setting) for name in NAMES for setting in SETTINGS], *[(name, 3, "fp32") for name in NAMES]
+)
+STEPS = 4
+
+
+def shortened(family):
+    """The tiny config with SGD, since Adam hides a wrongly scaled gradient."""
+    config = to_json(load_config(f"{family}/tiny"))
+    zero = STRICT_ZERO | dict(sub_group_size=100_000, reduce_bucket_size=100_000)
+    config["data"] |= dict(batch_size=2 * config["data"]["micro_batch_size"], num_workers=0)
+    return config | dict(
+        optim=dict(type="SGD", lr=0.01, momentum=0.9, clip_grad_norm=1.0),
+        ema=dict(decay=0.5),
+        engine=dict(precision="fp32", tf32=False, deepspeed=dict(zero_optimization=zero)),
+        train=dict(length=STEPS),
+        evaluation=dict(start=STEPS, max_samples=1, previews=1),
+        logging=dict(every=1),
+    )
+
+
+def assert_trained_like(state, plain, precision):
+    for net in plain.task.nets:
+        ours, exact = (
+            update_of({key: each[key] for key in each if key.startswith(f"{net}/")}, plain.initial)
+            for each in (state, plain.state)
+        )
+        if precision == "fp32":
+            assert (ours - exact).norm() < 1e-3 * exact.norm(), net
+        else:
+            assert ours.norm() / exact.norm() == pytest.approx(1, abs=0.05), net
+            assert F.cosine_similarity(ours, exact, dim=0) > 0.9, net
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_families_are_found():
+    assert {"diffusion", "tokenizer", "video_vae"} <= set(NAMES)
+
+
+@pytest.mark.parametrize(("family", "stage", "precision"), CASES)
+def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, family, stage, precision):
+    config = shortened(family)
+    plain = train_plainly(config)
+    options = [f"engine.precision={precision}"]
+    if precision == "fp16":  # A skipped step would part it from the plain loop.
+        power = round(math.log2(1000 / max(plain.norms)))
+        options.append(f"engine.deepspeed.fp16.loss_scale={2.0**power}")
+    first = f"engine.zero_stage={stage % 3 + 1}", "train.stop_at=1"
+    train(config, run, *options, *first, timeout=300).ok()
+    second = f"engine.zero_stage={stage}", "engine.activation_checkpointing=True"
+    train(config, run, *options, *second, ranks=2, timeout=300).ok()
+    state, net = tensors(run), next(iter(plain.task.nets))
+    assert_trained_like(state, plain, precision)
+    assert any((run / "previews").iterdir())
+
+    assert command("convert", run, export := tmp_path / "export") == 0
+    for name, parameter in ds_train.load_model(export).named_parameters():
+        assert parameter.equal(state.get(f"{net}/ema/{name}", state[f"{net}/weights/{name}"]))
+
+    capsys.readouterr()
+    assert command("eval", export, "--config", run / "config.json") == 0
+    scores = json.loads(capsys.readouterr().out)
+    for metric in plain.task.metrics:
+        logged, half_weights = lines(run)[-1][f"val_ema/{metric}"], precision in ("bf16-true", "fp16")
+        close = pytest.approx(logged, rel=0.05, abs=0.01) if half_weights else pytest.approx(logged, rel=1e-3)
+        assert scores[f"val/{metric}"] == close, metric
+
+    write_video(clip := tmp_path / "clip.mp4", read_frames(BUNNY, range(5), size=(32, 32)), fps=25)
+    for model in (run, export):
+        assert predict(model, clip, tmp_path / f"from_{model.name}") == 0
+    assert contents(tmp_path / "from_run") == contents(tmp_path / "from_export") != {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "least", "gain"), [("tokenizer", 20, 0), ("diffusion", 0, 5)])
+def test_the_tiny_config_learns_on_two_ranks_at_stage_3(run, family, least, gain):
+    train(f"{family}/tiny", run, "engine.zero_stage=3", ranks=2, timeout=900).ok()
+    first, *_, last = lines(run)
+    assert last["val/psnr"] >= max(least, first["val/psnr"] + gain)
