@@ -83,7 +83,8 @@ def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, family, stag
     assert_trained_like(state, plain, precision)
     assert any((run / "previews").iterdir())
 
-    assert command("convert", run, export := tmp_path / "export") == 0
+    export = tmp_path / "export"
+    assert command("convert", run, export) == 0
     for name, parameter in ds_train.load_model(export).named_parameters():
         assert parameter.equal(state.get(f"{net}/ema/{name}", state[f"{net}/weights/{name}"]))
 

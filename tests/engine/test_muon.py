@@ -1,6 +1,6 @@
 """Muon on shards against torch's on whole matrices.
 
-The strict cases take the Newton-Schulz steps in fp32, since in bf16 one flipped rounding changes 1% of an update.
+The strict cases take the Newton-Schulz steps in fp32, since bf16 amplifies any difference in rounding.
 """
 
 import collections
@@ -20,12 +20,13 @@ OFFLOADS = list(itertools.product([(1, "optimizer"), (2, "optimizer"), (3, "all"
 
 def with_muon(**settings):
     optim = regression()["optim"] | dict(type="Muon", lr=0.02, adamw_lr=1e-3, eps=1e-5, ns_dtype="fp32")
+    optim["clip_grad_norm"] = 2.0
     return regression(optim=optim | settings)
 
 
 def test_the_yardstick_clips_and_uses_both_optimizers():
     plain = train_plainly(with_muon())
-    assert min(plain.norms) < 1.5 < max(plain.norms)
+    assert min(plain.norms) < 2 < max(plain.norms)
     assert {"main/optimizer.momentum_buffer/head.weight", "main/optimizer.exp_avg/head.bias"} < set(
         plain.state
     )

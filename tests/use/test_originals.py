@@ -36,7 +36,8 @@ def assert_is_their_diffusion_model(path):
 
 def warm_start(config, source, run):
     """Save before the first step, with the sizes that `convert` finds."""
-    assert convert(source, export := run.with_name("export")) == 0
+    export = run.with_name("export")
+    assert convert(source, export) == 0
     model = json.loads((export / "config.json").read_text())["task"]["model"]
     options = f"task.model={json.dumps(model)}", "train.length=0", "data.val=None", "evaluation.best=None"
     train(config, run, f"init_from={source}", *options).ok()

@@ -14,7 +14,8 @@ def model(tmp_path_factory):
 
 
 def forecast(model, source, *options):
-    assert predict(model, source, output := source.with_name("out.mp4"), *QUICK, *options) == 0
+    output = source.with_name("out.mp4")
+    assert predict(model, source, output, *QUICK, *options) == 0
     return read_frames(output, range(probe(output).frames)).float()
 
 

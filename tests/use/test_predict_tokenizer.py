@@ -46,7 +46,8 @@ def test_a_folder_goes_there_and_back_without_its_broken_file(model, tmp_path, c
     shutil.copy(FOLDER / "truncated_faststart.mp4", tmp_path / "videos/cut.mp4")
     assert predict(model, tmp_path / "videos", tmp_path / "tokens", "size=16,24") == 2
     assert "cut.mp4" in "".join(capsys.readouterr())
-    assert predict(model, tmp_path / "tokens", back := tmp_path / "back") == 0
+    back = tmp_path / "back"
+    assert predict(model, tmp_path / "tokens", back) == 0
     found = {str(path.relative_to(back)): probe(path) for path in back.rglob("*.mp4")}
     assert {name: (each.frames, each.width) for name, each in found.items()} == {
         "deep/a.b.mp4": (5, 24),
