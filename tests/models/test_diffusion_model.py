@@ -54,7 +54,7 @@ def test_crps_is_the_integral_of_the_squared_error_of_the_distribution():
 def test_a_clips_scores_depend_on_neither_its_batch_nor_the_random_state():
     task, video = VideoDiffusion(small(pred_mode="pred_true"), context_frames=2, sampling_steps=3), clips()
     together, alone = task.evaluate({"video": video})[1], task.evaluate({"video": video[1:]})[0]
-    torch.testing.assert_close(together, alone)
+    torch.testing.assert_close(together, alone, rtol=0, atol=1e-5)  # The networks round in fp32.
     errors = (video[1, 2:].numpy() / 255 - video[1, 1].numpy() / 255).reshape(2, -1)
     assert float(alone["baseline_crps"]) == pytest.approx(np.abs(errors).mean())
     assert float(alone["baseline_psnr"]) == pytest.approx(np.mean(-10 * np.log10((errors**2).mean(axis=1))))
