@@ -21,7 +21,8 @@ test-slow: $(INSTALLED)
 	$(BIN)/pytest -m "slow and not gpu"
 
 test-gpu: $(INSTALLED)
-	DS_ACCELERATOR=cuda $(BIN)/pytest tests/engine/test_cuda.py tests/engine/test_precision.py
+	DS_ACCELERATOR=cuda $(BIN)/pytest tests/engine/test_cuda.py tests/engine/test_precision.py \
+		tests/engine/test_muon.py tests/test_families.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ from ds_train.data import read_frames
 from ds_train.data.video_writer import write_video
 from ds_train.registry import FAMILIES, TASKS
 from tests.support.commands import command, predict
-from tests.support.jobs import lines, quick, tensors, train
+from tests.support.jobs import ON_GPU, lines, quick, tensors, train
 from tests.support.plain import train_plainly, update_of
 from tests.support.toys import STRICT_ZERO
 from tests.support.videos import BUNNY
@@ -78,7 +78,7 @@ def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, family, stag
     first = f"engine.zero_stage={stage % 3 + 1}", "train.stop_at=1"
     train(config, run, *options, *first, timeout=300).ok()
     second = f"engine.zero_stage={stage}", "engine.activation_checkpointing=True"
-    train(config, run, *options, *second, ranks=2, timeout=300).ok()
+    train(config, run, *options, *second, ranks=1 if ON_GPU else 2, timeout=300).ok()
     state, net = tensors(run), next(iter(plain.task.nets))
     assert_trained_like(state, plain, precision)
     assert any((run / "previews").iterdir())
