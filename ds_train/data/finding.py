@@ -39,7 +39,9 @@ def find_recordings(root: Path) -> list[str]:
                 f"Files are known by ending: {' '.join(FILE_SUFFIXES)}."
             )
         return names
-    return sorted(set(_read_list(root))) if root.suffix.lower() in LIST_SUFFIXES else [root.name]
+    if root.suffix.lower() not in LIST_SUFFIXES:
+        return [root.name]
+    return sorted({os.path.normpath(name): name for name in sorted(_read_list(root), key=len)[::-1]}.values())
 
 
 def stem(name: str) -> str:

@@ -1,6 +1,8 @@
 """Containers, codecs and tags beyond the shipped files."""
 
+import itertools
 import random
+import types
 
 import av
 import numpy as np
@@ -45,6 +47,46 @@ def test_every_frame_can_be_reached(tmp_path, name):
     assert_reads(path := encode(tmp_path / name, **RECIPES[name]), range(40))
     assert probe(path).fps == pytest.approx(25, abs=0.1)
     assert (cells(read_frames(path, [20]))[0, 3] - torch.tensor(COLOURS)).abs().max() < 8
+
+
+@pytest.mark.parametrize("name", ["palette.avi", "palette.mov"])
+@pytest.mark.parametrize("change", [None, 6])
+def test_a_palette_holds_after_a_seek(tmp_path, name, change):
+    with av.open(path := tmp_path / name, "w") as container:
+        stream = container.add_stream("rawvideo", rate=25, width=96, height=64, pix_fmt="pal8")
+        for index in range(12):
+            palette = np.uint8(
+                [[255, value, 0, 200 if index >= (change or 12) else 90] for value in range(256)]
+            )
+            frame = av.VideoFrame.from_ndarray((np.full((64, 96), 9 * index, np.uint8), palette), "pal8")
+            container.mux(stream.encode(frame))
+    with av.open(path) as container:
+        colours = [frame.to_ndarray(format="rgb24")[0, 0].tolist() for frame in container.decode()]
+    assert colours[5] == [45, 0, 90]
+    assert [read_frames(path, [index])[0, 0, 0].tolist() for index in range(12)] == colours
+
+
+def test_a_program_stream_with_few_timestamps_keeps_its_rate(tmp_path):
+    assert probe(encode(tmp_path / "sparse.mpg", 96, g=8, sc_threshold=0)).fps == pytest.approx(25)
+
+
+def test_an_avi_that_was_written_to_a_pipe(tmp_path):
+    with (
+        (path := tmp_path / "piped.avi").open("wb") as file,
+        av.open(FOLDER / "mpeg4.avi") as source,
+        av.open(types.SimpleNamespace(write=file.write), "w", format="avi") as container,
+    ):
+        stream = container.add_stream_from_template(source.streams.video[0])
+        for packet in itertools.islice(source.demux(), 30):
+            packet.stream = stream
+            container.mux(packet)
+    assert_reads(path, range(30))
+
+
+def test_a_colour_matrix_that_cannot_be_converted_is_named(tmp_path):
+    path = encode(tmp_path / "clip.mp4", 3, **{"x264-params": "colormatrix=YCgCo"})
+    with pytest.raises(Unreadable, match="has a colour matrix"):
+        probe(path)
 
 
 def test_recordings_that_were_joined_byte_by_byte(tmp_path):

@@ -118,3 +118,41 @@ def test_a_listed_file_that_is_missing_is_named(tmp_path, caplog):
     (tmp_path / "list.csv").write_text("gone.mp4,1\na.mp4,2\n")
     assert held_out(tmp_path / "list.csv").names() == ["a.mp4"]
     assert "gone.mp4 does not exist." in caplog.text
+
+
+def test_two_spellings_of_a_listed_path_are_one_recording(tmp_path):
+    encode(tmp_path / "v/a.mp4", 3)
+    (tmp_path / "list.txt").write_text("v/../v/a.mp4\nv/a.mp4\n")
+    assert find_recordings(tmp_path / "list.txt") == ["v/a.mp4"]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_one"),
+    [
+        *[(name, False) for name in ("vid{}_frame{}", "clip{}_{}", "{1}_cam{0}", "take1_cam{}_frame{}")],
+        *[(name, True) for name in ("2024-05-01T12-{}-{}", "{}.{}", "12h{}m{}s", "vid7_frame{}{}")],
+    ],
+)
+def test_pictures_of_several_videos_are_not_joined(tmp_path, name, is_one):
+    for index in range(12):
+        Image.fromarray(pattern(index)).save(tmp_path / f"{name.format(*divmod(index, 4))}.png")
+    if is_one:
+        assert shown_indices(VideoFolder(tmp_path, 12, size=(64, 96))[0]["video"]) == list(range(12))
+    else:
+        with pytest.raises(UserError, match="more than one sequence"):
+            VideoFolder(tmp_path, 2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pictures_of_unknown_range_are_refused(tmp_path, dtype):
+    for index in range(2):
+        Image.fromarray(np.ones((8, 8), dtype)).save(tmp_path / f"{index}.tif")
+    with pytest.raises(UserError, match="32-bit pixels"):
+        VideoFolder(tmp_path, 2)
+
+
+def test_frames_may_be_a_link_to_another_file(tmp_path):
+    with h5py.File(tmp_path / "store.bin", "w") as store, h5py.File(tmp_path / "a.h5", "w") as file:
+        store["camera/rgb"] = np.stack([pattern(index) for index in range(3)])
+        file["frames"] = h5py.ExternalLink("store.bin", "camera/rgb")
+    assert shown_indices(VideoFolder(tmp_path, 3, size=(64, 96))[0]["video"]) == [0, 1, 2]

@@ -15,6 +15,7 @@ from ds_train.errors import Unreadable
 STATE_THEIR_LENGTH = ("matroska,webm", "flv", "asf")
 """Formats whose duration comes from the header. Others estimate it, at times wildly."""
 SLACK_SECONDS = 0.5
+UNFINISHED_AVI = 1 << 30  # The frame count of one that was written to a pipe.
 
 
 @contextmanager
@@ -48,11 +49,16 @@ def is_stream(container: InputContainer) -> bool:
     return bool(Flags(container.format.flags) & (Flags.ts_discont | Flags.no_timestamps))
 
 
+def stated_frames(stream: av.VideoStream) -> int:
+    """What the header says, or 0."""
+    return 0 if stream.frames == UNFINISHED_AVI else stream.frames
+
+
 def is_cut_short(container: InputContainer, stream: av.VideoStream, end: float) -> bool:
     """Whether the header promises more than a file holds, whose last packet ends at `end` seconds."""
     size = Path(container.name).stat().st_size
     if container.format.name == "avi":
-        return end < stream.frames * (stream.time_base or 0) - SLACK_SECONDS
+        return end < stated_frames(stream) * (stream.time_base or 0) - SLACK_SECONDS
     if container.format.name == "gif":  # It states no length, but it has a closing mark.
         with Path(container.name).open("rb") as file:
             file.seek(max(0, size - 64))

@@ -96,6 +96,7 @@ class Decoder(ExitStack):
         packets = itertools.islice(video_packets(self.container, self.stream), key.packet, None)
         if (first := next(packets, None)) is None or first.size != key.size:
             self._fail("has changed since it was indexed")
+        self.first = first
         return itertools.chain([first], packets)
 
     def _seek(self, row: int) -> Iterator[av.Packet]:
@@ -112,6 +113,8 @@ class Decoder(ExitStack):
                 packets = video_packets(self.container, self.stream)
                 found = next((each for each in packets if _reaches(each, key)), None)
                 if found is not None and (found.pos, found.size) == (key.pos, key.size):
+                    if self.first.has_sidedata("palette"):
+                        found.set_sidedata(self.first.get_sidedata("palette"))
                     return itertools.chain([found], packets)
         raise _FalseStart
 

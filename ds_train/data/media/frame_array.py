@@ -28,7 +28,7 @@ class FrameArray(Recording):
     @classmethod
     def examine(cls, path: Path) -> Self:
         with _opened(path) as file:
-            array = _find_array(path, file)
+            array = file[name := _find_array(path, file)]
             shape, rate = array.shape, array.attrs.get("fps", file.attrs.get("fps"))
             channels_first = len(shape) == 4 and shape[3] not in CHANNELS
             if array.dtype != np.uint8:
@@ -38,7 +38,7 @@ class FrameArray(Recording):
             height, width = shape[2:] if channels_first else shape[1:3]
             check_limits(path, shape[0], width, height)
             fps = float(rate) if isinstance(rate, Real) and 0 < float(rate) < math.inf else 0
-            return cls(path, VideoInfo(shape[0], width, height, fps), array.name, channels_first)
+            return cls(path, VideoInfo(shape[0], width, height, fps), name, channels_first)
 
     def pictures(self, wanted: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         with _opened(self.path) as file:
@@ -62,11 +62,11 @@ def _opened(path: Path) -> Iterator[h5py.File]:
         raise Unreadable(path, f"cannot be read as HDF5: {error}") from None
 
 
-def _find_array(path: Path, file: h5py.File) -> h5py.Dataset:
-    names: list[str] = []
+def _find_array(path: Path, file: h5py.File) -> str:
+    names: list[str] = list(file)  # `visit` passes over links.
     file.visit(names.append)
-    names = [name for name in names if getattr(file[name], "ndim", 0) in (3, 4)]
+    names = [name for name in dict.fromkeys(names) if getattr(file.get(name), "ndim", 0) in (3, 4)]
     if len(chosen := [name for name in names if name.lower() == "frames"] or names) == 1:
-        return file[chosen[0]]
+        return chosen[0]
     found = f"several arrays ({some(names)})" if names else "no array of 3 or 4 axes"
     raise Unreadable(path, f'holds {found}. Store the frames under the name "frames"')

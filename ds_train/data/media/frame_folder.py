@@ -35,6 +35,17 @@ def _split(name: str) -> tuple[tuple[str, ...], list[int]]:
     return tuple(parts[::2]), list(map(int, parts[1::2]))
 
 
+def _counts_twice(names: list[str]) -> bool:
+    """Whether one number counts videos or cameras, and another frames. The parts of a time are one count."""
+    words, numbers = _split(names[0])[0], [tuple(_split(name)[1]) for name in names]
+    for cut, word in enumerate(words[1:-1], 1):
+        if re.search("[a-z]{2}", word) or (len(words) == 3 and word != "."):
+            before, after = {each[:cut] for each in numbers}, {each[cut:] for each in numbers}
+            if max(len(before), len(after)) < len(names) and len(after) <= 0.75 * len(names):
+                return True
+    return False
+
+
 @dataclass(frozen=True)
 class FrameFolder(Recording):
     names: str
@@ -52,6 +63,10 @@ class FrameFolder(Recording):
         for earlier, later in itertools.pairwise(names):
             if _split(earlier) == _split(later):
                 raise Unreadable(path, f"holds one frame twice, as {earlier} and {later}. Remove one")
+        if _counts_twice(names):
+            raise Unreadable(
+                path, f"holds more than one sequence ({names[0]} to {names[-1]}). Give each its own folder"
+            )
         with _opened(path / names[0]) as image:
             width, height = image.size
             if image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS:
@@ -75,6 +90,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path, formats=("BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")) as image:
             check_limits(path, 1, *image.size)
+            if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+                raise ValueError("the range of its 32-bit pixels is unknown. Store 8 or 16 bits")
             yield image
     except UnidentifiedImageError:
         raise Unreadable(path.parent, f"holds {path.name}, which is not a picture") from None

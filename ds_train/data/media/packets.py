@@ -18,7 +18,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from ds_train.data.media.containers import is_cut_short, is_stream, open_video
+from ds_train.data.media.containers import is_cut_short, is_stream, open_video, stated_frames
 from ds_train.data.media.recording import check_limits
 from ds_train.data.workers import still_working
 from ds_train.errors import Unreadable
@@ -86,7 +86,7 @@ def video_packets(container: InputContainer, stream: av.VideoStream) -> Iterator
 
 def survey(path: Path) -> Survey:
     with open_video(path) as (container, stream):
-        check_limits(path, stream.frames, stream.width, stream.height)
+        check_limits(path, stated_frames(stream), stream.width, stream.height)
         packets = _list_packets(path, container, stream)
         tick, rate = float(stream.time_base or 1), float(stream.guessed_rate or 25)
         aspect, depth = stream.sample_aspect_ratio or 1, stream.codec_context.reorder_depth
@@ -112,13 +112,18 @@ def survey(path: Path) -> Survey:
 def _list_packets(path: Path, container: InputContainer, stream: av.VideoStream) -> np.ndarray:
     rows, count, torn = array("q"), 0, False
     ends: dict[int, int] = {}
+    # A seek would miss a change of these. Only MP4's reader sends new parameters again.
+    settings = ["palette"] if "mp4" in container.format.name else ["palette", "new_extradata"]
+    changed = False
     for packet in container.demux():  # The sound too: a header's duration is that of the longest stream.
         pts, dts, duration = packet.pts, packet.dts, packet.duration or 0
         if (time := dts if pts is None else pts) is not None:
             ends[packet.stream_index] = max(time + duration, ends.get(packet.stream_index, MISSING))
         if packet.size and packet.stream_index == stream.index:
             rows.extend(MISSING if each is None else each for each in (pts, dts, duration, packet.pos))
-            rows.extend((packet.size, packet.is_keyframe, packet.is_discard))  # Edit lists discard.
+            changed = changed or (count > 0 and any(map(packet.has_sidedata, settings)))
+            is_key = packet.is_keyframe and not changed
+            rows.extend((packet.size, is_key, packet.is_discard))  # Edit lists discard.
             count, torn = count + 1, packet.is_corrupt
             check_limits(path, count, 0, 0)
             still_working()
@@ -177,6 +182,11 @@ def _times(shown: np.ndarray, tick: float, rate: float) -> np.ndarray:
             # A stated duration belongs to a place in the file. Reordered, it says nothing of its frame.
             last = shown["duration"][-1] or (gaps[-1] if gaps.size else 1 / rate / tick)
             return np.append(times - times[0], times[-1] - times[0] + last) * tick
+    # A program stream stamps only some frames, from which FFmpeg guesses too low a rate.
+    stamped = np.flatnonzero(shown["pts"] != MISSING)
+    times, firsts = np.unique(shown["pts"][stamped], return_index=True)
+    if times.size > 1 and (counts := np.diff(stamped[firsts])).min() > 0:
+        rate = float(np.median(counts / (np.diff(times) * tick)))
     return np.arange(len(shown) + 1) / rate
 
 

@@ -46,6 +46,12 @@ class Video(Recording):
         transposed, flipped_axes = _orientation(first)
         width, height = (first.height, found.width) if transposed else (found.width, first.height)
         check_limits(path, frames, width, height)
+        try:
+            VideoReformatter().reformat(first, 16, 16, "rgb24", threads=1)
+        except av.FFmpegError:
+            raise Unreadable(
+                path, "has a colour matrix, such as YCgCo, that cannot be converted. Encode it as BT.709"
+            ) from None
         is_yuv = first.format.name.startswith("yuv") and not first.format.name.startswith("yuvj")
         return cls(
             path,
