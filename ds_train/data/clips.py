@@ -72,6 +72,8 @@ class VideoFolder:
             raise UserError("clips_per_video and clip_step both set the number of clips. Set one.")
         if backend == "decord":
             require_decord()
+            if assume_bt709:
+                raise UserError('decord cannot be told a colour matrix. Use backend="pyav" for assume_bt709.')
         self.root, self.base, self.training = Path(root), base_of(Path(root)), training
         self.sampling = Sampling(num_frames, stride, fps, random_stride and training)
         self.random_crop, self.random_flip = random_crop and training, random_flip and training

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISDIR
 from typing import Any, BinaryIO
 
 import av
@@ -23,7 +24,7 @@ import av
 from ds_train.data.finding import base_of
 from ds_train.data.media import frame_array
 from ds_train.data.media.frame_array import FrameArray
-from ds_train.data.media.frame_folder import FrameFolder
+from ds_train.data.media.frame_folder import FrameFolder, is_picture
 from ds_train.data.media.recording import Inaccessible, Recording, VideoInfo, os_errors_explained
 from ds_train.data.media.video import Video
 from ds_train.data.progress import counted
@@ -95,9 +96,11 @@ def load_index(
 def _version(path: Path) -> list[int]:
     try:
         status = path.stat()
+        # Overwriting pictures leaves their folder's time as it is. To ask for them all would take too long.
+        first = min(filter(is_picture, os.listdir(path)), default="") if S_ISDIR(status.st_mode) else ""  # noqa: PTH208
+        return [status.st_size, status.st_mtime_ns, *([(path / first).stat().st_mtime_ns] if first else [])]
     except OSError:
         return []
-    return [status.st_size, status.st_mtime_ns]
 
 
 def _stale(entries: dict[str, Entry], versions: dict[str, list[int]]) -> list[str]:

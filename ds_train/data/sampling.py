@@ -25,6 +25,8 @@ class Sampling:
     def __post_init__(self) -> None:
         if self.fps and self.stride > 1:
             raise UserError(f"stride={self.stride} and fps={self.fps:g} both space a clip's frames. Set one.")
+        if self.fps and self.random_stride:
+            raise UserError(f"random_stride has no stride to draw with fps={self.fps:g}. Set one of them.")
 
     def spacing(self, info: VideoInfo) -> float:
         """The least distance between two frames of a clip."""
@@ -40,15 +42,15 @@ class Sampling:
             return "has no frame rate. Set source_fps, or sample by stride"
         if self.starts(info, length):
             return None
-        has = f"{length} frames" if length == info.frames else f"{length} of its {info.frames} frames in use"
+        part = f" in a row within span and scene_length, of {info.frames}" * (length < info.frames)
         needed = math.floor((self.num_frames - 1) * self.spacing(info) + ROUNDING) + 1
-        return f"is too short: it has {has}, and a clip takes {needed}"
+        return f"is too short: it has {length} frames{part}, and a clip takes {needed}"
 
     def frames(self, recording: Recording, stretch: range, place: float) -> list[int]:
         """A clip within `stretch`, at `place` in [0, 1) of its possible starts."""
         info, spacing = recording.info, self.spacing(recording.info)
         starts = self.starts(info, len(stretch))
-        if self.random_stride and not self.fps:
+        if self.random_stride:
             widest = min(self.stride, (len(stretch) - 1) // max(1, self.num_frames - 1))
             spacing = int(torch.randint(1, max(1, widest) + 1, ()))
             starts = len(stretch) - (self.num_frames - 1) * spacing

@@ -14,6 +14,7 @@ import numpy as np
 from ds_train.data.finding import base_of, find_recordings, stem
 from ds_train.data.index import Entry, load_index
 from ds_train.data.media.containers import open_video
+from ds_train.data.media.frame_folder import is_picture
 from ds_train.data.media.recording import DEFAULT_FPS
 from ds_train.data.media.video import Video
 from ds_train.data.order import mix
@@ -82,7 +83,7 @@ def _encode(entry: Entry, base: Path, output: Path, settings: Settings) -> tuple
     if entry.problem:
         return "left out", entry.problem
     origin = f"{MARK}of {mix(str((base / entry.name).resolve())):x}:"
-    recipe = json.dumps([entry.version, dataclasses.asdict(settings)])
+    recipe = json.dumps([entry.version + _latest_picture(base / entry.name), dataclasses.asdict(settings)])
     if output.exists():
         if (earlier := _comment(output)).endswith(recipe):
             return "up to date", None
@@ -118,6 +119,12 @@ def _encode(entry: Entry, base: Path, output: Path, settings: Settings) -> tuple
     except OSError as error:
         return "failed", error.strerror
     return "encoded", None
+
+
+def _latest_picture(path: Path) -> list[int]:
+    """When a folder's last one was written. The index watches only the first."""
+    pictures = [each for each in path.glob("*") if is_picture(each.name) and each.exists()]
+    return sorted(each.stat().st_mtime_ns for each in pictures)[-1:]
 
 
 def _comment(path: Path) -> str:

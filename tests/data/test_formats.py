@@ -184,3 +184,13 @@ def test_indices_are_checked_and_a_replaced_file_is_noticed(tmp_path):
     with pytest.raises(IndexError, match="frames 0 to 4, and no frame 5"):
         read_frames(path, [0, 5])
     assert shown_indices(read_frames(encode(path, 9), torch.tensor([8]))) == [8]
+
+
+def test_an_mxf_that_was_cut_between_frames_is_refused(tmp_path):
+    path = encode(tmp_path / "whole.mxf", 60, "mpeg2video")
+    with av.open(path) as container:
+        cut = list(container.demux(video=0))[30].pos
+    assert probe(path).frames == 60
+    (part := tmp_path / "part.mxf").write_bytes(path.read_bytes()[:cut])
+    with pytest.raises(Unreadable, match="is cut short"):
+        probe(part)

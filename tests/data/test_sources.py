@@ -8,6 +8,7 @@ from PIL import Image
 
 from ds_train.data.clips import VideoFolder
 from ds_train.data.finding import find_recordings
+from ds_train.data.index import load_index
 from ds_train.errors import UserError
 from tests.support.videos import encode, frame_folder, pattern, shown_indices
 
@@ -156,3 +157,32 @@ def test_frames_may_be_a_link_to_another_file(tmp_path):
         store["camera/rgb"] = np.stack([pattern(index) for index in range(3)])
         file["frames"] = h5py.ExternalLink("store.bin", "camera/rgb")
     assert shown_indices(VideoFolder(tmp_path, 3, size=(64, 96))[0]["video"]) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "name", [lambda n: 100 + n / 4, lambda n: n / 25, lambda n: f"{n / 25:.3f}", lambda n: f"shot1.{n}"]
+)
+def test_frames_may_be_named_by_their_time(tmp_path, name):
+    for index in range(12):
+        Image.fromarray(pattern(index)).save(tmp_path / f"{name(index)}.png")
+    assert shown_indices(VideoFolder(tmp_path, 12, size=(64, 128))[0]["video"]) == list(range(12))
+
+
+def test_pictures_that_were_overwritten_are_measured_again(tmp_path):
+    VideoFolder(frame_folder(tmp_path), 2)
+    for path in tmp_path.glob("*.png"):
+        Image.new("RGB", (30, 50)).save(path)
+    (entry,) = load_index(tmp_path, find_recordings(tmp_path))
+    assert entry.recording(tmp_path).info.size_for(None) == (50, 30)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(fps=5, random_stride=True), "no stride to draw"),
+        (dict(num_frames=6, scene_length=4), "4 frames in a row within span and scene_length, of 12"),
+    ],
+)
+def test_options_that_do_not_go_together_are_named(tmp_path, options, message):
+    with pytest.raises(UserError, match=message):
+        VideoFolder(frame_folder(tmp_path), **options)

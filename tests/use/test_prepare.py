@@ -77,3 +77,12 @@ def test_only_its_own_outdated_files_are_replaced(tmp_path, capsys):
     assert "1 encoded, 1 up to date, 1 left out" in capsys.readouterr().err.splitlines()[-1]
     assert probe(made / "changed.mp4").frames == 5 and (made / "taken.mp4").read_bytes() == foreign
     assert prepare(source, source / "inside") == 2
+
+
+def test_a_picture_that_was_overwritten_is_encoded_again(tmp_path):
+    folder = frame_folder(tmp_path / "source/frames", 4)
+    command = ["prepare", str(folder.parent), str(tmp_path / "prepared")]
+    assert main(command) == 0
+    shutil.copyfile(folder / "1.png", folder / "2.png")
+    assert main(command) == 0
+    assert shown_indices(read_frames(tmp_path / "prepared/frames.mp4", range(4))) == [0, 1, 1, 3]

@@ -12,7 +12,7 @@ from av.stream import Disposition
 from ds_train.data.media.recording import MAX_SIDE
 from ds_train.errors import Unreadable
 
-STATE_THEIR_LENGTH = ("matroska,webm", "flv", "asf")
+STATE_THEIR_LENGTH = ("matroska,webm", "flv", "asf", "mxf")
 """Formats whose duration comes from the header. Others estimate it, at times wildly."""
 SLACK_SECONDS = 0.5
 UNFINISHED_AVI = 1 << 30  # The frame count of one that was written to a pipe.

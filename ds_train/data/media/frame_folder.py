@@ -22,22 +22,37 @@ SIDEWAYS = (5, 6, 7, 8)  # Exif orientations.
 
 def sequences(names: Iterable[str]) -> list[list[str]]:
     """Pictures whose names differ only in their numbers, with 2.png before 10.png. One alone is none."""
-    found: dict[tuple[str, ...], list[tuple[list[int], str]]] = defaultdict(list)
-    for name in names:
-        if name.lower().endswith(SUFFIXES) and not name.startswith("."):
-            words, numbers = _split(name)
-            found[words] += [(numbers, name)] if numbers else []
-    return [[name for _, name in sorted(found[words])] for words in sorted(found) if len(found[words]) > 1]
+    found: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name in filter(is_picture, names):
+        found[_split(name)[0]].append(name)
+    numbered = [found[words] for words in sorted(found) if len(words) > 1 and len(found[words]) > 1]
+    return [[name for _, name in sorted(zip(_numbers(each), each, strict=True))] for each in numbered]
 
 
-def _split(name: str) -> tuple[tuple[str, ...], list[int]]:
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES) and not name.startswith(".")
+
+
+def _split(name: str) -> tuple[tuple[str, ...], list[str]]:
     parts = re.split(r"([0-9]+)", name.rpartition(".")[0].lower())
-    return tuple(parts[::2]), list(map(int, parts[1::2]))
+    return tuple(parts[::2]), parts[1::2]
+
+
+def _numbers(names: list[str]) -> list[tuple[int, ...]]:
+    """Digits after a point are a fraction, as in 1.25 before 1.5, unless they count through 1.9 and 1.10."""
+    columns = []
+    for word, digits in zip(
+        _split(names[0])[0], zip(*(_split(name)[1] for name in names), strict=True), strict=False
+    ):
+        is_fraction = word == "." and not any(len(each) > 1 and each.endswith("0") for each in digits)
+        width = max(map(len, digits)) if is_fraction else 0
+        columns.append([int(each.ljust(width, "0")) for each in digits])
+    return list(zip(*columns, strict=True))
 
 
 def _counts_twice(names: list[str]) -> bool:
     """Whether one number counts videos or cameras, and another frames. The parts of a time are one count."""
-    words, numbers = _split(names[0])[0], [tuple(_split(name)[1]) for name in names]
+    words, numbers = _split(names[0])[0], _numbers(names)
     for cut, word in enumerate(words[1:-1], 1):
         if re.search("[a-z]{2}", word) or (len(words) == 3 and word != "."):
             before, after = {each[:cut] for each in numbers}, {each[cut:] for each in numbers}
@@ -60,8 +75,10 @@ class FrameFolder(Recording):
                 path, f"holds more than one sequence ({found[0][0]}, {found[1][0]}). Give each its own folder"
             )
         names = found[0]
-        for earlier, later in itertools.pairwise(names):
-            if _split(earlier) == _split(later):
+        for (earlier, number), (later, following) in itertools.pairwise(
+            zip(names, _numbers(names), strict=True)
+        ):
+            if number == following:
                 raise Unreadable(path, f"holds one frame twice, as {earlier} and {later}. Remove one")
         if _counts_twice(names):
             raise Unreadable(

@@ -76,6 +76,8 @@ class Recording(ABC):
                 f"{self.path} has frames 0 to {self.info.frames - 1}, and no frame {outside[0]}."
             )
         size = size or (self.info.height, self.info.width)
+        if np.shape(size) != (2,):
+            raise TypeError(f"size={size!r} must be a height and a width, such as (256, 256).")
         if not 0 < min(size) <= max(size) <= MAX_SIDE:
             raise Unreadable(self.path, f"cannot be resized to {size}: each side must be 1 to {MAX_SIDE}")
         clip = np.empty((len(numbers), *size, 3), dtype=np.uint8)
