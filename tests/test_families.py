@@ -77,7 +77,9 @@ def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, family, stag
         options.append(f"engine.deepspeed.fp16.loss_scale={2.0**power}")
     first = f"engine.zero_stage={stage % 3 + 1}", "train.stop_at=1"
     train(config, run, *options, *first, timeout=300).ok()
-    second = f"engine.zero_stage={stage}", "engine.activation_checkpointing=True"
+    second = [f"engine.zero_stage={stage}", "engine.activation_checkpointing=True"]
+    if precision == "bf16":  # Stage 3's own linear layer rounds twice, which `eval` below would not match.
+        second.append("engine.deepspeed.zero_optimization.memory_efficient_linear=False")
     train(config, run, *options, *second, ranks=1 if ON_GPU else 2, timeout=300).ok()
     state, net = tensors(run), next(iter(plain.task.nets))
     assert_trained_like(state, plain, precision)
