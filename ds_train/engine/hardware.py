@@ -36,7 +36,7 @@ def prepare_process(config: Config, ranks: Ranks) -> None:
     os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
     if ranks.device.type == "cpu" and config.engine.precision.startswith("bf16"):
         # With AVX-512, its bf16 Conv3d gives a wrong or infinite weight gradient for an input of two frames.
-        torch.backends.mkldnn.enabled = False
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
 
     import deepspeed
 

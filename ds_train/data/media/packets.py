@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import av
 import numpy as np
@@ -113,7 +113,9 @@ def _list_packets(path: Path, container: InputContainer, stream: av.VideoStream)
     rows, count, torn = array("q"), 0, False
     ends: dict[int, int] = {}
     # A seek would miss a change of these. Only MP4's reader sends new parameters again.
-    settings = ["palette"] if "mp4" in container.format.name else ["palette", "new_extradata"]
+    settings: list[Literal["palette", "new_extradata"]] = ["palette"]
+    if "mp4" not in container.format.name:
+        settings.append("new_extradata")
     changed = False
     for packet in container.demux():  # The sound too: a header's duration is that of the longest stream.
         pts, dts, duration = packet.pts, packet.dts, packet.duration or 0
