@@ -206,6 +206,7 @@ def test_a_bad_file_gets_a_clear_message(tmp_path, name, text, words):
 
 @pytest.mark.parametrize("path", sorted(BUILT_IN.glob("[!_]*/*.py")), ids=lambda path: path.stem)
 def test_a_built_in_config_is_valid_and_its_resolved_form_reads_back(tmp_path, path):
-    first = to_json(load_config(str(path), ranks=4))
+    ranks = 2 if path.stem.startswith("tinyworlds") else 4  # Its published batch is 350.
+    first = to_json(load_config(str(path), ranks=ranks))
     (tmp_path / "config.json").write_text(json.dumps(first))
     assert to_json(load_config(str(tmp_path / "config.json"))) == first
