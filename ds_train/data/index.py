@@ -43,7 +43,7 @@ STARTED = time.time()
 class Entry:
     name: str
     version: list[int]
-    """The size and the time of the last change."""
+    """The size and the time of the last change; for a folder, also that of its first picture."""
     fields: dict[str, Any] | None = None
     problem: str | None = None
     failed_at: float | None = None

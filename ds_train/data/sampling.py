@@ -42,7 +42,7 @@ class Sampling:
             return "has no frame rate. Set source_fps, or sample by stride"
         if self.starts(info, length):
             return None
-        part = f" in a row within span and scene_length, of {info.frames}" * (length < info.frames)
+        part = f" in a row within span and scene_length, of {info.frames}" if length < info.frames else ""
         needed = math.floor((self.num_frames - 1) * self.spacing(info) + ROUNDING) + 1
         return f"is too short: it has {length} frames{part}, and a clip takes {needed}"
 

@@ -183,6 +183,8 @@ def test_indices_are_checked_and_a_replaced_file_is_noticed(tmp_path):
     assert read_frames(path, []).shape == (0, 64, 96, 3)
     with pytest.raises(IndexError, match="frames 0 to 4, and no frame 5"):
         read_frames(path, [0, 5])
+    with pytest.raises(TypeError, match="a height and a width"):
+        read_frames(path, [0], size=32)
     assert shown_indices(read_frames(encode(path, 9), torch.tensor([8]))) == [8]
 
 

@@ -180,6 +180,7 @@ def test_pictures_that_were_overwritten_are_measured_again(tmp_path):
     ("options", "message"),
     [
         (dict(fps=5, random_stride=True), "no stride to draw"),
+        (dict(backend="decord", assume_bt709=True), "decord cannot be told a colour matrix"),
         (dict(num_frames=6, scene_length=4), "4 frames in a row within span and scene_length, of 12"),
     ],
 )

@@ -40,23 +40,21 @@ def _split(name: str) -> tuple[tuple[str, ...], list[str]]:
 
 def _numbers(names: list[str]) -> list[tuple[int, ...]]:
     """Digits after a point are a fraction, as in 1.25 before 1.5, unless they count through 1.9 and 1.10."""
+    words, rows = _split(names[0])[0], [_split(name)[1] for name in names]
     columns = []
-    for word, digits in zip(
-        _split(names[0])[0], zip(*(_split(name)[1] for name in names), strict=True), strict=False
-    ):
+    for word, digits in zip(words[:-1], zip(*rows, strict=True), strict=True):
         is_fraction = word == "." and not any(len(each) > 1 and each.endswith("0") for each in digits)
         width = max(map(len, digits)) if is_fraction else 0
         columns.append([int(each.ljust(width, "0")) for each in digits])
     return list(zip(*columns, strict=True))
 
 
-def _counts_twice(names: list[str]) -> bool:
+def _counts_twice(words: tuple[str, ...], numbers: list[tuple[int, ...]]) -> bool:
     """Whether one number counts videos or cameras, and another frames. The parts of a time are one count."""
-    words, numbers = _split(names[0])[0], _numbers(names)
     for cut, word in enumerate(words[1:-1], 1):
         if re.search("[a-z]{2}", word) or (len(words) == 3 and word != "."):
             before, after = {each[:cut] for each in numbers}, {each[cut:] for each in numbers}
-            if max(len(before), len(after)) < len(names) and len(after) <= 0.75 * len(names):
+            if max(len(before), len(after)) < len(numbers) and len(after) <= 0.75 * len(numbers):
                 return True
     return False
 
@@ -75,12 +73,11 @@ class FrameFolder(Recording):
                 path, f"holds more than one sequence ({found[0][0]}, {found[1][0]}). Give each its own folder"
             )
         names = found[0]
-        for (earlier, number), (later, following) in itertools.pairwise(
-            zip(names, _numbers(names), strict=True)
-        ):
+        numbers = _numbers(names)
+        for (earlier, number), (later, following) in itertools.pairwise(zip(names, numbers, strict=True)):
             if number == following:
                 raise Unreadable(path, f"holds one frame twice, as {earlier} and {later}. Remove one")
-        if _counts_twice(names):
+        if _counts_twice(_split(names[0])[0], numbers):
             raise Unreadable(
                 path, f"holds more than one sequence ({names[0]} to {names[-1]}). Give each its own folder"
             )
