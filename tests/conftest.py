@@ -12,6 +12,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 import hypothesis
 import pytest
+import torch
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None
@@ -26,6 +27,14 @@ def pytest_unconfigure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and os.environ["DS_ACCELERATOR"] != "cuda":
         pytest.skip("needs a GPU: run `make test-gpu`")
+
+
+@pytest.fixture(autouse=True)
+def _torch_settings():
+    """A command that runs in this process changes them for good."""
+    yield
+    torch.backends.mkldnn.enabled = True
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture

@@ -28,15 +28,16 @@ def prepare_torch(config: Config, ranks: Ranks) -> None:
         torch.set_num_threads(max(1, cores - config.data.num_workers))
     if ranks.device.type == "cuda":
         torch.cuda.set_device(ranks.device)
+    elif engine.precision.startswith("bf16"):
+        # With AVX-512, its bf16 Conv3d gives a wrong or infinite weight gradient for an input of two frames.
+        # Evaluation does without it too, or it would round differently from the run's own.
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
 
 
 def prepare_process(config: Config, ranks: Ranks) -> None:
     """Prepare torch, and import DeepSpeed quietly."""
     prepare_torch(config, ranks)
     os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
-    if ranks.device.type == "cpu" and config.engine.precision.startswith("bf16"):
-        # With AVX-512, its bf16 Conv3d gives a wrong or infinite weight gradient for an input of two frames.
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
 
     import deepspeed
 
