@@ -29,8 +29,8 @@ def prepare_torch(config: Config, ranks: Ranks) -> None:
     if ranks.device.type == "cuda":
         torch.cuda.set_device(ranks.device)
     elif engine.precision.startswith("bf16"):
-        # With AVX-512, its bf16 Conv3d gives a wrong or infinite weight gradient for an input of two frames.
-        # Evaluation does without it too, or it would round differently from the run's own.
+        # With AVX-512, oneDNN's bf16 Conv3d gives a wrong or infinite weight gradient for an input of two
+        # frames. `eval` does without oneDNN too, or it would round differently from the run's validation.
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
 
 

@@ -84,6 +84,13 @@ def test_eval_gives_what_training_logged(trained, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["val/count"] == 3
 
 
+@pytest.mark.parametrize(("precision", "onednn"), [("fp32", True), ("bf16", False), ("bf16-true", False)])
+def test_eval_in_bf16_does_without_onednn_as_training_does(trained, precision, onednn):
+    """The metrics show the difference only on a CPU with bf16 instructions."""
+    assert command("eval", trained, "--cfg-options", f"engine.precision={precision}") == 0
+    assert torch.backends.mkldnn.enabled is onednn
+
+
 def test_loading_imports_neither_deepspeed_nor_the_code_that_a_file_names(trained, tmp_path):
     script = f"""
 import sys, ds_train
