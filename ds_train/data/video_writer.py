@@ -12,6 +12,8 @@ from torch import Tensor
 SUFFIXES = (".mp4", ".mkv", ".mov")
 BT709 = 1  # As a stream's tags number it.
 TICK = Fraction(1, 120_000)  # A whole number of these makes a frame at every customary rate.
+# Left to its fastest code on a CPU with AVX-512, x264 encodes the same frames differently from call to call.
+DEFAULT_OPTIONS = {"crf": "12", "x264-params": "cpu-independent=1"}
 
 
 def write_video(
@@ -32,7 +34,7 @@ def write_video(
     ticks = None if times is None else _rising(np.rint(times / float(TICK)).astype(np.int64))
     with av.open(str(path.absolute()), "w") as container:
         container.metadata.update({"comment": comment} if comment else {})
-        stream = container.add_stream("h264", rate=rate, options={"crf": "12", **(options or {})})
+        stream = container.add_stream("h264", rate=rate, options={**DEFAULT_OPTIONS, **(options or {})})
         if ticks is not None:
             stream.time_base = stream.codec_context.time_base = TICK
 

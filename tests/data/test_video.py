@@ -8,7 +8,7 @@ import torch
 from ds_train.data import probe, read_frames
 from ds_train.data.video_writer import write_video
 from ds_train.errors import UserError
-from tests.support.videos import COLOURS, FILES, FOLDER, cells, shown_indices
+from tests.support.videos import BUNNY, COLOURS, FILES, FOLDER, cells, shown_indices
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if FILES[name]["kind"] == "good"])
@@ -51,3 +51,16 @@ def test_a_written_video_reads_back(tmp_path, size):
     write_video(tmp_path / "copy.mp4", frames, fps=30000 / 1001)
     assert probe(tmp_path / "copy.mp4").fps == pytest.approx(29.97, abs=0.01)
     assert (cells(read_frames(tmp_path / "copy.mp4", range(7))) - cells(frames)).abs().max() < 8
+
+
+def test_the_same_frames_give_the_same_file(tmp_path):
+    """Whatever was left in the memory that the encoder is given. That shows only with enough motion."""
+    frames, files = read_frames(BUNNY, range(0, 119, 7), size=(80, 80)), set()
+    draw, litter = np.random.default_rng(0), []
+    for _ in range(20):
+        litter += [draw.bytes(size) for size in draw.integers(100, 3_000_000, 8)]
+        draw.shuffle(litter)
+        del litter[10:]
+        write_video(tmp_path / "copy.mp4", frames, fps=25)
+        files.add((tmp_path / "copy.mp4").read_bytes())
+    assert len(files) == 1
