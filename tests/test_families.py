@@ -25,9 +25,7 @@ SETTINGS = [
     *itertools.product([0, 1, 2, 3], ["fp32", "bf16"]),
     *itertools.product([1, 2, 3], ["bf16-true", "fp16"]),
 ]
-CASES = quick(
-    [(name, *setting) for name in NAMES for setting in SETTINGS], *[(name, 3, "fp32") for name in NAMES]
-)
+CASES = quick([(name, *setting) for name in NAMES for setting in SETTINGS], ("tokenizer", 3, "fp32"))
 STEPS = 4
 
 

@@ -51,13 +51,8 @@ def finish(process, timeout=200):
         raise
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "python",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("deepspeed", "ds-train", "torchrun")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["python", "deepspeed", "ds-train", "torchrun"])
 def test_each_launcher_gives_the_same_result(tmp_path, name):
     """From a folder whose own modules are named like ours."""
     for module in ("config", "data", "models"):

@@ -22,6 +22,7 @@ def report(caplog, monkeypatch):
     return caplog
 
 
+@pytest.mark.slow
 def test_a_run_a_checkpoint_and_an_export_give_the_same_start_which_training_keeps(tmp_path):
     """DeepSpeed would undo weights that are loaded after it has started."""
     train(regression(), old := tmp_path / "old", ranks=2).ok()

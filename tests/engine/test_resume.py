@@ -59,7 +59,10 @@ def assert_identical(run, undisturbed):
             "engine.precision=fp16",
             "engine.deepspeed.fp16={initial_scale_power: 18, loss_scale_window: 2}",
         ),
-        ("engine.zero_stage=3", "engine.precision=bf16-true", "engine.offload=all"),
+        pytest.param(
+            ("engine.zero_stage=3", "engine.precision=bf16-true", "engine.offload=all"),
+            marks=pytest.mark.slow,
+        ),
         pytest.param(("engine.zero_stage=1", "engine.offload=optimizer"), marks=pytest.mark.slow),
         pytest.param(("engine.zero_stage=3", "engine.precision=fp16"), marks=pytest.mark.slow),
     ],
@@ -73,14 +76,8 @@ def test_a_stopped_run_ends_bit_for_bit_the_same(tmp_path, run, options):
     assert lines(run)[-1]["train/main/skipped"] < 6
 
 
-@pytest.mark.parametrize(
-    ("stage", "precision"),
-    [
-        (2, "fp32"),
-        pytest.param(3, "fp32", marks=pytest.mark.slow),
-        pytest.param(2, "fp16", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "precision"), [(2, "fp32"), (3, "fp32"), (2, "fp16")])
 def test_a_gan_stops_before_at_and_after_the_discriminator_starts(tmp_path, run, stage, precision):
     config = gan(optim=ADAMW, train=dict(length=6))
     config["data"]["batch_size"], config["task"]["disc_start"] = 2, 3

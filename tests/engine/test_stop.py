@@ -28,6 +28,7 @@ def test_a_signal_to_one_rank_stops_all(run, name):
     assert len(list(checkpoints(run)[0].glob("rank_*"))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "call"), [(6, 1), (7, 4)], ids=["live weights", "EMA, after the last step"])
 def test_a_stop_in_evaluation_cuts_it_short_and_the_next_job_repeats_it(run, undisturbed, step, call):
     options = "engine.zero_stage=3", "task.mishap=stop in evaluation", f"task.steps=[{step}]"
@@ -51,6 +52,7 @@ def test_a_stop_file_stops_one_job(run):
     assert lines(run)[-1]["step"] == step + 1
 
 
+@pytest.mark.slow
 def test_each_job_with_a_time_limit_gets_at_least_one_step_further(run):
     for step in (1, 2):
         assert (
