@@ -21,6 +21,7 @@ def _train(arguments: argparse.Namespace) -> int:
     options = training.config_options(arguments)
     forwarded = [arguments.config, *(f"--cfg-options={option}" for option in options)]
     forwarded += [f"--resume={arguments.resume}"] if arguments.resume else []
+    forwarded += [] if arguments.id is None else [f"--id={arguments.id}"]
     ranks = arguments.nproc or max(1, torch.cuda.device_count())
     return training.main(forwarded) if ranks == 1 else launch(forwarded, ranks)
 
@@ -43,7 +44,8 @@ def _convert(arguments: argparse.Namespace) -> int:
 def _evaluate(arguments: argparse.Namespace) -> int:
     from ds_train.use.evaluate import evaluate
 
-    print(json.dumps(evaluate(arguments.model, arguments.config, arguments.cfg_options), indent=2))
+    metrics = evaluate(arguments.model, arguments.config, arguments.cfg_options, arguments.output)
+    print(json.dumps(metrics, indent=2))
     return 0
 
 
@@ -126,6 +128,7 @@ def _parser() -> argparse.ArgumentParser:
 
     evaluate = add("eval", _evaluate, "print a model's metrics on the held-out data as JSON", "model")
     evaluate.add_argument("--cfg-options", help="override config keys", **pairs)
+    evaluate.add_argument("-o", "--output", type=Path, help="a folder for results, such as detections")
 
     predict = add("predict", _predict, "apply a model to a file or a folder", "model")
     predict.add_argument("input", type=Path)

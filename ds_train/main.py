@@ -37,11 +37,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="go on from this checkpoint (default: the newest)",
     )
+    parser.add_argument("--id", type=_run_id, help="run in work_dir/id<ID>")
+    parser.add_argument(
+        "--not_eval", "--not-eval", action="store_true", help="write held-out results without scoring them"
+    )
+    parser.add_argument(
+        "--disable_deterministic",
+        "--disable-deterministic",
+        action="store_true",
+        help="allow faster kernels that do not repeat bit for bit",
+    )
+
+
+def _run_id(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
 
 
 def config_options(arguments: argparse.Namespace) -> list[str]:
     """All overrides of the command line, as KEY=VALUE."""
-    flags = {"work_dir": arguments.work_dir, "seed": arguments.seed}
+    flags = {
+        "work_dir": arguments.work_dir,
+        "seed": arguments.seed,
+        "evaluation.score": False if arguments.not_eval else None,
+        "engine.deterministic": False if arguments.disable_deterministic else None,
+    }
     return [*arguments.cfg_options, *(f"{key}={value}" for key, value in flags.items() if value is not None)]
 
 
@@ -59,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     ranks = Ranks.from_environment()
     log_to_console(speaking=ranks.is_first)
     try:
-        train(arguments.config, config_options(arguments), arguments.resume, ranks, listener)
+        train(arguments.config, config_options(arguments), arguments.id, arguments.resume, ranks, listener)
     except RunError as error:
         if ranks.local_rank:
             # Most likely all ranks found this mistake. The first reports it, and the launcher then ends us.

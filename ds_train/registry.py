@@ -23,6 +23,16 @@ class Catalog(Registry):
         self.built_in = built_in
         self.supplied = supplied
 
+    def _register_module(self, module: Any, module_name: Any = None, force: bool = False) -> None:
+        """A user's entry hides a built-in one, so that a name which a release adds breaks nobody's code."""
+        names = module.__name__ if module_name is None else module_name
+        for name in [names] if isinstance(names, str) else names:
+            taken = self.module_dict.get(name)
+            if taken is None or _is_built_in(taken) == _is_built_in(module):
+                super()._register_module(module, name, force)
+            elif _is_built_in(taken):
+                super()._register_module(module, name, force=True)
+
     def everything(self) -> dict[str, Callable[..., Any]]:
         for family in pkgutil.iter_modules(importlib.import_module(FAMILIES).__path__):
             importlib.import_module(f"{FAMILIES}.{family.name}")
@@ -41,6 +51,10 @@ class Catalog(Registry):
                 "For one of your own, name its module in custom_imports."
             )
         return self.module_dict[name if name in spelt else spelt[0]]
+
+
+def _is_built_in(entry: Any) -> bool:
+    return str(getattr(entry, "__module__", "")).startswith("ds_train.")
 
 
 TASKS = Catalog("task")

@@ -3,7 +3,7 @@
 import statistics
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -25,6 +25,26 @@ class Loss:
 
     value: Tensor
     terms: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class Conclusion:
+    """What a pass over held-out data comes to: its metrics, and JSON documents by their file names."""
+
+    metrics: Metrics
+    documents: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Weights that a part of a network starts from in a new run."""
+
+    key: str
+    """Where the config names them."""
+    path: str
+    module: nn.Module
+    translate: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+    """Gives the file's tensors the module's names, or raises `UserError` if any that it needs is absent."""
 
 
 @dataclass(frozen=True)
@@ -59,9 +79,10 @@ class Task(ABC):
     The loop moves the networks to the device, sets their mode and precision, seeds torch before each
     micro-batch, and alone does backward, accumulation, clipping, stepping and all communication.
 
-    Two attributes mark a module for the loop. `checkpointable = True` makes it a unit of activation
-    checkpointing and compilation. `data_dependent = True` says that its input decides which of its
-    children run, so that ZeRO-3 gathers it whole.
+    Attributes mark a module for the loop. `checkpointable = True` makes it a unit of activation
+    checkpointing and compilation, and `always_checkpointed = True` beside it asks for the first whatever
+    the config says. `data_dependent = True` says that its input decides which of its children run, so
+    that ZeRO-3 gathers it whole.
     """
 
     nets: Mapping[str, nn.Module]
@@ -74,7 +95,7 @@ class Task(ABC):
     """The metrics that can choose the best checkpoint, and which end of each is better."""
 
     options_from_data: tuple[str, ...] = ()
-    """Arguments of `predict` that default to those of `data.train`: size, resize, num_frames, stride, fps."""
+    """Arguments of `predict` that default to those of `data.train`, or to what `survey_data` found."""
 
     def active_net(self, step: int) -> str:
         """The network that this step updates, counting from 0. It must depend on `step` alone."""
@@ -97,12 +118,24 @@ class Task(ABC):
                     values[name].append(value)
         return {name: statistics.fmean(column) for name, column in values.items()}
 
+    def conclude_evaluation(self, records: list[Record], *, score: bool) -> Conclusion:
+        """For a task that writes results beside its metrics. `score` is the config's `evaluation.score`."""
+        return Conclusion(self.summarize(records) if score else {})
+
     def preview(self, batch: Batch) -> dict[str, Tensor]:
         """Named uint8 pictures (H, W, 3) and videos (T, H, W, 3) for a batch of one held-out sample."""
         return {}
 
     def check(self, batch: Batch, *, training: bool) -> None:  # noqa: B027 (optional)
         """Raise `UserError` if the task cannot take such a batch. It runs on the CPU, before training."""
+
+    def survey_data(self, datasets: Mapping[str, Any], *, score: bool) -> dict[str, Any]:
+        """Check what one batch cannot show. Returns options for `predict`, which checkpoints keep as JSON."""
+        return {}
+
+    def pretrained_parts(self) -> Sequence[Pretrained]:
+        """They are loaded before `init_from`, and only by a new run."""
+        return []
 
     def predict(self, source: Path, destination: Path) -> None:
         """What `ds-train predict` runs. Further keyword arguments become its `--options`."""

@@ -41,6 +41,7 @@ class RunFolder:
         self.config = root / "config.json"
         self.log = root / "train.log"
         self.metrics = root / "metrics.jsonl"
+        self.results = root / "results"
         self.stop_file = root / "STOP"
         self.checkpoints = Shelf(root / "checkpoints")
         self.best = Shelf(root / "best")

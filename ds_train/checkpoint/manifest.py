@@ -61,6 +61,7 @@ class Manifest(BaseModel):
     progress: Progress
     nets: dict[str, NetState]
     config: dict[str, Any]
+    predict_options: dict[str, Any] = {}
     files: dict[str, FileEntry] = {}
     tensors: dict[str, TensorEntry] = {}
 

@@ -72,7 +72,7 @@ def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     content = checkpoint.manifest
     nets = {net: weights(net, "weights") for net in content.nets}
     ema = {net: averaged for net in content.nets if (averaged := weights(net, "ema"))}
-    clips = clips_of(content.config)
+    clips = clips_of(content.config) | content.predict_options
     return StoredModel(
         checkpoint.path, nets, ema, content.config, content.progress.step, is_ours=True, clips=clips
     )

@@ -1,6 +1,6 @@
 """Weights on disk, whatever wrote them, read one tensor at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -59,9 +59,9 @@ class StoredModel:
         return self.nets[net] | (self.ema.get(net, {}) if ema else {})
 
 
-def clips_of(config: Mapping[str, Any]) -> dict[str, Any]:
+def clips_of(config: Mapping[str, Any], further_keys: Iterable[str] = ()) -> dict[str, Any]:
     train = config.get("data", {}).get("train", {})
-    return {key: train[key] for key in CLIP_KEYS if key in train}
+    return {key: train[key] for key in (*CLIP_KEYS, *further_keys) if key in train}
 
 
 def stored(tensors: Mapping[str, Tensor]) -> Weights:

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from ds_train.checkpoint.sources import open_model
-from ds_train.checkpoint.stored import Weights
+from ds_train.checkpoint.stored import Weights, stored
 from ds_train.config.schema import InitFrom
 from ds_train.errors import UserError, some
+from ds_train.task import Pretrained
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,17 @@ def warm_start(nets: Mapping[str, nn.Module], options: InitFrom) -> None:
                 log.info("init_from %s: nothing is loaded into %s.", source.path, net)
     except UserError as error:
         raise UserError(f"init_from: {error}") from None
+
+
+def load_pretrained(part: Pretrained) -> None:
+    try:
+        source = open_model(part.path)
+        weights = source.weights(source.choose(None), ema=True)
+        tensors = part.translate({name: each.read() for name, each in weights.items()})
+        report = _load(type(part.module).__name__, part.module, stored(tensors), skip_mismatched=False)
+    except UserError as error:
+        raise UserError(f"{part.key}: {error}") from None
+    log.info("Pretrained weights from %s: %s", source.path, report)
 
 
 def _renamed(weights: Weights, prefixes: dict[str, str]) -> Weights:

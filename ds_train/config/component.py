@@ -1,5 +1,6 @@
 """A `dict(type=..., ...)` of a config, once it is checked."""
 
+import copy
 import dataclasses
 import inspect
 import os
@@ -49,6 +50,11 @@ def _build_nested(value: Any) -> Any:
         return {name: _build_nested(item) for name, item in value.items()}
     if type(value) is list:
         return [_build_nested(item) for item in value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        section = copy.copy(value)  # Its constructor has run, and need not bear a second time.
+        for field in dataclasses.fields(value):
+            object.__setattr__(section, field.name, _build_nested(getattr(value, field.name, None)))
+        return section
     return value
 
 

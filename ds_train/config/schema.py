@@ -59,6 +59,7 @@ def _divisors(number: int) -> list[int]:
 class Group:
     match: str
     lr_mult: NonNegativeFloat | None = None
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
     weight_decay: NonNegativeFloat | None = None
     frozen: bool | None = None
     muon: bool | None = None
@@ -129,6 +130,7 @@ class Evaluation:
     max_samples: PositiveInt | None = None
     micro_batch_size: PositiveInt | None = None
     previews: NonNegativeInt = 2
+    score: bool = True
     best: str | None = None
 
 

@@ -88,13 +88,13 @@ class VideoFolder:
         """By a hash of each name alone, so that added files move no other."""
         if val_share:
             total = len(names)
-            names = [name for name in names if (_lot("split", name) < val_share) != self.training]
+            names = [name for name in names if (lot("split", name) < val_share) != self.training]
             if not names:
                 raise UserError(
                     f"val_share={val_share:g} leaves none of the {total} recordings in {self.root} for "
                     f"{'training' if self.training else 'validation'}. Change it, or split in time with span."
                 )
-        return sorted(sorted(names, key=functools.partial(_lot, "cap"))[:cap]) if cap else names
+        return sorted(sorted(names, key=functools.partial(lot, "cap"))[:cap]) if cap else names
 
     def _lay_out(self, entries: list[Entry]) -> None:
         """In a few arrays, since a forked worker copies every page of Python objects that it reads."""
@@ -140,7 +140,7 @@ class VideoFolder:
     def _choose_clips(self, share: float) -> np.ndarray:
         """Evenly over each recording. A larger share holds all of a smaller one."""
         names, counts = self.names(), self.scenes[:, 3]
-        offsets = np.array([_lot(f"share {first}", names[line]) for line, first, *_ in self.scenes.tolist()])
+        offsets = np.array([lot(f"share {first}", names[line]) for line, first, *_ in self.scenes.tolist()])
         numbers = np.arange(counts.sum()) - np.repeat(self.clip_ends - counts, counts)
         lots = (np.repeat(offsets, counts) + numbers * GOLDEN_RATIO) % 1
         return np.sort(lots.argsort(kind="stable")[: max(1, round(share * len(lots)))])
@@ -199,7 +199,7 @@ class VideoFolder:
         return (start + 0.5) / starts
 
 
-def _lot(purpose: str, name: str) -> float:
+def lot(purpose: str, name: str) -> float:
     """A number in [0, 1) that a recording keeps for good."""
     return mix(purpose, stem(name)) / 2**63
 

@@ -61,7 +61,7 @@ class Sampling:
         # A frame that is on display as the stretch begins belongs to the stretch before.
         first = np.searchsorted(times, stretch.start / info.fps - CLOCK_SLACK).clip(max=info.frames - 1)
         return (
-            _on_display(times, start / info.fps + np.arange(self.num_frames) / self.fps).clip(first).tolist()
+            on_display(times, start / info.fps + np.arange(self.num_frames) / self.fps).clip(first).tolist()
         )
 
     def up_to_the_end(self, recording: Recording) -> tuple[list[int], float]:
@@ -72,8 +72,8 @@ class Sampling:
             return numbers, self.fps or (info.fps or DEFAULT_FPS) / self.stride
         times = recording.times()
         before = np.arange(math.floor((times[-1] + CLOCK_SLACK) * self.fps) + 1)[::-1] / self.fps
-        return _on_display(times, times[-1] - before).clip(0).tolist(), self.fps
+        return on_display(times, times[-1] - before).clip(0).tolist(), self.fps
 
 
-def _on_display(times: np.ndarray, moments: np.ndarray) -> np.ndarray:
+def on_display(times: np.ndarray, moments: np.ndarray) -> np.ndarray:
     return np.searchsorted(times, moments + CLOCK_SLACK, side="right") - 1

@@ -2,12 +2,14 @@
 
 import errno
 import fcntl
+import json
 import logging
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ds_train.errors import UserError
 
@@ -26,6 +28,11 @@ def written(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, document: Any) -> None:
+    with written(path) as partial:
+        partial.write_text(json.dumps(document) + "\n", encoding="utf-8")
 
 
 @contextmanager

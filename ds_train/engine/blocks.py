@@ -29,8 +29,8 @@ def prepare_blocks(module: nn.Module, engine: Engine) -> None:
         mode = "default" if engine.compile is True else engine.compile
         for block in blocks or [module]:
             block.forward = torch.compile(block.forward, mode=mode, dynamic=False)
-    if engine.activation_checkpointing:
-        for block in blocks:
+    for block in blocks:
+        if engine.activation_checkpointing or getattr(block, "always_checkpointed", False):
             block.forward = functools.partial(_checkpointed, block, block.forward)
 
 

@@ -12,6 +12,7 @@ import torch
 from ds_train.config.schema import Config
 from ds_train.data.loader import Samples, load
 from ds_train.data.order import MicroBatch, held_out_order, seed_host, spread
+from ds_train.data.writing import write_json
 from ds_train.engine.hardware import seed_device
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.unreadable import report_left_out
@@ -30,7 +31,8 @@ class Evaluator:
     should_stop: Callable[[], bool] = lambda: False
     """Asked before each micro-batch. If it says so, which it must on all ranks, `Interrupted` is raised."""
 
-    def score(self, dataset: Samples) -> Metrics:
+    def score(self, dataset: Samples, results: Path | None) -> Metrics:
+        """`results` is the folder for the task's documents."""
         settings, ranks = self.config.evaluation, self.ranks
         samples = spread(settings.max_samples, len(dataset))
         size = settings.micro_batch_size or self.config.data.micro_batch_size
@@ -38,23 +40,26 @@ class Evaluator:
         workers = min(len(order) - 1, self.config.data.num_workers)
         records: list[Any] = []
         failures: list[str] = []
-        for micro_batch, results in self._run(self.task.evaluate, dataset, order, workers):
-            if len(results) != len(micro_batch.draws):
+        for micro_batch, found in self._run(self.task.evaluate, dataset, order, workers):
+            if len(found) != len(micro_batch.draws):
                 raise UserError(
-                    f"{type(self.task).__name__}.evaluate returned {len(results)} records for "
+                    f"{type(self.task).__name__}.evaluate returned {len(found)} records for "
                     f"{len(micro_batch.draws)} samples. It must return one for each."
                 )
             if not micro_batch.padding:
                 # A substitute keeps this rank in step with the others, and is not scored.
-                pairs = enumerate(zip([draw.sample for draw in micro_batch.draws], results, strict=True))
+                pairs = enumerate(zip([draw.sample for draw in micro_batch.draws], found, strict=True))
                 records += [pair for place, pair in pairs if place not in micro_batch.replaced]
                 failures += [failed[0] for failed in micro_batch.replaced.values()]
         shares = ranks.gather([records, failures])
         failures = [each for _, share in shares for each in share]
         left_out = report_left_out(failures, len(samples), self.config.data.max_unreadable)
         records = sorted((pair for share, _ in shares for pair in share), key=lambda pair: pair[0])
-        metrics = self.task.summarize([record for _, record in records])
-        return {name: float(value) for name, value in metrics.items()} | left_out
+        conclusion = self.task.conclude_evaluation([record for _, record in records], score=settings.score)
+        if results and ranks.is_first:
+            for name, document in conclusion.documents.items():
+                write_json(results / name, document)
+        return {name: float(value) for name, value in conclusion.metrics.items()} | left_out
 
     def preview(self, dataset: Samples, stem: Path) -> None:
         """Every rank computes every preview, since ZeRO-3 needs them all for each call."""

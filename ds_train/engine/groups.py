@@ -1,5 +1,6 @@
 """Parameter groups by name pattern."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -33,16 +34,33 @@ def check_rules(optim: Optim, nets: Mapping[str, nn.Module]) -> None:
             raise UserError(f"optim.groups: {rule.match!r} matches no parameter. {hint}")
 
 
+def _layer_factors(rule: Group, net: str, module: nn.Module) -> dict[str, float]:
+    """A layer is a numbered block. What precedes them is one more, and what follows has the full rate."""
+    assert rule.layer_decay
+    names = [name for name, _ in module.named_parameters() if _matches(rule, net, name)]
+    blocks = [found[0] if (found := re.match(r"(.*?\.)??\d+\.", name)) else None for name in names]
+    layers = {block: number for number, block in enumerate(dict.fromkeys(filter(None, blocks)), 1)}
+    if names and not layers and rule.layer_decay < 1:
+        raise UserError(f"optim.groups: {rule.match!r} has layer_decay, but covers no numbered blocks.")
+    factors, depth = {}, 0
+    for name, block in zip(names, blocks, strict=True):
+        depth = layers[block] if block else depth + (depth == len(layers))
+        factors[name] = rule.layer_decay ** (len(layers) + 1 - depth)
+    return factors
+
+
 def parameter_groups(net: str, module: nn.Module, optim: Optim) -> list[dict[str, Any]]:
     """Freeze what the rules freeze, and group the rest. Later rules override earlier ones, key by key.
 
     Freezing has to be decided here: DeepSpeed trains wrongly what is thawed after it starts.
     """
     groups = defaultdict(list)
+    layered = {rule: _layer_factors(rule, net, module) for rule in optim.groups if rule.layer_decay}
     for name, parameter in module.named_parameters():
-        lr_mult, decay, muon = 1.0, None, True
+        lr_mult, of_layer, decay, muon = 1.0, 1.0, None, True
         for rule in optim.groups:
             if _matches(rule, net, name):
+                of_layer = layered[rule][name] if rule in layered else of_layer
                 lr_mult = lr_mult if rule.lr_mult is None else rule.lr_mult
                 decay = decay if rule.weight_decay is None else rule.weight_decay
                 muon = muon if rule.muon is None else rule.muon
@@ -51,7 +69,7 @@ def parameter_groups(net: str, module: nn.Module, optim: Optim) -> list[dict[str
         if parameter.ndim <= 1 and not optim.decay_1d:
             decay = 0.0
         if parameter.requires_grad:
-            groups[lr_mult, decay, muon].append(parameter)
+            groups[lr_mult * of_layer, decay, muon].append(parameter)
     if not groups:
         raise UserError(f"Every parameter of {net} is frozen. Thaw some, or take it out of the task's nets.")
     return [

@@ -131,7 +131,7 @@ class Loop:
         return metrics
 
     def score(self, split: str, label: str) -> Metrics:
-        metrics = self.evaluator.score(self.datasets[split])
+        metrics = self.evaluator.score(self.datasets[split], self.folder.results / label)
         self.evaluator.preview(self.datasets[split], self.folder.preview_stem(self.step, label))
         return {f"{label}/{name}": value for name, value in metrics.items()}
 

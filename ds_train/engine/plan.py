@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -44,6 +45,8 @@ class Plan:
     """"train", and "val" and "test" if the config has them."""
     clock: Clock
     nets: list[NetPlan]
+    predict_options: dict[str, Any]
+    """What the task has learnt of the data."""
 
 
 def make_plan(config: Config, *, cuda: bool) -> Plan:
@@ -51,11 +54,11 @@ def make_plan(config: Config, *, cuda: bool) -> Plan:
     datasets = build_datasets(config, ("train", "val", "test"))
     seed_host(mix(config.seed, "task"))
     task, arguments = build_task(config.task)
-    check_data(task, datasets)
+    options = check_data(config, task, datasets)
     _check_against_task(config, task, datasets)
     clock = Clock(Fraction(len(datasets["train"]), config.data.batch_size))
     nets = [_plan_net(net, arguments.get(net), task, config, clock, cuda) for net in task.nets]
-    return Plan(config, task, datasets, clock, nets)
+    return Plan(config, task, datasets, clock, nets, options)
 
 
 def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples]:
@@ -69,7 +72,8 @@ def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples
     return datasets
 
 
-def check_data(task: Task, datasets: dict[str, Samples]) -> None:
+def check_data(config: Config, task: Task, datasets: dict[str, Samples]) -> dict[str, Any]:
+    """Returns what `predict` should know of it."""
     for split, dataset in datasets.items():
         try:
             task.check(read_batch(dataset, MicroBatch((Draw(0, 0),), 0))[1], training=split == "train")
@@ -79,6 +83,7 @@ def check_data(task: Task, datasets: dict[str, Samples]) -> None:
             raise UserError(
                 f"data.{split}: {type(task).__name__} has no `evaluate`. Add one, or drop this set."
             )
+    return task.survey_data(datasets, score=config.evaluation.score)
 
 
 def _check_against_task(config: Config, task: Task, datasets: dict[str, Samples]) -> None:

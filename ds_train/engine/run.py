@@ -1,5 +1,6 @@
 """A training job, from its config to its last checkpoint."""
 
+import dataclasses
 import errno
 import logging
 import secrets
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.sources import checkpoint_candidates
-from ds_train.checkpoint.warm_start import warm_start
+from ds_train.checkpoint.warm_start import load_pretrained, warm_start
 from ds_train.config.component import to_json
 from ds_train.config.load import blame, load_config
 from ds_train.data.loader import listing
@@ -33,15 +34,24 @@ SHARING_TIMEOUT_SECONDS = 65  # NFS may remember for a minute that a folder did 
 
 
 def train(
-    name: str, options: Sequence[str], resume: Path | None, ranks: Ranks, listener: StopListener
+    name: str,
+    options: Sequence[str],
+    run_id: int | None,
+    resume: Path | None,
+    ranks: Ranks,
+    listener: StopListener,
 ) -> None:
     config = load_config(name, options, ranks.size)
+    if run_id is not None:
+        config = dataclasses.replace(config, work_dir=config.work_dir / f"id{run_id}")
     folder = RunFolder(config.work_dir)
     check_is_ours(folder)
     with blame(name):
         prepare_process(config, ranks)
         plan = make_plan(config, cuda=ranks.device.type == "cuda")
         if not (checkpoint_candidates(resume) if resume else folder.checkpoints.newest_first()):
+            for part in plan.task.pretrained_parts():
+                load_pretrained(part)
             for source in config.init_from:
                 warm_start(plan.task.nets, source)
 

@@ -10,6 +10,7 @@ from typing import Any
 from ds_train.checkpoint import manifest
 from ds_train.checkpoint.folder import Shelf
 from ds_train.checkpoint.manifest import FileEntry, Manifest, Progress, TensorEntry
+from ds_train.checkpoint.stored import clips_of
 from ds_train.checkpoint.write import Range, commit, write_ranges, write_synced
 from ds_train.config.component import to_json
 from ds_train.data.loader import listing
@@ -77,10 +78,12 @@ class Saver:
             net.name: net_state(network, config.optim.of(net.name).optimizer.type, net.argument)
             for net, network in zip(self.plan.nets, self.networks, strict=True)
         }
+        options = clips_of(to_json(config), self.plan.task.options_from_data) | self.plan.predict_options
         content = Manifest(
             progress=progress,
             nets=nets,
             config=to_json(config),
+            predict_options=options,
             files=files,
             tensors=dict(sorted(tensors.items())),
         )

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from ds_train.checkpoint.sources import open_model
@@ -15,12 +16,12 @@ from ds_train.engine.hardware import prepare_torch
 from ds_train.engine.plan import build_datasets, check_data
 from ds_train.engine.precision import autocast
 from ds_train.engine.ranks import Ranks
-from ds_train.errors import UserError
+from ds_train.errors import RunError, UserError
 from ds_train.task import Metrics
 from ds_train.use.loading import fill, fitted, import_hint
 
 
-def evaluate(name: str, config_name: str | None, options: Sequence[str]) -> Metrics:
+def evaluate(name: str, config_name: str | None, options: Sequence[str], output: Path | None) -> Metrics:
     """The metrics that training would log for these weights, and under the same keys."""
     stored, ranks = open_model(name), Ranks()
     config = _config(stored, config_name, options)
@@ -30,7 +31,7 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str]) -> Metr
             "There is no data.val or data.test to evaluate on. Set one with --cfg-options or --config."
         )
     task, _ = build_task(config.task)
-    check_data(task, datasets)
+    check_data(config, task, datasets)
     for module in [*task.nets.values(), *task.helpers.values()]:
         module.to(ranks.device).eval()
     main = next(iter(task.nets))
@@ -41,6 +42,7 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str]) -> Metr
         with autocast(config.engine.precision, ranks.device):
             return work()
 
+    evaluator = Evaluator(task, config, ranks, call)
     metrics: Metrics = {}
     for suffix in ["", "_ema"] if stored.ema else [""]:
         for net in stored.nets:
@@ -48,7 +50,10 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str]) -> Metr
                 module = task.nets[net or main]
                 fill(module, fitted(stored, module, stored.weights(net, ema=bool(suffix))))
         for split, dataset in datasets.items():
-            scores = Evaluator(task, config, ranks, call).score(dataset)
+            try:
+                scores = evaluator.score(dataset, output and output / f"{split}{suffix}")
+            except OSError as error:
+                raise RunError(f"{error.filename or output}: {error.strerror}.") from None
             metrics |= {f"{split}{suffix}/{key}": value for key, value in scores.items()}
     return metrics
 

@@ -40,7 +40,8 @@ def open_with_config(name: str, config: str | None) -> StoredModel:
     if config is None:
         return stored
     given, known = load_task_section(config), {} if stored.assumed else stored.config
-    clips = clips_of(given) | stored.clips if stored.is_ours else stored.clips | clips_of(given)
+    clips = clips_of(given, getattr(TASKS.find(given["task"]["type"]), "options_from_data", ()))
+    clips = clips | stored.clips if stored.is_ours else stored.clips | clips
     return dataclasses.replace(stored, config=given | known, clips=clips, assumed=None)
 
 

@@ -41,7 +41,24 @@ def convert_each(
 
     `codes` admits code files, and `suffix` gives an input's ending in an output folder.
     """
-    inputs, endings = find_inputs(source, codes=codes), [*video_writer.SUFFIXES, *[CODES] * codes]
+
+    def work(path: Path, output: Path) -> None:
+        with written(output) as partial:
+            convert(path, partial)
+
+    endings = [*video_writer.SUFFIXES, *[CODES] * codes]
+    work_through(source, find_inputs(source, codes=codes), destination, work, endings, suffix)
+
+
+def work_through(
+    source: Path,
+    inputs: list[Path],
+    destination: Path,
+    work: Callable[[Path, Path], None],
+    endings: list[str],
+    suffix: Callable[[Path], str],
+) -> None:
+    """Call `work(input, output)` for each. A destination with none of the `endings` is a folder."""
     is_single, names_file = inputs == [source], destination.suffix.lower() in endings
     if names_file and not is_single:
         raise UserError(f"{source} is a collection, so -o must name a folder.")
@@ -54,8 +71,7 @@ def convert_each(
     failed = 0
     for output, path in pairs.items():
         try:
-            with written(output) as partial:
-                convert(path, partial)
+            work(path, output)
             log.info("Wrote %s", output)
         except Unreadable as error:
             if is_single:
