@@ -13,12 +13,16 @@ SHIPPED = ROOT / "tests/reference/vectors"
 VECTORS = Path(os.environ.get("DS_TRAIN_VECTORS") or SHIPPED)
 
 
-def cases_of(family):
+def cases_where(fits):
     return {
         path.parent: case
         for path in sorted([*VECTORS.glob("*/case.json"), *VECTORS.glob("case.json")])
-        if (case := json.loads(path.read_text())).get("family") == family
+        if fits(case := json.loads(path.read_text()))
     }
+
+
+def cases_of(family):
+    return cases_where(lambda case: case.get("family") == family)
 
 
 def assert_matches(case, name, ours, reference):

@@ -1,0 +1,13 @@
+"""ActionFormer on ActivityNet-1.3, from TSP features that are resized to 192 steps."""
+
+_base_ = "../_base_/activitynet.py"
+
+_steps = dict(resize_length=192, trunc_len=192, crop_ratio=(0.9, 1.0))
+
+task = dict(
+    model=dict(
+        projection=dict(attn_cfg=dict(n_mha_win_size=[7, 7, 7, 7, 7, -1]), input_pdrop=0.2),
+        rpn_head=dict(loss_weight=2.0),
+    )
+)
+data = dict(train=_steps, val=_steps, test=_steps)

@@ -1,0 +1,1 @@
+"""Labelled videos as samples: their annotations, their features or frames, and how they are cut."""

@@ -1,0 +1,77 @@
+"""Annotation files: ActivityNet's JSON, or a table."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ds_train.errors import UserError
+from ds_train.models.detection.data.labels import Action, Labelled
+from ds_train.models.detection.data.table import read_table
+from ds_train.models.detection.data.text import listed, read_text, tidy
+
+Amount = Annotated[float, Field(ge=0)] | None
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class _Annotation(_Entry):
+    segment: tuple[float, float]
+    label: Annotated[str, Field(pattern=r"\S")]
+
+
+class _Video(_Entry):
+    subset: str | None = None
+    duration: Amount = None
+    frame: Amount = None
+    fps: Amount = None
+    annotations: list[_Annotation] | None = None
+
+
+class _File(_Entry):
+    database: dict[str, _Video]
+
+
+def read_annotations(path: Path) -> list[Labelled]:
+    videos = _read_json(path) if path.suffix.lower() == ".json" else read_table(path)
+    if not videos:
+        raise UserError(f"{path} names no video.")
+    return videos
+
+
+def _read_json(path: Path) -> list[Labelled]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(entries := dict(pairs)) < len(pairs):
+            twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise UserError(f"{path} has the key {twice!r} twice in one place. Join the two entries.")
+        return entries
+
+    try:
+        content = _File.model_validate(json.loads(read_text(path), object_pairs_hook=unique))
+    except ValidationError as error:
+        lines = [
+            f"{'.'.join(map(str, each['loc'])) or 'the file'}: "
+            + ("expected an object." if each["type"] == "model_type" else f"{each['msg']}.")
+            for each in error.errors()
+        ]
+        raise UserError(listed(f"{path} is not in ActivityNet's format:", lines)) from None
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    return [
+        Labelled(
+            name,
+            f"database.{name}",
+            video.subset,
+            video.duration or None,
+            video.frame or (video.fps or 0) * (video.duration or 0) or None,
+            [
+                Action(*each.segment, tidy(each.label), f"database.{name}.annotations.{number}")
+                for number, each in enumerate(video.annotations or [])
+            ],
+        )
+        for name, video in content.database.items()
+    ]

@@ -1,0 +1,93 @@
+"""Matches the names in an annotation file with classes and with files."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ds_train.data.finding import stem
+from ds_train.errors import UserError, either
+from ds_train.models.detection.data.text import folded, read_text, tidy
+
+Names = Path | list[str]
+"""A list, or a file with one on each line or a JSON list."""
+
+FEATURE_SUFFIXES = (".npy", ".npz", ".pt", ".csv", ".pkl")
+
+
+def read_names(names: Names) -> list[str]:
+    if isinstance(names, os.PathLike):
+        text = read_text(Path(names))
+        try:
+            lines = json.loads(text) if text.lstrip().startswith("[") else text.split("\n")
+        except (RecursionError, ValueError) as error:
+            raise UserError(f"{names} begins like a JSON list, and is none: {error}.") from None
+        names = [str(line).strip().rstrip(",;") for line in lines]  # A spreadsheet may add empty cells.
+        names = [name[1:-1] if len(name) > 1 and name[0] == name[-1] == '"' else name for name in names]
+    return [name for name in map(tidy, names) if name]
+
+
+class Classes:
+    """Without a class map they are the labels, sorted, each in its most frequent spelling."""
+
+    def __init__(self, class_map: Names | None, labels: Iterable[str]) -> None:
+        if class_map is None:
+            counts = Counter(labels)
+            rarest_first = sorted(counts, key=lambda label: (counts[label], label))
+            self.names = sorted({folded(label): label for label in rarest_first}.values())
+        else:
+            self.names = read_names(class_map)
+            if twice := [name for name, count in Counter(self.names).items() if count > 1]:
+                raise UserError(f"class_map names {twice[0]!r} twice. Give each class one line.")
+        self._numbers = {folded(name): number for number, name in enumerate(self.names)}
+        self._exact = {name: number for number, name in enumerate(self.names)}
+
+    def number(self, label: str) -> int | None:
+        return self._exact.get(label, self._numbers.get(folded(label)))
+
+
+def bare(name: str) -> str:
+    """Without the ending of a video or of a feature file."""
+    name = name.replace("\\", "/")
+    return stem(name.rpartition(".")[0] if name.lower().endswith(FEATURE_SUFFIXES) else name)
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in bare(name).split("/") if part not in ("", ".")] or [name]
+
+
+class Files:
+    """A name may differ from its file's in letter case, ending, and how many of its folders it gives."""
+
+    def __init__(self, root: Path, files: Sequence[str], prefix: str = "", suffix: str = "") -> None:
+        self.root, self.prefix, self.suffix = root, prefix, suffix
+        self._by_last = defaultdict(list)
+        for file in files:
+            self._by_last[folded(_parts(file)[-1])].append(file)
+
+    def find(self, name: str) -> str:
+        """Raises `LookupError` with the reason."""
+        *folders, last = _parts(name)
+        wanted = [*folders, f"{self.prefix}{last}{self.suffix}"]
+        files = [
+            file
+            for file in self._by_last.get(folded(wanted[-1]), [])
+            if all(folded(a) == folded(b) for a, b in zip(_parts(file)[::-1], wanted[::-1], strict=False))
+        ]
+        if not files:
+            raise LookupError(f"{self.root} has no file for {'/'.join(wanted)}")
+
+        def distance(file: str) -> tuple[int, bool, bool]:
+            parts, endings = _parts(file), {Path(each).suffix.lower() for each in (file, name)}
+            return -min(len(parts), len(wanted)), parts != wanted[-len(parts) :], len(endings) > 1
+
+        best = [file for file in files if distance(file) == min(map(distance, files))]
+        if best[1:]:
+            raise LookupError(f"{name} may be {either(best[:4])} in {self.root}")
+        return best[0]
+
+    def spelling(self, name: str, file: str) -> str:
+        """The name as its file has it."""
+        *folders, last = _parts(file)[-len(_parts(name)) :]
+        return "/".join([*folders, last[len(self.prefix) : len(last) - len(self.suffix)]])

@@ -1,0 +1,43 @@
+"""Reading the text files that describe a data set, and reporting what is wrong in them."""
+
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from ds_train.data.media.recording import os_errors_explained
+from ds_train.errors import Unreadable
+
+MAX_BYTES = 1 << 28
+LINES_SHOWN = 20
+
+
+def check_size(path: Path) -> None:
+    with os_errors_explained(path):
+        if path.stat().st_size > MAX_BYTES:
+            raise Unreadable(path, "is larger than 256 MiB, which is the limit")
+
+
+def read_text(path: Path) -> str:
+    check_size(path)
+    try:
+        with os_errors_explained(path):
+            text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise Unreadable(path, "is not UTF-8 text. Save it as UTF-8")
+    return text
+
+
+def tidy(name: str) -> str:
+    """Without the differences that nobody sees."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def folded(name: str) -> str:
+    return tidy(name).casefold()
+
+
+def listed(headline: str, lines: Sequence[str]) -> str:
+    more = len(lines) - LINES_SHOWN
+    return "\n  ".join([headline, *lines[:LINES_SHOWN], *[f"and {more} more."] * (more > 0)])

@@ -1,0 +1,69 @@
+"""Times as people type them, and as spreadsheets write them back."""
+
+import re
+from collections.abc import Iterable
+
+_NUMBER = r"(?:\d[\d.,]*|[.,]\d+)"
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:[.,]\d+)?)(?:([ap])\.?m\.?)?")
+_UNITS = re.compile(
+    rf"(?:({_NUMBER})h(?:ours?|rs?)?)?(?:({_NUMBER})m(?:in(?:utes?|s)?)?)?"
+    rf"(?:({_NUMBER}(?:e[-+]?\d\d?)?)(?:s(?:ec(?:onds?|s)?)?)?)?"
+)
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+"""Its mark may be a decimal one, or may set off the thousands."""
+MAX_LENGTH = 40
+
+
+def _squeezed(text: str) -> str:
+    """Without the spaces around units and between thousands, or the apostrophe that makes a cell text."""
+    return re.sub(r"(?<!\d) | (?!\d{3}\b)(?!\d)|(?<=\d)[ ']+(?=\d{3}(?!\d))|^'", "", text.lower())
+
+
+def looks_like_time(text: str) -> bool:
+    text = _squeezed(text).lstrip("+-")
+    return 0 < len(text) <= MAX_LENGTH and bool(_CLOCK.fullmatch(text) or _UNITS.fullmatch(text))
+
+
+def decimal_mark(times: Iterable[str]) -> str | None:
+    """The one that a file uses, if its times tell."""
+    numbers = [number for text in times for number in re.findall(r"[\d:.,]+", _squeezed(text[:MAX_LENGTH]))]
+    marks = {
+        found[1]
+        for number in numbers
+        if not _GROUPED.fullmatch(number) and (found := re.search(r"([.,])\d*$", number))
+    }
+    return marks.pop() if len(marks) == 1 else None
+
+
+def seconds(text: str, mark: str | None) -> float:
+    """Raises `ValueError` with the reason."""
+    if not looks_like_time(text):
+        raise ValueError("is not a time. Give seconds or h:mm:ss")
+    text = _squeezed(text)
+    sign, text = -1 if text[0] == "-" else 1, text.lstrip("+-")
+    if clock := _CLOCK.fullmatch(text):
+        hours, minutes, rest = int(clock[1] or 0), int(clock[2]), float(clock[3].replace(",", "."))
+        if (clock[1] and minutes > 59) or (clock[4] and not clock[1]):
+            raise ValueError("is not a time. Give seconds or h:mm:ss")
+        if clock[4]:  # A spreadsheet shows 0:00:05 as 12:00:05 AM.
+            hours = hours % 12 + 12 * (clock[4] == "p")
+        return sign * round(hours * 3600 + minutes * 60 + rest, 9)
+    parts = _UNITS.fullmatch(text)
+    assert parts
+    return sign * sum(
+        _number(part, mark) * unit for part, unit in zip(parts.groups("0"), (3600, 60, 1), strict=True)
+    )
+
+
+def _number(text: str, mark: str | None) -> float:
+    if grouped := _GROUPED.fullmatch(text):
+        if mark is None and grouped[1] == ",":
+            raise ValueError(
+                f"may mean {text.replace(',', '.')} or {text.replace(',', '')}. Write one of those"
+            )
+        return float(text.replace(grouped[1], "." if grouped[1] == (mark or ".") else ""))
+    if both := re.fullmatch(r"(\d{1,3}([.,])\d{3})(?!\2)[.,](\d+)", text):
+        return float(f"{both[1].replace(both[2], '')}.{both[3]}")
+    if text.count(",") + text.count(".") > 1:
+        raise ValueError("is not a time. Give seconds or h:mm:ss")
+    return float(text.replace(",", "."))

@@ -1,0 +1,1 @@
+"""The detectors and their parts. Config keys and tensor names are OpenTAD's."""

@@ -1,0 +1,52 @@
+"""A detector, put together from its parts."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from ds_train.errors import UserError
+from ds_train.models.detection.networks.heads import ActionFormerHead, Predictions
+from ds_train.registry import MODELS
+
+
+class Detector(nn.Module):
+    def __init__(
+        self,
+        projection: nn.Module,
+        rpn_head: ActionFormerHead,
+        neck: nn.Module | None = None,
+        backbone: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.projection, self.neck, self.rpn_head = backbone, projection, neck, rpn_head
+        for (first, giver), (second, taker) in itertools.pairwise(self.named_children()):
+            for given, taken in (("out_channels", "in_channels"), ("num_levels", "num_levels")):
+                sizes = getattr(giver, given, None), getattr(taker, taken, None)
+                if None not in sizes and sizes[0] != sizes[1]:
+                    raise UserError(
+                        f"{first} gives {sizes[0]} {given.partition('_')[2]}, and {second} takes {sizes[1]}. "
+                        "Make them agree."
+                    )
+
+    def forward(self, inputs: Tensor, mask: Tensor | None = None) -> Predictions:
+        """Features (B, C, T) or, with a backbone, uint8 frames (B, T, H, W, 3).
+
+        `mask` (B, T) is false on padding. With a backbone, its length is the number of steps.
+        """
+        if self.backbone is not None:
+            inputs = self.backbone(inputs, inputs.shape[1] if mask is None else mask.shape[1])
+        if mask is None:
+            mask = torch.ones_like(inputs[:, 0], dtype=torch.bool)
+        levels = self.projection(inputs, mask)
+        return self.rpn_head(*(levels if self.neck is None else self.neck(*levels)))
+
+
+@MODELS.register_module()
+class ActionFormer(Detector):
+    pass
+
+
+@MODELS.register_module()
+class TriDet(Detector):
+    pass

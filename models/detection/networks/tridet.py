@@ -1,0 +1,116 @@
+"""TriDet's projection: scalable-granularity perception (SGP) blocks in place of attention."""
+
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from ds_train.errors import UserError
+from ds_train.models.detection.networks.actionformer import ConvConfig
+from ds_train.models.detection.networks.layers import (
+    LAYER_NORM,
+    ChannelNorm,
+    Conv,
+    Kernel,
+    NormConfig,
+    Probability,
+    branch_scale,
+    pooled,
+)
+from ds_train.models.detection.networks.pyramid import Levels, Pyramid, per_level
+from ds_train.registry import MODELS
+
+GROUPS = 16
+
+
+class _MaxPool(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return pooled(x)
+
+
+class SGPBlock(nn.Module):
+    checkpointable = True
+
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        window: int,
+        k: float,
+        deviation: float,
+        drop_path: float,
+        downsample: nn.Module,
+    ) -> None:
+        super().__init__()
+        self.downsample = downsample
+        self.ln, self.gn = ChannelNorm(width), nn.GroupNorm(GROUPS, width)
+
+        def depthwise(kernel: int) -> Conv:
+            conv = Conv(width, width, kernel, groups=width)
+            nn.init.normal_(conv.weight, std=deviation)
+            return conv
+
+        self.psi, self.convw = depthwise(window), depthwise(window)
+        self.convkw = depthwise(round((window + 1) * k) | 1)
+        self.fc, self.global_fc = depthwise(1), depthwise(1)
+        self.mlp = nn.Sequential(Conv(width, hidden), nn.GELU(), Conv(hidden, width))
+        self.drop_path_out, self.drop_path_mlp = (branch_scale(width, drop_path) for _ in range(2))
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        """`mask` is that of the output."""
+        x = self.downsample(x)
+        u = self.ln(x)
+        instant = self.fc(u) * self.global_fc(u.mean(dim=2, keepdim=True)).relu()
+        window = (self.convw(u) + self.convkw(u)) * self.psi(u)
+        x = x * mask[:, None] + self.drop_path_out(instant + window + u)
+        return x + self.drop_path_mlp(self.mlp(self.gn(x)))
+
+
+@MODELS.register_module()
+class TriDetProj(Pyramid):
+    def __init__(
+        self,
+        in_channels: PositiveInt,
+        out_channels: PositiveInt,
+        sgp_mlp_dim: PositiveInt,
+        arch: tuple[PositiveInt, NonNegativeInt, NonNegativeInt] = (2, 2, 5),
+        conv_cfg: ConvConfig = ConvConfig(),
+        norm_cfg: NormConfig | None = LAYER_NORM,
+        path_pdrop: Probability = 0.0,
+        downsample_type: Literal["max", "avg"] = "max",
+        sgp_win_size: Kernel | list[Kernel] = 1,
+        k: PositiveFloat = 1.5,
+        init_conv_vars: NonNegativeFloat = 1.0,
+        use_abs_pe: bool = False,
+        max_seq_len: PositiveInt = 2304,
+        input_noise: NonNegativeFloat = 0.0,
+    ) -> None:
+        width = out_channels
+        if width % GROUPS:
+            raise UserError(f"out_channels={width} must be a multiple of {GROUPS}, for the group norm.")
+        super().__init__(
+            [in_channels, *[width] * arch[0]], conv_cfg.kernel_size, norm_cfg, use_abs_pe, max_seq_len
+        )
+        self.in_channels, self.num_levels, self.input_noise = in_channels, arch[2] + 1, input_noise
+        self.windows = per_level("sgp_win_size", sgp_win_size, self.num_levels)
+
+        def halving() -> nn.Module:
+            if downsample_type == "max":
+                return _MaxPool()
+            return nn.Sequential(nn.AvgPool1d(2, ceil_mode=True), Conv(width, width))
+
+        self.stem = nn.ModuleList(
+            SGPBlock(width, sgp_mlp_dim, 1, k, init_conv_vars, 0, nn.Identity()) for _ in range(arch[1])
+        )
+        self.branch = nn.ModuleList(
+            SGPBlock(width, sgp_mlp_dim, window, k, init_conv_vars, path_pdrop, halving())
+            for window in self.windows[1:]
+        )
+
+    def forward(self, x: Tensor, mask: Tensor) -> Levels:
+        if not self.training:
+            x, mask = self.padded(x, mask, self.windows)
+        elif self.input_noise:
+            x = x + self.input_noise * torch.randn_like(x)
+        return self.levels(x, mask)

@@ -1,0 +1,86 @@
+"""The checkpoints of OpenTAD, and the VideoMAE weights that AdaTAD starts from."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ds_train.errors import UserError, some
+from ds_train.task import ForeignFile, Original
+
+_NORMALISER = "rpn_head.loss_normalizer"
+_BACKBONE = "backbone.backbone."
+_MMACTION = {
+    r"patch_embed\.projection\.": "patch_embed.",
+    r"mlp\.layers\.0\.0\.": "mlp.0.",
+    r"mlp\.layers\.1\.": "mlp.2.",
+}
+_OPENTAD = {r"^(module\.)+": "", r"^backbone\.model\.backbone\.": _BACKBONE, **_MMACTION}
+_VIDEOMAE = {
+    r"^(module\.|backbone\.|model\.|videomae\.)+": "",
+    **_MMACTION,
+    # Those of Hugging Face's transformers.
+    r"^embeddings\.patch_embeddings\.projection\.": "patch_embed.",
+    r"^encoder\.layer\.": "blocks.",
+    r"\.attention\.attention\.": ".attn.",
+    r"\.attn\.query\.bias": ".attn.q_bias",
+    r"\.attn\.value\.bias": ".attn.v_bias",
+    r"\.attention\.output\.dense\.": ".attn.proj.",
+    r"\.intermediate\.dense\.": ".mlp.0.",
+    r"\.output\.dense\.": ".mlp.2.",
+    r"\.layernorm_before\.": ".norm1.",
+    r"\.layernorm_after\.": ".norm2.",
+}
+
+
+def read(file: ForeignFile) -> Original | None:
+    """A detector, or mmaction's VideoMAE as a detector's backbone. Anything else gives None."""
+    keys = list(file.content)
+    states = [file.content[key] for key in ("state_dict", "state_dict_ema") if key in keys] or [file.content]
+    if not all(isinstance(state, Mapping) for state in states):
+        return None
+    names = [str(name) for name in states[0]]
+    if any(name.endswith(_NORMALISER) for name in names):
+        live, *averages = map(_detector, states)
+        for each in averages:  # The original's average of this integer drifts towards zero.
+            each.pop(_NORMALISER, None)
+        return Original({"detector": live}, {"detector": averages[0]} if averages else {})
+    if {"backbone.blocks.0.attn.q_bias", "backbone.blocks.0.mlp.layers.1.weight"} <= set(names):
+        weights = _renamed(states[0], _VIDEOMAE)
+        return Original({"detector": {_BACKBONE + name: weights[name] for name in weights}})
+    return None
+
+
+def _renamed(state: Mapping[str, Tensor], renames: dict[str, str]) -> dict[str, Tensor]:
+    weights = {}
+    for name, tensor in state.items():
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
+        if isinstance(tensor, Tensor) and "fc_norm." not in name:  # That is stored, and never used.
+            weights[name] = tensor
+    return weights
+
+
+def _detector(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: each.float() if name == _NORMALISER else each
+        for name, each in _renamed(state, _OPENTAD).items()
+    }
+
+
+def video_weights(backbone: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For a backbone's `pretrain`. A frozen tensor left random would go unnoticed, so that is an error."""
+    weights = _renamed(state, _VIDEOMAE)
+    for start in [
+        name.removesuffix("query.weight") for name in weights if name.endswith(".attn.query.weight")
+    ]:
+        parts = [weights.pop(f"{start}{part}.weight") for part in ("query", "key", "value")]
+        weights[f"{start}qkv.weight"] = torch.cat(parts)
+        weights.pop(f"{start}key.bias", None)  # It adds the same to all logits of a query.
+    frozen = [name for name, each in backbone.named_parameters() if not each.requires_grad]
+    if lacking := [
+        name for name in frozen if name not in weights and not re.search("pos_embed|adapter", name)
+    ]:
+        raise UserError(f"the file lacks {some(lacking)}. Name the weights of a backbone of this size.")
+    return weights

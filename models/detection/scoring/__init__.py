@@ -1,0 +1,1 @@
+"""From the points of a detector to named segments in seconds, and from those to mAP."""

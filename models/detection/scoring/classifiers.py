@@ -1,0 +1,99 @@
+"""Video-level classifiers, whose scores name the segments of a detector that knows no classes."""
+
+import functools
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from ds_train.errors import UserError
+from ds_train.models.detection.scoring.segments import Segments
+
+THUMOS_IN_UCF101 = {
+    **{"BaseballPitch": 7, "BasketballDunk": 9, "Billiards": 12, "CleanAndJerk": 21, "CliffDiving": 22},
+    **{"CricketBowling": 23, "CricketShot": 24, "Diving": 26, "FrisbeeCatch": 31, "GolfSwing": 33},
+    **{"HammerThrow": 36, "HighJump": 40, "JavelinThrow": 45, "LongJump": 51, "PoleVault": 68},
+    **{"Shotput": 79, "SoccerPenalty": 85, "TennisSwing": 92, "ThrowDiscus": 93, "VolleyballSpiking": 97},
+}
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """Its file is read when it is first needed, so that a model loads without it."""
+
+    type: Literal[
+        "CUHKANETClassifier",
+        "StandardClassifier",
+        "TCANetHACSClassifier",
+        "UntrimmedNetTHUMOSClassifier",
+        "PseudoClassifier",
+    ]
+    path: Path | None = None
+    topk: PositiveInt = 1
+    apply_softmax: bool = False
+    pseudo_label: str | None = None
+
+    def __post_init__(self) -> None:
+        needed = "pseudo_label" if self.type == "PseudoClassifier" else "path"
+        if getattr(self, needed) is None:
+            raise UserError(f"task.post_processing.external_cls: {self.type} needs `{needed}`.")
+
+    def of_video(self, video: str) -> tuple[list[str], np.ndarray] | None:
+        """The names and scores of all classes, if the file has that video."""
+        if self.type == "PseudoClassifier" or self.path is None:
+            return [str(self.pseudo_label)], np.ones(1)
+        if self.type == "UntrimmedNetTHUMOSClassifier":
+            matrix, digits = _read_matrix(self.path), re.search(r"\d{4}$", video)
+            known = digits and 0 < int(digits[0]) <= len(matrix)
+            return (list(THUMOS_IN_UCF101), matrix[int(digits[0]) - 1]) if digits and known else None
+        names, results = _read_json(self.path)
+        if (scores := results.get(video)) is None:
+            return None
+        if self.apply_softmax or self.type == "TCANetHACSClassifier":
+            scores = np.exp(scores - scores.max())
+            scores /= scores.sum()
+        return names, scores
+
+    def fused(self, video: str, segments: Segments) -> Segments | None:
+        """Every segment once for each of the video's best classes."""
+        if (known := self.of_video(video)) is None:
+            return None
+        names, weights = known
+        parts = []
+        for number in weights.argsort(kind="stable")[::-1][: self.topk]:
+            scores = segments.scores * weights[number] * (2 if self.type == "TCANetHACSClassifier" else 1)
+            scores = np.sqrt(scores.clip(0)) if self.type == "StandardClassifier" else scores
+            parts.append(Segments.of(segments.times, [names[number]] * len(segments), scores))
+        return Segments.joined(parts)
+
+
+@functools.cache
+def _read_json(path: Path) -> tuple[list[str], dict[str, np.ndarray]]:
+    try:
+        content = json.loads(path.read_bytes())
+        names = [str(name) for name in content["class" if "class" in content else "classes"]]
+        rows = content["results"].items()
+        return names, {
+            video: np.asarray_chkfinite(row, dtype=float).reshape(len(names)) for video, row in rows
+        }
+    except OSError as error:
+        raise UserError(f"external_cls: {path} cannot be read: {error.strerror}.") from None
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise UserError(
+            f"external_cls: {path} must be JSON with the names under `class`, and under `results` a score "
+            "for each of them for every video."
+        ) from None
+
+
+@functools.cache
+def _read_matrix(path: Path) -> np.ndarray:
+    try:
+        return np.asarray_chkfinite(np.load(path)[:, [number - 1 for number in THUMOS_IN_UCF101.values()]])
+    except OSError as error:
+        raise UserError(f"external_cls: {path} cannot be read: {error.strerror}.") from None
+    except (EOFError, LookupError, TypeError, ValueError):
+        raise UserError(f"external_cls: {path} must be a NumPy matrix with UCF-101's 101 columns.") from None

@@ -1,0 +1,211 @@
+"""Training and validation of an action detector."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from ds_train.data.framing import Framing, Resize, Sides
+from ds_train.data.workers import PATIENCE_SECONDS
+from ds_train.errors import UserError
+from ds_train.models.detection import original, survey
+from ds_train.models.detection.data.cutting import Overlap, Share, Steps
+from ds_train.models.detection.data.features import FeatureSteps, ResizeTool
+from ds_train.models.detection.data.frames import FrameSteps
+from ds_train.models.detection.data.labelled_set import ANY_ACTION, LabelledSet
+from ds_train.models.detection.data.names import Names
+from ds_train.models.detection.networks.backbone import VideoBackbone
+from ds_train.models.detection.networks.detector import Detector
+from ds_train.models.detection.networks.heads import Errors
+from ds_train.models.detection.predict import Predictor, class_names
+from ds_train.models.detection.scoring import report
+from ds_train.models.detection.scoring.post_processing import PostProcessing
+from ds_train.models.detection.scoring.segments import Segments
+from ds_train.models.detection.timeline import timeline
+from ds_train.registry import TASKS
+from ds_train.task import Batch, Conclusion, ForeignFile, Loss, Original, Pretrained, Record, Task
+
+LOSSES = ("loss", "cls_loss", "reg_loss")
+BATCH_KEYS = ("inputs", "mask", "segments", "labels", "excerpts", "classes")
+
+
+@TASKS.register_module()
+class ActionDetection(Task):
+    """Batches are those of `LabelledSet.collate`."""
+
+    options_from_data = (
+        *(
+            "class_map",
+            "class_agnostic",
+            "fps",
+            "usual_fps",
+            "feature_stride",
+            "resize_length",
+            "window_size",
+        ),
+        *(
+            "window_overlap_ratio",
+            "sample_stride",
+            "offset_frames",
+            "resize_tool",
+            "pad_length",
+            "size",
+            "resize",
+        ),
+        *("frames_per_step", "prefix", "suffix"),
+    )
+
+    def __init__(
+        self,
+        model: Detector,
+        post_processing: PostProcessing = PostProcessing(),
+        tiou_thresholds: Sequence[Share] = (0.3, 0.4, 0.5, 0.6, 0.7),
+        top_k: Sequence[PositiveInt] = (1, 5),
+    ) -> None:
+        if not tiou_thresholds:
+            raise UserError("tiou_thresholds is empty. Give at least one.")
+        if not hasattr(model, "rpn_head"):
+            raise UserError(
+                f"model is a {type(model).__name__}, which has no rpn_head. Use ActionFormer or TriDet."
+            )
+        self.model, self.post_processing = model, post_processing
+        self.thresholds, self.top_k = list(tiou_thresholds), list(top_k)
+        self.nets = {"detector": model}
+        scores = ["mAP", *(f"mAP@{each:g}" for each in tiou_thresholds), *(f"recall@{k}x" for k in top_k)]
+        self.metrics = {name: "max" if name in scores else "min" for name in [*scores, *LOSSES]}
+
+    def loss(self, net: str, batch: Batch, step: int) -> Loss:
+        head = self.model.rpn_head
+        errors = head.errors(self.model(batch["inputs"], batch["mask"]), batch["segments"], batch["labels"])
+        classification, regression = head.losses(errors, running=True)
+        return Loss(classification + regression, {"cls_loss": classification, "reg_loss": regression})
+
+    def evaluate(self, batch: Batch) -> list[Record]:
+        predictions = self.model(batch["inputs"], batch["mask"])
+        errors = self.model.rpn_head.errors(predictions, batch["segments"], batch["labels"])
+        detections = self.post_processing.detect(predictions, batch["excerpts"], batch["classes"])
+        return [
+            {
+                **{"video": excerpt.video, "span": excerpt.span, "windows": excerpt.windows},
+                "errors": [each[number].item() for each in errors],
+                "actions": self._as_scored(excerpt.actions, batch["classes"]).to_lists(),
+                "detections": detections[number].to_lists(),
+            }
+            for number, excerpt in enumerate(batch["excerpts"])
+        ]
+
+    def _as_scored(self, actions: Segments, classes: list[str]) -> Segments:
+        """A detector that knows no classes answers for them only if a classifier helps it."""
+        if classes == [ANY_ACTION] and not self.post_processing.external_cls:
+            return Segments.of(actions.times, classes * len(actions))
+        return actions
+
+    def conclude_evaluation(self, records: list[Record], *, score: bool) -> Conclusion:
+        sums = (
+            math.fsum(record["errors"][each] for record in records) for each in range(len(Errors._fields))
+        )
+        classification, regression = self.model.rpn_head.losses(Errors.of(*sums), running=False)
+        losses = zip(LOSSES, (classification + regression, classification, regression), strict=True)
+        truth, detections = report.by_video(records, self.post_processing)
+        conclusion = (
+            report.scored(truth, detections, self.thresholds, self.top_k) if score else Conclusion({})
+        )
+        conclusion.metrics |= {name: value.item() for name, value in losses}
+        if self.post_processing.save_dict or not score:
+            conclusion.documents["result_detection.json"] = report.results_json(detections)
+        return conclusion
+
+    def preview(self, batch: Batch) -> dict[str, Tensor]:
+        predictions, (excerpt,) = self.model(batch["inputs"], batch["mask"]), batch["excerpts"]
+        parts = self.post_processing.detect(predictions, [excerpt], batch["classes"])
+        found = self.post_processing.pool(parts, windows=excerpt.windows > 0)
+        return {
+            "timeline": timeline(
+                excerpt.video, excerpt.span, found, self._as_scored(excerpt.actions, batch["classes"])
+            )
+        }
+
+    def check(self, batch: Batch, *, training: bool) -> None:
+        if not (isinstance(batch, Mapping) and batch.keys() >= set(BATCH_KEYS[: 4 if training else None])):
+            raise UserError("ActionDetection needs labelled videos. Use ActionFeatures or ActionVideos.")
+        survey.check_inputs(self.model, batch["inputs"])
+
+    def survey_data(self, datasets: Mapping[str, Any], *, score: bool) -> dict[str, Any]:
+        if not (sets := {split: each for split, each in datasets.items() if isinstance(each, LabelledSet)}):
+            return {}
+        survey.check_classes(sets, self.model.rpn_head.num_classes)
+        for split in sorted(sets.keys() - {"train"}):
+            survey.check_held_out(split, sets[split], self.post_processing.external_cls, score=score)
+        return survey.predict_options(list(sets.values())[-1], self.options_from_data)
+
+    def pretrained_parts(self) -> Sequence[Pretrained]:
+        outer = self.model.backbone
+        if not (isinstance(outer, VideoBackbone) and outer.custom.pretrain):
+            return []
+        translate = functools.partial(original.video_weights, outer.backbone)
+        return [
+            Pretrained(
+                "task.model.backbone.custom.pretrain", outer.custom.pretrain, outer.backbone, translate
+            )
+        ]
+
+    def predict(
+        self,
+        source: Path,
+        destination: Path,
+        features: bool = False,
+        min_score: Annotated[float, Field(ge=0, le=1)] = 0.0,
+        duration: PositiveFloat | None = None,
+        fps: PositiveFloat | None = None,
+        usual_fps: PositiveFloat | None = None,
+        class_map: Names | None = None,
+        class_agnostic: bool = False,
+        prefix: str = "",
+        suffix: str = "",
+        feature_stride: PositiveFloat = 1,
+        resize_length: Steps | None = None,
+        window_size: Steps | None = None,
+        window_overlap_ratio: Overlap = 0.5,
+        sample_stride: PositiveInt = 1,
+        offset_frames: NonNegativeFloat = 0,
+        resize_tool: ResizeTool = "torchvision_align",
+        pad_length: Steps | None = None,
+        size: Sides = 160,
+        resize: Resize = "cover",
+        frames_per_step: PositiveInt = 1,
+    ) -> None:
+        pacing: FeatureSteps | FrameSteps
+        if self.model.backbone is None:
+            pacing = FeatureSteps(
+                feature_stride, sample_stride, offset_frames, resize_length, resize_tool, pad_length
+            )
+        else:
+            framing = Framing.of(size, resize)
+            pacing = FrameSteps(feature_stride, resize_length, frames_per_step, framing, PATIENCE_SECONDS)
+            window_size = (
+                window_size or (getattr(self.model.backbone, "total_frames", 0) or 0) // frames_per_step
+            )
+        predictor = Predictor(
+            self.model,
+            self.post_processing,
+            pacing,
+            class_names([ANY_ACTION] if class_agnostic else class_map, self.model.rpn_head.num_classes),
+            window=None if resize_length else window_size,
+            overlap=window_overlap_ratio,
+            fps=fps,
+            usual_fps=usual_fps,
+            duration=duration,
+            affixes=(prefix, suffix),
+        )
+        if features:
+            predictor.extract_each(source, destination)
+        else:
+            predictor.detect_each(source, destination, min_score)
+
+    @staticmethod
+    def read_original(file: ForeignFile) -> Original | None:
+        return original.read(file)
