@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Two tests at a time, with a thread each: much of a test is one process that starts or waits.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: install demo test test-slow test-gpu lint
 
@@ -15,10 +17,10 @@ demo: $(INSTALLED)
 	$(BIN)/ds-train train video_vae/tiny --nproc 1 --work-dir runs/demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow and not gpu"
+	$(PYTEST) -m "not slow and not gpu"
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m "slow and not gpu"
+	$(PYTEST) -m "slow and not gpu"
 
 test-gpu: $(INSTALLED)
 	DS_ACCELERATOR=cuda $(BIN)/pytest tests/engine/test_cuda.py tests/engine/test_precision.py \

@@ -129,8 +129,13 @@ class Task(ABC):
     def check(self, batch: Batch, *, training: bool) -> None:  # noqa: B027 (optional)
         """Raise `UserError` if the task cannot take such a batch. It runs on the CPU, before training."""
 
-    def survey_data(self, datasets: Mapping[str, Any], *, score: bool) -> dict[str, Any]:
-        """Check what one batch cannot show. Returns options for `predict`, which checkpoints keep as JSON."""
+    def survey_data(
+        self, datasets: Mapping[str, Any], *, score: bool, known: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Check what one batch cannot show. Returns options for `predict`, which checkpoints keep as JSON.
+
+        When a stored model is evaluated, `known` has those that were kept, and there is no training set.
+        """
         return {}
 
     def pretrained_parts(self) -> Sequence[Pretrained]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch.nn.functional as F
@@ -25,13 +26,22 @@ SETTINGS = [
     *itertools.product([0, 1, 2, 3], ["fp32", "bf16"]),
     *itertools.product([1, 2, 3], ["bf16-true", "fp16"]),
 ]
-CASES = quick([(name, *setting) for name in NAMES for setting in SETTINGS], ("tokenizer", 3, "fp32"))
+CASES = quick(
+    [
+        *((f"{name}/tiny", *setting) for name in NAMES for setting in SETTINGS),
+        *(
+            ("detection/tiny_e2e", *each)
+            for each in [(3, "fp32"), (2, "bf16"), (1, "bf16-true"), (3, "fp16")]
+        ),
+    ],
+    ("tokenizer/tiny", 3, "fp32"),
+)
 STEPS = 4
 
 
-def shortened(family):
+def shortened(name):
     """The tiny config with SGD, since Adam hides a wrongly scaled gradient."""
-    config = to_json(load_config(f"{family}/tiny"))
+    config = to_json(load_config(name))
     zero = STRICT_ZERO | dict(sub_group_size=100_000, reduce_bucket_size=100_000)
     config["data"] |= dict(batch_size=2 * config["data"]["micro_batch_size"], num_workers=0)
     return config | dict(
@@ -57,17 +67,24 @@ def assert_trained_like(state, plain, precision):
             assert F.cosine_similarity(ours, exact, dim=0) > 0.9, net
 
 
+def an_input(config, folder):
+    if (data := config["data"]["val"])["type"] == "ActionFeatures":
+        return min(Path(data["data_path"][0]).iterdir())
+    write_video(clip := folder / "clip.mp4", read_frames(BUNNY, range(5), size=(32, 32)), fps=25)
+    return clip
+
+
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_the_families_are_found():
-    assert {"diffusion", "tokenizer", "video_vae"} <= set(NAMES)
+    assert {"detection", "diffusion", "tokenizer", "video_vae"} <= set(NAMES)
 
 
-@pytest.mark.parametrize(("family", "stage", "precision"), CASES)
-def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, family, stage, precision):
-    config = shortened(family)
+@pytest.mark.parametrize(("name", "stage", "precision"), CASES)
+def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, name, stage, precision):
+    config = shortened(name)
     plain = train_plainly(config)
     options = [f"engine.precision={precision}"]
     if precision == "fp16":  # A skipped step would part it from the plain loop.
@@ -85,8 +102,8 @@ def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, family, stag
 
     export = tmp_path / "export"
     assert command("convert", run, export) == 0
-    for name, parameter in ds_train.load_model(export).named_parameters():
-        assert parameter.equal(state.get(f"{net}/ema/{name}", state[f"{net}/weights/{name}"]))
+    for key, parameter in ds_train.load_model(export).named_parameters():
+        assert parameter.equal(state.get(f"{net}/ema/{key}", state[f"{net}/weights/{key}"]))
 
     capsys.readouterr()
     assert command("eval", export, "--config", run / "config.json") == 0
@@ -96,9 +113,9 @@ def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, family, stag
         close = pytest.approx(logged, rel=0.05, abs=0.01) if half_weights else pytest.approx(logged, rel=1e-3)
         assert scores[f"val/{metric}"] == close, metric
 
-    write_video(clip := tmp_path / "clip.mp4", read_frames(BUNNY, range(5), size=(32, 32)), fps=25)
+    source = an_input(config, tmp_path)
     for model in (run, export):
-        assert predict(model, clip, tmp_path / f"from_{model.name}") == 0
+        assert predict(model, source, tmp_path / f"from_{model.name}") == 0
     assert contents(tmp_path / "from_run") == contents(tmp_path / "from_export") != {}
 
 

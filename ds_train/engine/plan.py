@@ -54,7 +54,7 @@ def make_plan(config: Config, *, cuda: bool) -> Plan:
     datasets = build_datasets(config, ("train", "val", "test"))
     seed_host(mix(config.seed, "task"))
     task, arguments = build_task(config.task)
-    options = check_data(config, task, datasets)
+    options = check_data(config, task, datasets, known={})
     _check_against_task(config, task, datasets)
     clock = Clock(Fraction(len(datasets["train"]), config.data.batch_size))
     nets = [_plan_net(net, arguments.get(net), task, config, clock, cuda) for net in task.nets]
@@ -72,7 +72,9 @@ def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples
     return datasets
 
 
-def check_data(config: Config, task: Task, datasets: dict[str, Samples]) -> dict[str, Any]:
+def check_data(
+    config: Config, task: Task, datasets: dict[str, Samples], known: dict[str, Any]
+) -> dict[str, Any]:
     """Returns what `predict` should know of it."""
     for split, dataset in datasets.items():
         try:
@@ -83,7 +85,7 @@ def check_data(config: Config, task: Task, datasets: dict[str, Samples]) -> dict
             raise UserError(
                 f"data.{split}: {type(task).__name__} has no `evaluate`. Add one, or drop this set."
             )
-    return task.survey_data(datasets, score=config.evaluation.score)
+    return task.survey_data(datasets, score=config.evaluation.score, known=known)
 
 
 def _check_against_task(config: Config, task: Task, datasets: dict[str, Samples]) -> None:

@@ -31,7 +31,7 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str], output:
             "There is no data.val or data.test to evaluate on. Set one with --cfg-options or --config."
         )
     task, _ = build_task(config.task)
-    check_data(config, task, datasets)
+    check_data(config, task, datasets, stored.clips)
     for module in [*task.nets.values(), *task.helpers.values()]:
         module.to(ranks.device).eval()
     main = next(iter(task.nets))

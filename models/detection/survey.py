@@ -1,7 +1,6 @@
 """Checks, before a run starts, that its data sets fit its model and each other."""
 
 import dataclasses
-import logging
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from ds_train.errors import UserError, some
-from ds_train.models.detection.data.labelled_set import LabelledSet
-from ds_train.models.detection.data.text import folded
+from ds_train.models.detection.data.labelled_set import ANY_ACTION, LabelledSet
 from ds_train.models.detection.networks.detector import Detector
 from ds_train.models.detection.scoring.classifiers import Classifier
-
-log = logging.getLogger(__name__)
 
 
 def check_inputs(model: Detector, inputs: Tensor) -> None:
@@ -42,19 +38,28 @@ def check_inputs(model: Detector, inputs: Tensor) -> None:
         raise UserError(f"the frames are smaller than the backbone's patch_size={patch}. Raise size.")
 
 
-def check_classes(sets: Mapping[str, LabelledSet], num_classes: int) -> None:
-    first, classes = next((split, each.classes) for split, each in sets.items())
+def align_classes(sets: Mapping[str, LabelledSet], num_classes: int, learnt: object) -> None:
+    """A held-out set without a class map takes the classes of training, since it may lack some."""
+    owner, classes = next((f"data.{split}", each.classes) for split, each in sets.items())
+    if "train" not in sets and isinstance(learnt, list):
+        owner, classes = "the training data", learnt
     for split, dataset in sets.items():
-        if list(map(folded, dataset.classes)) != list(map(folded, classes)):
+        if dataset.classes == classes:
+            continue
+        if dataset.class_map is not None or dataset.class_agnostic or classes == [ANY_ACTION]:
             raise UserError(
-                f"data.{first} has the classes {some(classes)}, and data.{split} "
+                f"{owner} has the classes {some(classes)}, and data.{split} "
                 f"{some(dataset.classes) or 'none'}. Give both the same class_map and class_agnostic."
             )
+        try:
+            dataset.use_classes(classes)
+        except UserError as error:
+            raise UserError(f"data.{split}, with the classes of {owner}: {error}") from None
     if len(classes) != num_classes:
-        way_out = ", or class_agnostic=True in the data sets" if num_classes == 1 else ""
+        way_out = "set class_agnostic=True in the data sets" if num_classes == 1 else "give all in class_map"
         raise UserError(
-            f"data.{first} has {len(classes)} classes ({some(classes, 12)}), and "
-            f"task.model.rpn_head.num_classes is {num_classes}. Set it to {len(classes)}{way_out}."
+            f"{owner} has {len(classes)} classes ({some(classes, 12)}), and "
+            f"task.model.rpn_head.num_classes is {num_classes}. Set that to {len(classes)}, or {way_out}."
         )
 
 

@@ -134,10 +134,12 @@ class ActionDetection(Task):
             raise UserError("ActionDetection needs labelled videos. Use ActionFeatures or ActionVideos.")
         survey.check_inputs(self.model, batch["inputs"])
 
-    def survey_data(self, datasets: Mapping[str, Any], *, score: bool) -> dict[str, Any]:
+    def survey_data(
+        self, datasets: Mapping[str, Any], *, score: bool, known: Mapping[str, Any]
+    ) -> dict[str, Any]:
         if not (sets := {split: each for split, each in datasets.items() if isinstance(each, LabelledSet)}):
             return {}
-        survey.check_classes(sets, self.model.rpn_head.num_classes)
+        survey.align_classes(sets, self.model.rpn_head.num_classes, known.get("class_map"))
         for split in sorted(sets.keys() - {"train"}):
             survey.check_held_out(split, sets[split], self.post_processing.external_cls, score=score)
         return survey.predict_options(list(sets.values())[-1], self.options_from_data)

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from ds_train.config.load import load_config
+from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.optimizers import adamw
 from ds_train.engine.plan import make_plan
 from ds_train.errors import UserError
+from ds_train.registry import MODELS
 from tests.support.jobs import write_config
 from tests.support.toys import regression
 
@@ -131,3 +133,37 @@ def test_apex_is_used_only_with_its_extension_and_counts_steps_per_tensor(monkey
         optimizer.step()
     assert [optimizer.state[master]["step"] for master in sub_groups] == [2, 2]
     assert not extension or optimizer.seen == [1, 1, 2, 2]
+
+
+def test_layer_decay_lowers_the_rate_block_by_block_towards_the_input():
+    rules = (
+        "optim.groups=[{match: backbone, layer_decay: 0.5, frozen: false}, {match: '*.adapter', lr_mult: 3}]"
+    )
+    found = settings_by_name(make_plan(load_config("detection/tiny_e2e", [rules]), cuda=False).nets[0])
+    names = ["patch_embed.weight", "blocks.0.mlp.0.weight", "blocks.1.mlp.2.weight", "blocks.1.adapter.gamma"]
+    assert [found[f"backbone.backbone.{name}"][0] for name in names] == [0.125, 0.25, 0.5, 1.5]
+    assert found["projection.embed.0.conv.weight"][0] == 1
+
+
+def test_a_block_that_asks_for_it_is_always_recomputed():
+    def calls(option):
+        plan = make_plan(load_config("detection/tiny_e2e", [option]), cuda=False)
+        prepare_blocks(model := plan.task.model, plan.config.engine)
+        seen = []
+        model.backbone.backbone.blocks[1].norm1.register_forward_hook(lambda *_: seen.append(1))
+        model(torch.zeros(1, 48, 32, 32, 3, dtype=torch.uint8)).logits.sum().backward()
+        return len(seen)
+
+    assert [calls(f"task.model.backbone.backbone.with_cp={each}") for each in (False, True)] == [1, 2]
+
+
+def test_a_users_part_may_take_a_built_in_name(monkeypatch):
+    monkeypatch.setitem(MODELS.module_dict, "FocalLoss", MODELS.find("FocalLoss"))
+
+    @MODELS.register_module()
+    class FocalLoss(torch.nn.Module):
+        pass
+
+    assert (
+        type(make_plan(load_config("detection/tiny"), cuda=False).task.model.rpn_head.cls_loss) is FocalLoss
+    )

@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
@@ -123,7 +124,9 @@ def _train(text, options, skipping, rate):
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
         for micro_batch in order.micro_batches(range(step, step + 1), rank=0, ranks=1):
-            batch = {name: value.to(DEVICE) for name, value in read_batch(dataset, micro_batch)[1].items()}
+            batch = tree_map_only(
+                torch.Tensor, lambda each: each.to(DEVICE), read_batch(dataset, micro_batch)[1]
+            )
             torch.manual_seed(micro_batch.seed)
             is_vae = isinstance(task, VideoVAE)
             loss = vae_loss(task, net, batch, step) if is_vae else task.loss(net, batch, step).value

@@ -85,11 +85,14 @@ class LabelledSet(ABC):
             raise UserError("resize_length takes a video whole, and window_size cuts it up. Set one of them.")
         if self.crop_ratio and self.crop_ratio[0] > self.crop_ratio[1]:
             raise UserError(f"crop_ratio={self.crop_ratio} must give the smaller share first.")
-        path = self.ann_file = Path(self.ann_file)
+        self.ann_file = Path(self.ann_file)
+        self.use_classes(self.class_map)
+
+    def use_classes(self, class_map: Names | None) -> None:
+        """Read the annotations with this class map, and lay out the samples."""
+        path = self.ann_file
         everything = selection.without_ignored(read_annotations(path))
-        self._classes = Classes(
-            self.class_map, (each.label for video in everything for each in video.actions)
-        )
+        self._classes = Classes(class_map, (each.label for video in everything for each in video.actions))
         self.classes = [ANY_ACTION] if self.class_agnostic else self._classes.names
         chosen = selection.in_subset(path, everything, self.subset_name, self.block_list)
         found = selection.with_files(path, chosen, self.folders())
@@ -154,7 +157,9 @@ class LabelledSet(ABC):
         return len(self._samples)
 
     def names(self) -> list[str]:
-        return list(dict.fromkeys(video.name for video, _ in self._samples))
+        """With the classes, since a resumed run would not notice that their numbers had moved."""
+        classes = [f"class {number}: {name}" for number, name in enumerate(self.classes)]
+        return [*dict.fromkeys(video.name for video, _ in self._samples), *classes]
 
     def describe(self, index: int) -> str:
         return self._samples[index][0].name

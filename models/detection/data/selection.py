@@ -113,7 +113,7 @@ def checked_actions(
         result.append(Segments.of([(each.start, each.end) for each in video.actions], labels))
     if unknown:
         lines = [f"{place}: {label!r}. {suggest(label, classes.names)}" for label, place in unknown.items()]
-        raise UserError(listed(f"{path} has labels that class_map lacks:", lines))
+        raise UserError(listed(f"{path} has labels that are not among the classes:", lines))
     if outside and not lenient:
         raise UserError(
             listed(f"{path} has actions that do not fit. Correct them, or set filter_gt=True:", outside)

@@ -21,6 +21,7 @@ from ds_train.models.detection.data.text import MAX_BYTES, check_size, folded, l
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 200
 TITLE_ROWS = 50
+MISQUOTED = ["\0"]
 NEEDED = ("video", "start", "end", "label")
 
 _UNIT = r"(time|timestamp|at)?(in)?(s|secs?|seconds|h+mm?ss?|mmss)?"
@@ -77,14 +78,16 @@ def _cuts(text: str) -> Iterator[Iterator[Row]]:
     """The text as rows, for each separator in turn."""
 
     def rows(separator: str) -> Iterator[Row]:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        first = 1
-        try:
-            for cells in reader:
-                yield f"line {first}", cells
-                first = reader.line_num + 1
-        except csv.Error:
-            yield f"line {first}", ["a quotation that never ends", *"-" * MAX_COLUMNS, "?"]
+        # Unless it is strict, a stray quotation mark swallows the rows below it.
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+        while True:
+            place = f"line {reader.line_num + 1}"
+            try:
+                yield place, next(reader)
+            except csv.Error:
+                yield place, MISQUOTED
+            except StopIteration:
+                return
 
     return (_filled(rows(separator)) for separator in "\t;|, ")
 
@@ -167,7 +170,9 @@ def _add_rows(path: Path, table: _Table, videos: dict[str, Labelled], problems: 
         is_remark = next(filter(None, cells)).startswith("#") and not times.looks_like_time(entry["start"])
         if cells == table.header or is_remark:
             continue
-        if any(cells[width:]):
+        if cells == MISQUOTED:
+            problems.append(f"{place} has a quotation mark that does not enclose a whole cell.")
+        elif any(cells[width:]):
             problems.append(
                 f"{place} has more than {width} cells. Name each column, and quote any separator."
             )

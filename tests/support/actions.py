@@ -1,0 +1,26 @@
+"""Small labelled sets for action detection."""
+
+import json
+
+import numpy as np
+
+from ds_train.models.detection.data.datasets import ActionFeatures
+
+
+def entry(*actions, subset="training", duration=40.0, frame=400):
+    annotations = [{"segment": [start, end], "label": label} for start, end, label in actions]
+    return {"subset": subset, "duration": duration, "frame": frame, "annotations": annotations}
+
+
+def write_set(folder, database, stride=4, channels=2):
+    """Every channel of a row holds the row's number. Returns the keys of a data set."""
+    (folder / "features").mkdir(exist_ok=True)
+    for name, video in database.items():
+        rows = np.arange((video.get("frame") or 400) // stride, dtype=np.float32)
+        np.save(folder / "features" / f"{name}.npy", np.tile(rows[:, None], channels))
+    (folder / "labels.json").write_text(json.dumps({"database": database}))
+    return dict(ann_file=folder / "labels.json", data_path=folder / "features", feature_stride=stride)
+
+
+def feature_set(folder, database, **settings):
+    return ActionFeatures(**write_set(folder, database) | settings)
