@@ -24,6 +24,7 @@ from ds_train.models.detection.data.text import read_text
 from ds_train.models.detection.networks.layers import sampled, stretched
 
 MAX_BYTES = 8 << 30
+INDEX_HEADINGS = ("", "Unnamed: 0")
 ResizeTool = Literal["interpolate", "torchvision_align"]
 
 
@@ -108,17 +109,13 @@ def _read_csv(path: Path) -> np.ndarray:
 
     def is_header(row: list[str]) -> bool:
         """pandas numbers the columns of a bare array."""
-        names = [cell.strip() for cell in row]
-        counted = len(names) > 2 and names == list(map(str, range(len(names))))
-        return (
-            counted
-            or not names[0]
-            or not any(re.fullmatch(r"[-+.\d]+([eE][-+]?\d+)?", each) for each in names)
-        )
+        names = [cell.strip() for cell in row[row[0].strip() in INDEX_HEADINGS :]]
+        counted = len(names) > 1 and names == list(map(str, range(len(names))))
+        return counted or not any(re.fullmatch(r"[-+.\d]+([eE][-+]?\d+)?", each) for each in names)
 
     rows = [(number, cells(line)) for number, line in numbered]
     first = next((place for place, (_, row) in enumerate(rows) if not is_header(row)), len(rows))
-    has_index = first > 0 and rows[first - 1][1][0].strip() in ("", "Unnamed: 0")
+    has_index = first > 0 and rows[first - 1][1][0].strip() in INDEX_HEADINGS
     values: list[np.ndarray] = []
     for number, row in rows[first:]:
         try:

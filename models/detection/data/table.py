@@ -122,7 +122,7 @@ def _text(cell: object) -> str:
 
 def _filled(rows: Iterator[Row]) -> Iterator[Row]:
     """Without the empty rows, and the rules of a table drawn in text."""
-    return ((place, list(map(tidy, cells))) for place, cells in rows if "".join(cells).strip("-=+:| \t\xa0"))
+    return ((place, list(map(tidy, cells))) for place, cells in rows if "".join(cells).strip("-=+:|` \t\xa0"))
 
 
 def _headings(cells: list[str]) -> dict[str, list[int]]:

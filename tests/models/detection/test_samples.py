@@ -96,7 +96,9 @@ def test_a_bad_feature_file_is_named_and_runs_nothing(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.zeros((2, 2)), y=np.zeros((2, 2)))
     (tmp_path / "empty.npy").touch()
     (tmp_path / "a.csv").write_text("a,b\n1,2\n3\n5,6\n")
+    (tmp_path / "gap.csv").write_text("a,b\n,2\n3,4\n")
     reasons = {
+        "gap.csv": "line, 2",
         "a.pkl": "is a pickle",
         "objects.npy": "is damaged",
         "a.pt": "is damaged",
