@@ -1,4 +1,4 @@
-"""A small ActionFormer, which learns generated features on two CPU cores in under a minute."""
+"""A small ActionFormer, which learns generated features on two CPU cores in about a minute."""
 
 from ds_train.models.detection.generated import generated_features
 
