@@ -24,7 +24,7 @@ test-slow: $(INSTALLED)
 
 test-gpu: $(INSTALLED)
 	DS_ACCELERATOR=cuda $(BIN)/pytest tests/engine/test_cuda.py tests/engine/test_precision.py \
-		tests/engine/test_muon.py tests/test_families.py
+		tests/engine/test_batch_norm.py tests/engine/test_muon.py tests/test_families.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

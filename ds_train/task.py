@@ -3,7 +3,7 @@
 import statistics
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -141,6 +141,9 @@ class Task(ABC):
     def pretrained_parts(self) -> Sequence[Pretrained]:
         """They are loaded before `init_from`, and only by a new run."""
         return []
+
+    def finish_initial_weights(self, loaded: Set[Tensor]) -> None:  # noqa: B027 (optional)
+        """A new run calls it last. `loaded` has the parameters and buffers that files have filled."""
 
     def predict(self, source: Path, destination: Path) -> None:
         """What `ds-train predict` runs. Further keyword arguments become its `--options`."""

@@ -1,21 +1,32 @@
 """`init_from`: weights for a new run, from anything that `open_model` opens."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ds_train.checkpoint.sources import open_model
 from ds_train.checkpoint.stored import Weights, stored
 from ds_train.config.schema import InitFrom
 from ds_train.errors import UserError, some
-from ds_train.task import Pretrained
+from ds_train.task import Pretrained, Task
 
 log = logging.getLogger(__name__)
 
 
-def warm_start(nets: Mapping[str, nn.Module], options: InitFrom) -> None:
+def start_weights(task: Task, sources: Sequence[InitFrom]) -> None:
+    """Each source is laid over those before, and the task has the last word."""
+    filled: set[Tensor] = set()
+    for part in task.pretrained_parts():
+        load_pretrained(part, filled)
+    for source in sources:
+        warm_start(task.nets, source, filled)
+    with torch.no_grad():
+        task.finish_initial_weights(filled)
+
+
+def warm_start(nets: Mapping[str, nn.Module], options: InitFrom, filled: set[Tensor]) -> None:
     """Networks are matched by name. If no name matches, the source's main one goes to the first wanted."""
     try:
         source = open_model(options.path)
@@ -24,7 +35,7 @@ def warm_start(nets: Mapping[str, nn.Module], options: InitFrom) -> None:
         for net in nets:
             if net in pairs:
                 weights = _renamed(source.weights(pairs[net], ema=options.ema), options.prefixes)
-                report = _load(net, nets[net], weights, options.skip_mismatched)
+                report = _load(net, nets[net], weights, options.skip_mismatched, filled)
                 averaged = options.ema and pairs[net] in source.ema
                 log.info("init_from %s%s: %s", source.path, " (EMA weights)" * averaged, report)
             else:
@@ -33,12 +44,12 @@ def warm_start(nets: Mapping[str, nn.Module], options: InitFrom) -> None:
         raise UserError(f"init_from: {error}") from None
 
 
-def load_pretrained(part: Pretrained) -> None:
+def load_pretrained(part: Pretrained, filled: set[Tensor]) -> None:
     try:
         source = open_model(part.path)
         weights = source.weights(source.choose(None), ema=True)
         tensors = part.translate({name: each.read() for name, each in weights.items()})
-        report = _load(type(part.module).__name__, part.module, stored(tensors), skip_mismatched=False)
+        report = _load(type(part.module).__name__, part.module, stored(tensors), False, filled)
     except UserError as error:
         raise UserError(f"{part.key}: {error}") from None
     log.info("Pretrained weights from %s: %s", source.path, report)
@@ -62,7 +73,8 @@ def _renamed(weights: Weights, prefixes: dict[str, str]) -> Weights:
 
 
 @torch.no_grad()
-def _load(net: str, module: nn.Module, weights: Weights, skip_mismatched: bool) -> str:
+def _load(net: str, module: nn.Module, weights: Weights, skip_mismatched: bool, filled: set[Tensor]) -> str:
+    """Adds to `filled`, and returns a report."""
     own = module.state_dict(keep_vars=True)
     shared = [name for name in own if name in weights]
     loaded = [name for name in shared if weights[name].layout.shape == own[name].shape]
@@ -83,10 +95,10 @@ def _load(net: str, module: nn.Module, weights: Weights, skip_mismatched: bool) 
         )
     for name in loaded:
         own[name].copy_(weights[name].read())
-    filled = {id(own[name]) for name in loaded}  # A tied tensor is filled under any of its names.
+    filled.update(own[name] for name in loaded)  # A tied tensor is filled under any of its names.
     groups = {
         "skipped for their shape": list(mismatched.values()),
-        "left random": [name for name in own if id(own[name]) not in filled and name not in mismatched],
+        "left random": [name for name in own if own[name] not in filled and name not in mismatched],
         "unused in the source": [name for name in weights if name not in own],
     }
     lines = [f"loaded {len(loaded)} of {len(own)} tensors into {net}"]

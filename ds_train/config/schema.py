@@ -69,6 +69,7 @@ class Group:
 class Optim:
     optimizer: Annotated[Component, OPTIMIZERS] = field(metadata={"inline": True})
     clip_grad_norm: PositiveFloat | None = None
+    max_loss: float | None = None
     schedule: Annotated[Component, SCHEDULES] | None = None
     groups: list[Group] = field(default_factory=list)
     decay_1d: bool = True
@@ -92,6 +93,7 @@ class Engine:
     precision: Precision = "bf16"
     tf32: bool = True
     activation_checkpointing: bool = False
+    sync_batch_norm: bool = False
     comm_dtype: Literal["fp32", "bf16", "fp16"] | None = None
     offload: Literal["optimizer", "parameters", "all"] | None = None
     compile: bool | Literal["default", "max-autotune-no-cudagraphs"] = False

@@ -17,7 +17,10 @@ ATTEMPTS = 20
 
 
 class Samples(Protocol):
-    """A map-style data set. It may also have `collate(samples)`, `describe(index)` and `names()`."""
+    """A map-style data set. It may also have `collate(samples)`, `describe(index)` and `names()`.
+
+    One that plans its micro-batches has `micro_batch_shapes(micro_batch_size)` and `read(index, shape)`.
+    """
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Any: ...
@@ -27,26 +30,35 @@ def describe(dataset: Samples, index: int) -> str:
     return f"{index} ({dataset.describe(index)})" if hasattr(dataset, "describe") else str(index)
 
 
-def listing(dataset: Samples) -> dict[str, Any]:
-    """What a resumed run compares, to know that its data is the same."""
-    return {"samples": len(dataset), "names": list(dataset.names()) if hasattr(dataset, "names") else []}
+def shapes_of(dataset: Samples, micro_batch_size: int) -> list[tuple[Any, int]]:
+    if hasattr(dataset, "micro_batch_shapes"):
+        return list(dataset.micro_batch_shapes(micro_batch_size))
+    return []
+
+
+def listing(dataset: Samples, micro_batch_size: int) -> dict[str, Any]:
+    """What a resumed run compares, to know that a position means the same sample."""
+    found = {"samples": len(dataset), "names": list(dataset.names()) if hasattr(dataset, "names") else []}
+    counts = [count for _, count in shapes_of(dataset, micro_batch_size)]
+    return found | ({"micro_batches": counts} if counts else {})
 
 
 def read_batch(dataset: Samples, micro_batch: MicroBatch) -> tuple[MicroBatch, Batch]:
     """The batch, and its plan with the samples that were read in the end."""
-    draws, samples, failures = zip(*(_read(dataset, draw) for draw in micro_batch.draws), strict=True)
+    found = [_read(dataset, draw, micro_batch.shape) for draw in micro_batch.draws]
+    draws, samples, failures = zip(*found, strict=True)
     replaced = {place: failed for place, failed in enumerate(failures) if failed}
     batch = getattr(dataset, "collate", default_collate)(list(samples))
     return dataclasses.replace(micro_batch, draws=draws, replaced=replaced), batch
 
 
-def _read(dataset: Samples, draw: Draw) -> tuple[Draw, Any, list[str]]:
+def _read(dataset: Any, draw: Draw, shape: Any) -> tuple[Draw, Any, list[str]]:
     """A substitute follows from the position alone, so it is the same on any layout."""
     failures: list[str] = []
     while len(failures) < ATTEMPTS:
         seed_host(draw.seed)
         try:
-            return draw, dataset[draw.sample], failures
+            return draw, dataset[draw.sample] if shape is None else dataset.read(draw.sample, shape), failures
         except Unreadable as error:
             failures.append(str(error))
         draw = Draw(mix(draw.seed, "substitute") % len(dataset), mix(draw.seed, "substitute's seed"))

@@ -2,9 +2,10 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,23 +54,51 @@ class MicroBatch:
     """A repeat that only keeps this rank in step with the others."""
     replaced: dict[int, list[str]] = field(default_factory=dict)
     """Once it is read: the places that hold a substitute, with what failed there."""
+    shape: Any = None
+    """What its samples have in common, if the data set plans that."""
 
 
-@dataclass(frozen=True)
 class TrainingOrder:
-    """An endless run of shuffled epochs, cut into steps and those into numbered micro-batches."""
+    """An endless run of shuffled epochs, cut into numbered micro-batches and those grouped into steps.
 
-    size: int
-    batch_size: int
-    micro_batch_size: int
-    seed: int
+    A data set may offer `shapes` of micro-batches, each with its number of samples. They come in rounds
+    that hold each shape once, so where a micro-batch starts is known without going through those before.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        batch_size: int,
+        micro_batch_size: int,
+        seed: int,
+        shapes: Sequence[tuple[Any, int]] = (),
+    ) -> None:
+        self.size, self.per_step, self.seed = size, batch_size // micro_batch_size, seed
+        self.shapes = list(shapes) or [(None, micro_batch_size)]
+        self.per_round = sum(count for _, count in self.shapes)
+
+    @property
+    def steps_per_epoch(self) -> Fraction:
+        return Fraction(self.size * len(self.shapes), self.per_round * self.per_step)
+
+    def samples_in(self, steps: range) -> int:
+        first, end = (self._place(step * self.per_step)[1].start for step in (steps.start, steps.stop))
+        return end - first
 
     def micro_batches(self, steps: range, rank: int, ranks: int) -> Iterator[MicroBatch]:
         for step in steps:
-            for number in range(rank, self.batch_size // self.micro_batch_size, ranks):
-                first = step * self.batch_size + number * self.micro_batch_size
-                draws = tuple(map(self._draw, range(first, first + self.micro_batch_size)))
-                yield MicroBatch(draws, mix(self.seed, "step", step, number))
+            for number in range(rank, self.per_step, ranks):
+                shape, positions = self._place(step * self.per_step + number)
+                seed = mix(self.seed, "step", step, number)
+                yield MicroBatch(tuple(map(self._draw, positions)), seed, shape=shape)
+
+    def _place(self, micro_batch: int) -> tuple[Any, range]:
+        """The shape and the positions of the run's micro-batch of this number."""
+        rounds, turn = divmod(micro_batch, len(self.shapes))
+        turns = sorted(range(len(self.shapes)), key=lambda each: mix(self.seed, "round", rounds, each))
+        first = rounds * self.per_round + sum(self.shapes[each][1] for each in turns[:turn])
+        shape, count = self.shapes[turns[turn]]
+        return shape, range(first, first + count)
 
     def _draw(self, position: int) -> Draw:
         epoch, index = divmod(position, self.size)

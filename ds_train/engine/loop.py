@@ -10,7 +10,7 @@ from ds_train.checkpoint.manifest import Progress
 from ds_train.checkpoint.write import amend_progress
 from ds_train.config.lengths import Length
 from ds_train.data.loader import load
-from ds_train.data.order import MicroBatch, TrainingOrder
+from ds_train.data.order import MicroBatch
 from ds_train.engine.best import BestKeeper
 from ds_train.engine.ema import swapped_in
 from ds_train.engine.evaluation import Evaluator
@@ -35,7 +35,8 @@ Batches = Iterator[tuple[MicroBatch, Batch]]
 class Loop:
     def __init__(self, plan: Plan, resumption: Resumption | None, ranks: Ranks, stop: Stop) -> None:
         self.config, self.task, self.datasets, self.clock = plan.config, plan.task, plan.datasets, plan.clock
-        self.ranks, self.stop, self.folder = ranks, stop, RunFolder(plan.config.work_dir)
+        self.order, self.ranks, self.stop = plan.order, ranks, stop
+        self.folder = RunFolder(plan.config.work_dir)
         self.trainer = Trainer(plan, resumption, ranks)
         self.networks = list(self.trainer.networks.values())
         self.evaluator = Evaluator(
@@ -48,7 +49,7 @@ class Loop:
         progress = resumption.checkpoint.manifest.progress if resumption else Progress(step=0, reported=False)
         self.step, self.reported = progress.step, progress.reported
         self.averages, self.speed = Averages(progress.totals, progress.latest), Speed()
-        self.substitutions = Substitutions(self.config.data, ranks, self.step)
+        self.substitutions = Substitutions(self.order, self.config.data.max_unreadable, ranks, self.step)
         self.length = self.clock.steps(self.config.train.length)
         self.end = min(self.length, self.clock.steps(self.config.train.stop_at or self.config.train.length))
 
@@ -66,8 +67,7 @@ class Loop:
     def batches(self) -> Generator[Batches, None, None]:
         """This rank's share of each step's micro-batches, until the end or until any rank is to stop."""
         data, dataset, steps = self.config.data, self.datasets["train"], range(self.step, self.end)
-        order = TrainingOrder(len(dataset), data.batch_size, data.micro_batch_size, self.config.seed)
-        share = order.micro_batches(steps, self.ranks.rank, self.ranks.size)
+        share = self.order.micro_batches(steps, self.ranks.rank, self.ranks.size)
         batches = load(dataset, share, workers=data.num_workers, device=self.ranks.device)
         with closing(batches), closing(self.reporter.progress(steps)) as counted:
             timed = self.substitutions.noted(self.speed.waiting_for(batches))
@@ -77,7 +77,7 @@ class Loop:
                 yield itertools.islice(timed, data.accumulation(self.ranks.size))
 
     def update(self, net: str, micro_batches: Batches) -> None:
-        with self.speed.training(self.config.data.batch_size):
+        with self.speed.training(self.order.samples_in(range(self.step, self.step + 1))):
             update, terms = self.trainer.update(net, self.step, micro_batches)
         prefix, skipped = f"train/{net}/", self.trainer.networks[net].skipped
         self.averages.note(prefix, lr=update.lr, loss_scale=update.loss_scale, skipped=skipped)

@@ -17,6 +17,7 @@ from ds_train.engine import internals, precision
 from ds_train.engine.blocks import marked, prepare_blocks
 from ds_train.engine.branches import BranchGuard
 from ds_train.engine.ema import MovingAverage
+from ds_train.engine.loss_limit import LossLimit
 from ds_train.engine.muon import Muon
 from ds_train.engine.plan import NetPlan
 from ds_train.engine.ranks import Ranks
@@ -33,6 +34,8 @@ class Update:
     loss_scale: float
     grad_norm: Tensor
     """Before clipping. It stays on the device until it is logged."""
+    excess_loss: float | None
+    """The step's loss, if `optim.max_loss` is why it was skipped."""
 
 
 class _Entry(nn.Module):
@@ -54,6 +57,7 @@ class Network:
         self.stage, self.precision = config.engine.zero_stage, config.engine.precision
         self.device = ranks.device
         self.accumulation = config.data.accumulation(ranks.size)
+        self.limit = LossLimit(config.optim.of(plan.name).max_loss, self.accumulation, ranks)
         self.rates = [group["lr"] * group["lr_mult"] for group in self.optimizer.param_groups]
         self.base_rate = self.optimizer.param_groups[0]["lr"]
         self.updates = 0
@@ -142,17 +146,21 @@ class Network:
             return loss.value.float() * torch.where(terms["loss"].isfinite(), 1.0, torch.nan)
 
         loss = self.guard.guarded(lambda: self._forward(forward))
+        if self.limit.is_passed_with(terms["loss"]):
+            loss = loss * torch.nan  # Stage 2 has no other way to drop the gradients so far.
         self.engine.backward(loss / self.accumulation, scale_wrt_gas=False)
         return terms
 
     def step(self) -> Update:
-        """Apply the accumulated gradient, unless any rank's is not finite."""
+        """Apply the accumulated gradient, unless any rank's is not finite or the loss is above its limit."""
         factor = self.schedule(self.updates)
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * factor
-        loss_scale = internals.loss_scaler_state(self.engine).get("cur_scale", 1.0)
+        scaler = internals.loss_scaler_state(self.engine)
         self.guard.fill_gradients()
         self.engine.step()
+        if self.limit.excess is not None:  # That was no overflow.
+            internals.restore_loss_scaler(self.engine, scaler)
         if self.stage == 0:
             applied, norm = self._finite, self._norm
         else:
@@ -164,7 +172,7 @@ class Network:
             self.updates += 1
             if self.ema:
                 self.ema.update(self.updates)
-        return Update(applied, self.base_rate * factor, loss_scale, norm)
+        return Update(applied, self.base_rate * factor, scaler.get("cur_scale", 1.0), norm, self.limit.excess)
 
     def _inspect_gradients(self) -> None:
         """At stage 0 DeepSpeed neither measures nor skips. By now all ranks have the same gradients."""

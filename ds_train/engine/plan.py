@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 from torch import nn
@@ -12,8 +11,9 @@ from ds_train.config.component import build_task
 from ds_train.config.deepspeed_settings import check_settings
 from ds_train.config.lengths import Clock
 from ds_train.config.schema import Config
-from ds_train.data.loader import Samples, read_batch
-from ds_train.data.order import Draw, MicroBatch, mix, seed_host
+from ds_train.data.loader import Samples, listing, read_batch, shapes_of
+from ds_train.data.order import Draw, MicroBatch, TrainingOrder, mix, seed_host
+from ds_train.engine.batch_norm import synchronise_batch_norm
 from ds_train.engine.blocks import marked
 from ds_train.engine.groups import check_rules, parameter_groups
 from ds_train.engine.schedules import Schedule, Timeline, constant
@@ -43,10 +43,14 @@ class Plan:
     task: Task
     datasets: dict[str, Samples]
     """"train", and "val" and "test" if the config has them."""
+    order: TrainingOrder
     clock: Clock
     nets: list[NetPlan]
     predict_options: dict[str, Any]
     """What the task has learnt of the data."""
+
+    def listing(self, split: str) -> dict[str, Any]:
+        return listing(self.datasets[split], self.config.data.micro_batch_size)
 
 
 def make_plan(config: Config, *, cuda: bool) -> Plan:
@@ -56,9 +60,17 @@ def make_plan(config: Config, *, cuda: bool) -> Plan:
     task, arguments = build_task(config.task)
     options = check_data(config, task, datasets, known={})
     _check_against_task(config, task, datasets)
-    clock = Clock(Fraction(len(datasets["train"]), config.data.batch_size))
+    if config.engine.sync_batch_norm:
+        synchronise_batch_norm(task.nets.values(), cuda=cuda)
+    order = training_order(config, datasets["train"])
+    clock = Clock(order.steps_per_epoch)
     nets = [_plan_net(net, arguments.get(net), task, config, clock, cuda) for net in task.nets]
-    return Plan(config, task, datasets, clock, nets, options)
+    return Plan(config, task, datasets, order, clock, nets, options)
+
+
+def training_order(config: Config, dataset: Samples) -> TrainingOrder:
+    data, shapes = config.data, shapes_of(dataset, config.data.micro_batch_size)
+    return TrainingOrder(len(dataset), data.batch_size, data.micro_batch_size, config.seed, shapes)
 
 
 def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples]:

@@ -77,6 +77,10 @@ class Ranks:
             return [number]
         return self._stack(torch.tensor([int(number)], device=self.device)).flatten().tolist()
 
+    def mean(self, values: torch.Tensor) -> float:
+        """Of equally many values from every rank."""
+        return (values if self.size == 1 else self._stack(values.to(self.device))).mean().item()
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, sent as JSON where torch's own gather would pickle. Tensors become lists."""
         data = json.dumps(value, default=lambda array: array.tolist()).encode()

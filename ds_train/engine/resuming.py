@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,7 @@ from ds_train.checkpoint.manifest import Damaged
 from ds_train.checkpoint.read import Checkpoint
 from ds_train.checkpoint.sources import checkpoint_candidates
 from ds_train.config.component import to_json
-from ds_train.config.schema import Resume
-from ds_train.data.loader import listing
+from ds_train.config.schema import Config, Resume
 from ds_train.engine.plan import DATA_FILE, NetPlan, Plan
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import UserError
@@ -46,7 +45,7 @@ def find_resumption(plan: Plan, folder: RunFolder, chosen: Path | None, ranks: R
             "--resume out to go on from those, or choose another --work-dir."
         )
     checkpoint = _newest_whole(candidates, ranks)
-    old, new = checkpoint.manifest.config, to_json(plan.config)
+    old, new = _with_defaults(checkpoint.manifest.config), to_json(plan.config)
     # The same command runs again after each preemption, so a reset that the checkpoint has seen is spent.
     options, spent = plan.config.resume, Resume(**old["resume"]) if chosen is None else Resume()
     nets = [net for net in plan.task.nets if net not in options.reset_nets or net in spent.reset_nets]
@@ -90,6 +89,12 @@ def _newest_whole(candidates: list[Path], ranks: Ranks) -> Checkpoint:
     )
 
 
+def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """A key that an earlier release lacked is no change, if it is at its default."""
+    defaults = {each.name: to_json(each.default) for each in fields(Config) if is_dataclass(each.default)}
+    return config | {name: values | config[name] for name, values in defaults.items()}
+
+
 def _changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
@@ -108,7 +113,7 @@ def _refusals(plan: Plan, resumption: Resumption, changes: dict[str, str]) -> It
             yield from _net_refusals(net, plan, resumption, changes)
     if not plan.config.resume.allow_changed_data:
         yield from _data_refusals(
-            json.loads((checkpoint.path / DATA_FILE).read_bytes()), listing(plan.datasets["train"])
+            json.loads((checkpoint.path / DATA_FILE).read_bytes()), plan.listing("train")
         )
 
 
@@ -132,7 +137,10 @@ def _data_refusals(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
         return
     before, after = set(old["names"]), set(new["names"])
     reordered = before == after and old["names"] != new["names"]
-    yield f"data.train: {old['samples']} -> {new['samples']} samples{', in another order' * reordered}"
+    if (old["samples"], old["names"]) != (new["samples"], new["names"]):
+        yield f"data.train: {old['samples']} -> {new['samples']} samples{', in another order' * reordered}"
+    if old.get("micro_batches") != new.get("micro_batches"):
+        yield f"data.train: micro-batches of {old.get('micro_batches')} -> {new.get('micro_batches')} samples"
     yield from _first([f"data.train: {name} was removed" for name in sorted(before - after)], "were removed")
     yield from _first([f"data.train: {name} was added" for name in sorted(after - before)], "were added")
     yield "(resume.allow_changed_data=True accepts other data, which then comes in another order)"

@@ -11,10 +11,9 @@ from pathlib import Path
 
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.sources import checkpoint_candidates
-from ds_train.checkpoint.warm_start import load_pretrained, warm_start
+from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config.component import to_json
 from ds_train.config.load import blame, load_config
-from ds_train.data.loader import listing
 from ds_train.data.order import mix
 from ds_train.data.writing import locked
 from ds_train.engine.hardware import prepare_process
@@ -50,10 +49,7 @@ def train(
         prepare_process(config, ranks)
         plan = make_plan(config, cuda=ranks.device.type == "cuda")
         if not (checkpoint_candidates(resume) if resume else folder.checkpoints.newest_first()):
-            for part in plan.task.pretrained_parts():
-                load_pretrained(part)
-            for source in config.init_from:
-                warm_start(plan.task.nets, source)
+            start_weights(plan.task, config.init_from)
 
     from ds_train.engine.loop import Loop  # It imports DeepSpeed, which `prepare_process` must precede.
 
@@ -115,7 +111,7 @@ def _check_shared(folder: RunFolder, ranks: Ranks) -> None:
 def _check_same_data(plan: Plan, ranks: Ranks) -> None:
     """Each rank finds the data for itself, and a position must mean the same sample to all."""
     for split, dataset in plan.datasets.items():
-        found = ranks.gather([len(dataset), mix(str(listing(dataset)))])
+        found = ranks.gather([len(dataset), mix(str(plan.listing(split)))])
         if other := next((rank for rank, each in enumerate(found) if each != found[0]), None):
             raise UserError(
                 f"data.{split}: rank {other} finds other files than rank 0 ({found[other][0]:,} and "

@@ -13,7 +13,6 @@ from ds_train.checkpoint.manifest import FileEntry, Manifest, Progress, TensorEn
 from ds_train.checkpoint.stored import clips_of
 from ds_train.checkpoint.write import Range, commit, write_ranges, write_synced
 from ds_train.config.component import to_json
-from ds_train.data.loader import listing
 from ds_train.data.tensor_files import DTYPE_NAMES
 from ds_train.engine.network import Network
 from ds_train.engine.plan import DATA_FILE, Plan
@@ -69,7 +68,7 @@ class Saver:
             return
         config = self.plan.config
         files = {_file_name(rank): FileEntry(**entry) for rank, (entry, _) in enumerate(shares)}
-        data = json.dumps(listing(self.plan.datasets["train"]), indent=0).encode()
+        data = json.dumps(self.plan.listing("train"), indent=0).encode()
         files[DATA_FILE] = write_synced(staging / DATA_FILE, [data])
         tensors = {
             key: TensorEntry(shape=each[0], dtype=each[1]) for _, own in shares for key, each in own.items()

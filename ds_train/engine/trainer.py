@@ -1,4 +1,4 @@
-"""One step of training: the networks, their buffers, and what to do when a step is not finite."""
+"""One step of training: the networks, their buffers, and what to do when a step is skipped."""
 
 import functools
 import logging
@@ -79,23 +79,36 @@ class Trainer:
         self, network: Network, step: int, update: Update, results: list[tuple[MicroBatch, Terms]]
     ) -> None:
         own = [
-            ([draw.sample for draw in each.draws], [name for name in terms if not math.isfinite(terms[name])])
+            ([draw.sample for draw in each.draws], {name: float(terms[name]) for name in terms})
             for each, terms in results
         ]
         found = [entry for share in self.ranks.gather(own) for entry in share]
-        names = list(dict.fromkeys(name for _, bad in found for name in bad))
-        samples = sorted({sample for samples, bad in found if bad or not names for sample in samples})
-        listed = some([describe(self.dataset, sample) for sample in samples], SAMPLES_NAMED)
-        cause = f"{', '.join(names) or 'the gradient'} not finite for samples {listed}"
+        names = list(dict.fromkeys(name for _, terms in found for name in _not_finite(terms)))
+        if update.excess_loss is None:
+            blamed = [samples for samples, terms in found if _not_finite(terms) or not names]
+            cause = f"{', '.join(names) or 'the gradient'} not finite"
+            advice = "lower optim.lr"
+        else:
+            highest = max(terms["loss"] for _, terms in found)
+            blamed = [samples for samples, terms in found if terms["loss"] == highest]
+            cause = f"the loss, {update.excess_loss:.4g}, is above optim.max_loss. It is {highest:.4g}"
+            advice = "raise optim.max_loss"
+        listed = [describe(self.dataset, each) for each in sorted(set().union(*blamed))]
+        cause += f" for samples {some(listed, SAMPLES_NAMED)}"
         if network.skipped_in_a_row >= self.config.train.max_skipped_steps:
             raise RunError(
                 f"{network.name} skipped {network.skipped_in_a_row} steps in a row, which is "
                 f"train.max_skipped_steps. In step {step + 1}: {cause}.\n"
-                "Look at those samples, or lower optim.lr."
+                f"Look at those samples, or {advice}."
             )
-        if not names and network.precision == "fp16":  # That is how the loss scale finds its level.
+        if not names and update.excess_loss is None and network.precision == "fp16":
+            # That is how the loss scale finds its level.
             log.debug(
                 "Step %d skipped: %s overflowed at loss scale %g.", step + 1, network.name, update.loss_scale
             )
         else:
             log.warning("Step %d skipped for %s: %s.", step + 1, network.name, cause)
+
+
+def _not_finite(terms: dict[str, float]) -> list[str]:
+    return [name for name, value in terms.items() if not math.isfinite(value)]

@@ -4,8 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from ds_train.config.schema import Data
-from ds_train.data.order import MicroBatch
+from ds_train.data.order import MicroBatch, TrainingOrder
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import UserError
 from ds_train.task import Batch, Metrics
@@ -20,8 +19,8 @@ LINES_SHOWN = 8
 class Substitutions:
     """Of training samples. The ranks pool them only when they log or save, so that no step waits."""
 
-    def __init__(self, data: Data, ranks: Ranks, step: int) -> None:
-        self.data, self.ranks, self.step = data, ranks, step
+    def __init__(self, order: TrainingOrder, share: float, ranks: Ranks, step: int) -> None:
+        self.order, self.share, self.ranks, self.step = order, share, ranks, step
         self.pending: list[list[str]] = []
         self.recent: deque[tuple[int, list[str]]] = deque()
         """From each pooling to the next: the number of samples, and a message for each replaced one."""
@@ -35,7 +34,7 @@ class Substitutions:
     def pool(self, step: int) -> int:
         """How many samples all ranks have replaced since the last time."""
         replaced = [failures for share in self.ranks.gather(self.pending) for failures in share]
-        self.recent.append(((step - self.step) * self.data.batch_size, [each[0] for each in replaced]))
+        self.recent.append((self.order.samples_in(range(self.step, step)), [each[0] for each in replaced]))
         self.pending, self.step = [], step
         while sum(count for count, _ in self.recent) - self.recent[0][0] >= AT_MOST:
             self.recent.popleft()
@@ -43,7 +42,7 @@ class Substitutions:
             log.warning("%s Another sample takes its place.", message)
             self.named.add(message)
         messages = [message for _, messages in self.recent for message in messages]
-        _check_share(messages, sum(count for count, _ in self.recent), self.data.max_unreadable, "training")
+        _check_share(messages, sum(count for count, _ in self.recent), self.share, "training")
         return len(replaced)
 
 

@@ -35,6 +35,23 @@ def test_each_epoch_has_each_sample_once_in_a_new_order(size, batch):
     assert samples[:size] != samples[size : 2 * size]
 
 
+@given(size=st.integers(1, 40), counts=st.lists(SMALL, min_size=1, max_size=4), per_step=SMALL)
+def test_planned_micro_batches_use_every_sample_and_every_shape_alike(size, counts, per_step):
+    order, steps = TrainingOrder(size, per_step, 1, 3, list(enumerate(counts))), len(counts) * size
+    planned = list(order.micro_batches(range(steps), 0, 1))
+    assert all(len(each.draws) == counts[each.shape] for each in planned)
+    assert set(Counter(each.shape for each in planned).values()) == {size * per_step}
+    draws = [draw for each in planned for draw in each.draws]
+    singly = TrainingOrder(size, 1, 1, 3).micro_batches(range(len(draws)), 0, 1)
+    assert draws == [each.draws[0] for each in singly], "no position is left out or taken twice"
+    assert len(draws) == steps / order.steps_per_epoch * size
+    last = range(steps - 1, steps)
+    assert [next(order.micro_batches(last, rank, per_step)) for rank in range(per_step)] == planned[
+        -per_step:
+    ]
+    assert order.samples_in(last) == sum(len(each.draws) for each in planned[-per_step:])
+
+
 @given(size=st.integers(1, 30), limit=st.integers(1, 30), micro=SMALL, ranks=SMALL)
 def test_held_out_samples_count_once_in_equal_shares(size, limit, micro, ranks):
     samples = spread(limit, size)

@@ -1,8 +1,8 @@
-"""Steps that are not finite, and ranks that fail."""
+"""Steps that are skipped, and ranks that fail."""
 
 import pytest
 
-from tests.support.jobs import lines, tensors, train
+from tests.support.jobs import lines, quick, tensors, train
 from tests.support.plain import assert_same_state, train_plainly
 from tests.support.toys import regression
 
@@ -50,6 +50,31 @@ def test_bf16_skips_too(run, precision):
     ).ok()
     assert lines(run)[-1]["train/main/skipped"] == 1
     assert all(tensor.isfinite().all() for key, tensor in tensors(run).items() if "constant" not in key)
+
+
+@pytest.mark.parametrize(("stage", "ranks"), quick([(0, 2), (1, 1), (2, 3), (3, 2)], (2, 3)))
+def test_a_step_whose_loss_is_above_the_limit_leaves_no_trace(run, stage, ranks):
+    config = regression()
+    config["data"]["train"]["size"] = 24  # Each step has each sample.
+    options = "task.mishap=overflow", "task.steps=[0,2]", "task.sample=7", "optim.max_loss=10"
+    result = train(config, run, f"engine.zero_stage={stage}", *options, ranks=ranks).ok()
+    assert_same_state(tensors(run), train_plainly(config, skipping=(0, 2)).state)
+    assert [line["train/main/skipped"] for line in lines(run)] == [1, 1, 2, 2, 2]
+    assert result.out.count("is above optim.max_loss") == 2 and "7 (point-7)" in result.out
+
+
+@pytest.mark.parametrize(("factor", "skipped"), [(1.001, 0), (0.999, 1)])
+def test_the_limit_is_on_the_mean_of_the_whole_batch(run, factor, skipped):
+    config = regression(train=dict(length=1))
+    train(config, run, f"optim.max_loss={factor * train_plainly(config).losses[0]}", ranks=2).ok()
+    assert lines(run)[0]["train/main/skipped"] == skipped
+
+
+def test_a_loss_above_the_limit_leaves_the_fp16_scale_alone(run):
+    options = "engine.precision=fp16", "engine.deepspeed.fp16.initial_scale_power=4", "optim.max_loss=10"
+    train(regression(), run, *options, "task.mishap=overflow", "task.steps=[1]").ok()
+    assert lines(run)[-1]["train/main/skipped"] == 1
+    assert {line["train/main/loss_scale"] for line in lines(run)} == {16}
 
 
 def test_a_long_run_of_skipped_steps_names_the_term_and_the_samples(run):

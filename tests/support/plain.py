@@ -1,6 +1,6 @@
 """The yardstick: a one-process PyTorch loop, with the GAN step in its straightforward form.
 
-It shares with the product only the config loader, the networks, and which sample and seed belongs where.
+It shares with the product only the config loader, the initial networks, and the samples' order and seeds.
 """
 
 import collections
@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
+from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
 from ds_train.data.loader import read_batch
-from ds_train.data.order import TrainingOrder, mix, seed_host
-from ds_train.engine.plan import build_datasets
+from ds_train.data.order import mix, seed_host
+from ds_train.engine.plan import build_datasets, training_order
 from ds_train.models.video_vae import VideoVAE
 from tests.support.jobs import ON_GPU, write_config
 
@@ -105,6 +106,7 @@ def _train(text, options, skipping, rate):
     torch.backends.cudnn.allow_tf32 = False
     seed_host(mix(config.seed, "task"))
     task, dataset = build_task(config.task)[0], build_datasets(config, ("train",))["train"]
+    start_weights(task, config.init_from)
     nets = {net: module.to(DEVICE) for net, module in task.nets.items()}
     optimizers = {net: make_optimizer(nets[net], config.optim.of(net)) for net in nets}
     schedules = {
@@ -112,7 +114,7 @@ def _train(text, options, skipping, rate):
     }
     trained = {net: {name: p for name, p in nets[net].named_parameters() if p.requires_grad} for net in nets}
     ema = {net: {name: p.detach().clone() for name, p in trained[net].items()} for net in nets}
-    order = TrainingOrder(len(dataset), config.data.batch_size, config.data.micro_batch_size, config.seed)
+    order = training_order(config, dataset)
     buffers = [buffer for module in nets.values() for buffer in module.buffers()]
     initial, losses, norms = weights_of(nets), [], []
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_train.checkpoint.warm_start import load_pretrained
+from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
 from ds_train.engine.groups import check_rules, parameter_groups
@@ -95,12 +95,10 @@ def test_a_hugging_face_videomae_gives_the_same_tokens_in_our_backbone(tmp_path)
     theirs.save_pretrained(tmp_path)
     pretrain = f"task.model.backbone.custom.pretrain={tmp_path}"
     _, task = task_of("tiny_e2e", pretrain)
-    load_pretrained(*task.pretrained_parts())
+    start_weights(task, [])
     chunks = torch.randn(6, 8, 3, 32, 32)
     with torch.no_grad():
         ours = task.model.backbone.backbone.eval()(chunks.transpose(1, 2)).flatten(2).mT
         torch.testing.assert_close(ours, theirs.videomae(chunks).last_hidden_state, rtol=1e-4, atol=1e-4)
     with pytest.raises(UserError, match=r"custom.pretrain: the file lacks blocks.2"):
-        load_pretrained(
-            *task_of("tiny_e2e", pretrain, "task.model.backbone.backbone.depth=3")[1].pretrained_parts()
-        )
+        start_weights(task_of("tiny_e2e", pretrain, "task.model.backbone.backbone.depth=3")[1], [])
