@@ -111,11 +111,13 @@ def _parser() -> argparse.ArgumentParser:
     train.set_defaults(run=_train)
 
     def add(
-        name: str, run: Callable[[argparse.Namespace], int], summary: str, model: str
+        name: str, run: Callable[[argparse.Namespace], int], summary: str, model: str, **many: Any
     ) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         command.add_argument(
-            model, help="a run, a checkpoint, an export, another project's weights or a Hugging Face name"
+            model,
+            help="a run, a checkpoint, an export, another project's weights or a Hugging Face name",
+            **many,
         )
         command.add_argument(
             "--config", help="a config for what those files do not hold: data, or the architecture"
@@ -137,7 +139,10 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--precision", type=str.lower, choices=["fp32", "bf16", "fp16"], default="fp32")
     predict.add_argument("--options", help="settings of the model's family", **pairs)
 
-    convert = add("convert", _convert, "write one network as config.json and model.safetensors", "source")
+    convert = add(
+        "convert", _convert, "write one network as config.json and model.safetensors", "source", nargs="+"
+    )
+    convert.epilog = "Of several sources, each is laid over those before it."
     convert.add_argument("destination", type=Path)
     convert.add_argument("--no-ema", **no_ema)
     convert.add_argument("--net", help="which network (default: the task's main one)")

@@ -70,6 +70,8 @@ def assert_trained_like(state, plain, precision):
 def an_input(config, folder):
     if (data := config["data"]["val"])["type"] == "ActionFeatures":
         return min(Path(data["data_path"][0]).iterdir())
+    if data["type"] == "RobotScenes":
+        return min(Path(data["root"][0]).iterdir())
     write_video(clip := folder / "clip.mp4", read_frames(BUNNY, range(5), size=(32, 32)), fps=25)
     return clip
 
@@ -79,7 +81,7 @@ def contents(folder):
 
 
 def test_the_families_are_found():
-    assert {"detection", "diffusion", "tokenizer", "video_vae"} <= set(NAMES)
+    assert {"detection", "diffusion", "reconstruction", "tokenizer", "video_vae"} <= set(NAMES)
 
 
 @pytest.mark.parametrize(("name", "stage", "precision"), CASES)

@@ -1,13 +1,16 @@
 """`ds-train convert`."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ds_train.checkpoint.export import write_export
-from ds_train.use.loading import build_for, open_with_config
+from ds_train.checkpoint.overlay import laid_over
+from ds_train.checkpoint.sources import open_model
+from ds_train.use.loading import build_for, with_config
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +18,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def convert(
-    source: str,
+    sources: Sequence[str],
     destination: Path,
     *,
     config: str | None,
@@ -24,12 +27,13 @@ def convert(
     dtype: str,
     max_file_bytes: int,
 ) -> None:
-    stored = open_with_config(source, config)
+    stored = with_config(laid_over([open_model(source) for source in sources], net, ema=ema), config)
     name = stored.choose(net)
     weights, averaged = stored.weights(name, ema=ema), ema and name in stored.ema
     if "task" not in stored.config:
         log.warning(
-            "%s does not tell its architecture, so `load_model` needs an export made with --config.", source
+            "%s does not tell its architecture, so `load_model` needs an export made with --config.",
+            sources[-1],
         )
     elif not stored.is_ours:
         with torch.device("meta"):  # Only to see that the weights fit.

@@ -34,9 +34,8 @@ class Loaded:
         return self.task.nets[self.net]
 
 
-def open_with_config(name: str, config: str | None) -> StoredModel:
+def with_config(stored: StoredModel, config: str | None) -> StoredModel:
     """`config` imports the user's modules, and gives the architecture if the files have none."""
-    stored = open_model(name)
     if config is None:
         return stored
     given, known = load_task_section(config), {} if stored.assumed else stored.config
@@ -100,8 +99,12 @@ def fitted(stored: StoredModel, module: nn.Module, weights: Weights) -> Weights:
         "has another shape for": [n for n in own if n in weights and weights[n].layout.shape != own[n].shape],
     }
     if listed := [f"it {problem} {some(names)}" for problem, names in problems.items() if names]:
+        hint = (
+            "\nIf another file has the rest, `ds-train convert FIRST SECOND FOLDER` lays one over the other."
+        )
         raise UserError(
             f"{stored.path} does not fit the config's {type(module).__name__}: {'; '.join(listed)}."
+            + hint * (len(listed) == 1 and bool(problems["lacks"]))
         )
     return {name: weights.get(name, tied[id(own[name])]) for name in own}
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from ds_train.checkpoint.sources import open_model
 from ds_train.config.overrides import override
 from ds_train.config.schema import Precision
 from ds_train.config.validate import validate_options
@@ -12,7 +13,7 @@ from ds_train.engine.precision import autocast
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import RunError, UserError
 from ds_train.task import Task
-from ds_train.use.loading import build_for, fill, open_with_config
+from ds_train.use.loading import build_for, fill, with_config
 
 
 def predict(
@@ -29,7 +30,7 @@ def predict(
         raise UserError(f"{source} does not exist.")
     if destination.resolve() == source.resolve():
         raise UserError(f"The output would overwrite the input, {source}. Give -o another name.")
-    stored = open_with_config(name, config)
+    stored = with_config(open_model(name), config)
     loaded = build_for(stored, None, ema=ema)
     if type(loaded.task).predict is Task.predict:
         raise UserError(f"{type(loaded.task).__name__} has no `predict`. Use ds_train.load_model instead.")

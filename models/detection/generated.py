@@ -1,16 +1,14 @@
 """The data of the tiny configs, written once to the cache in the formats that users bring."""
 
 import csv
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from ds_train.data.index import cache_folder
 from ds_train.data.video_writer import write_video
 from ds_train.data.writing import write_json
-from ds_train.errors import UserError
+from ds_train.models.layers.cached import written_once
 
 VERSION = 1
 """Raise it when the data changes."""
@@ -18,29 +16,12 @@ VERSION = 1
 
 def generated_features() -> str:
     """A folder with annotations.json, and 16 channels in features/*.npy for every 4th frame."""
-    return _once("features", _write_features)
+    return written_once(f"detection_features_{VERSION}", _write_features)
 
 
 def generated_videos() -> str:
     """A folder with labels.csv and videos/*.mp4. Every other video has a variable frame rate."""
-    return _once("videos", _write_videos)
-
-
-def _once(name: str, write: Callable[[Path], None]) -> str:
-    """Each rank that finds it missing writes a copy, and the first to finish puts its own in place."""
-    folder = cache_folder().absolute() / f"detection_{name}_{VERSION}"
-    if not folder.is_dir():
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
-                write(staged := Path(temporary, name))
-                staged.rename(folder)
-        except OSError as error:
-            if not folder.is_dir():
-                raise UserError(
-                    f"{folder} cannot be written: {error.strerror}. Set DS_TRAIN_CACHE."
-                ) from None
-    return str(folder)
+    return written_once(f"detection_videos_{VERSION}", _write_videos)
 
 
 def _events(

@@ -81,7 +81,7 @@ class FrameFolder(Recording):
             raise Unreadable(
                 path, f"holds more than one sequence ({names[0]} to {names[-1]}). Give each its own folder"
             )
-        with _opened(path / names[0]) as image:
+        with opened_picture(path / names[0]) as image:
             width, height = image.size
             if image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS:
                 width, height = height, width
@@ -91,16 +91,20 @@ class FrameFolder(Recording):
     def pictures(self, wanted: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         names = self.names.split("/")
         for number in wanted:
-            with _opened(self.path / names[number]) as stored:
-                image = ImageOps.exif_transpose(stored)
-                if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255.
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                picture = resized(image, size)
-            yield picture
+            yield resized(read_picture(self.path / names[number]), size)
+
+
+def read_picture(path: Path) -> Image.Image:
+    """RGB and upright."""
+    with opened_picture(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return image.convert("RGB")
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened_picture(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path, formats=("BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")) as image:
             check_limits(path, 1, *image.size)

@@ -1,0 +1,43 @@
+"""A small Robo3R, which learns generated tabletop scenes on two CPU cores in about two minutes."""
+
+from ds_train.models.reconstruction.generated.scenes import generated_scenes
+
+_folder = generated_scenes()
+
+task = dict(
+    type="Reconstruction",
+    model=dict(
+        type="Robo3R",
+        width=64,
+        num_heads=2,
+        encoder_depth=1,
+        trunk_depth=2,
+        branch_depth=1,
+        camera_width=32,
+        encoder_image_size=56,
+        state_hidden=(32,),
+        mlp_ratio=2,
+    ),
+    keypoint_radius=4,
+)
+data = dict(
+    train=dict(
+        type="RobotScenes", root=f"{_folder}/train", views=(1, 3), size=[(42, 56), (42, 42)], max_zoom=2
+    ),
+    val=dict(type="RobotScenes", root=f"{_folder}/val", views=2, size=(42, 56)),
+    batch_size=24,  # Pictures: a micro-batch has 6 samples of one view, 3 of two or 2 of three.
+    micro_batch_size=6,
+    num_workers=1,
+)
+optim = dict(
+    type="AdamW",
+    lr=3e-3,
+    betas=(0.9, 0.95),
+    decay_1d=False,
+    clip_grad_norm=1.0,
+    schedule=dict(type="Cosine", warmup=10),
+)
+engine = dict(precision="fp32")
+train = dict(length=150)
+evaluation = dict(every=50, best="val/point_error")
+checkpoint = dict(every=50)

@@ -1,0 +1,43 @@
+"""One model from several sources, such as a fine-tune that leaves out its frozen base."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from ds_train.checkpoint.stored import UNNAMED, StoredModel, Weights
+from ds_train.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def laid_over(sources: Sequence[StoredModel], net: str | None, *, ema: bool) -> StoredModel:
+    """A later source wins, for each tensor of the chosen network and for each key of the config."""
+    if len(sources) == 1:
+        return sources[0]
+    if len(tasks := {each.config["task"]["type"] for each in sources if "task" in each.config}) > 1:
+        raise UserError(
+            f"The sources are of different tasks: {', '.join(sorted(tasks))}. Convert each alone."
+        )
+    weights: Weights = {}
+    config: dict[str, Any] = {}
+    clips: dict[str, Any] = {}
+    name = UNNAMED
+    for source in sources:
+        layer = source.weights(source.choose(net), ema=ema)
+        replaced = len(layer.keys() & weights.keys())
+        log.info("%s gives %d tensors, of which %d replace earlier ones.", source.path, len(layer), replaced)
+        weights, config, clips = weights | layer, _merged(config, source.config), clips | source.clips
+        name = source.choose(net) or name
+    last = sources[-1]
+    averaged = {name: weights} if ema and last.choose(net) in last.ema else {}
+    return dataclasses.replace(
+        last, nets={name: weights}, ema=averaged, config=config, clips=clips, is_ours=False
+    )
+
+
+def _merged(base: Any, over: Any) -> Any:
+    """Parts of different types share no keys."""
+    if isinstance(base, dict) and isinstance(over, dict) and base.get("type") == over.get("type"):
+        return base | {name: _merged(base.get(name), value) for name, value in over.items()}
+    return over

@@ -1,0 +1,1 @@
+"""Scenes in the folder format of Robo3R-4M."""

@@ -1,0 +1,186 @@
+"""Reads one scene's folder, and says what is wrong with it."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ds_train.data.media.frame_folder import is_picture, opened_picture, read_picture
+from ds_train.data.media.recording import os_errors_explained
+from ds_train.errors import Unreadable, either, some
+from ds_train.models.reconstruction.geometry import TURN
+from ds_train.models.reconstruction.parts import CODES
+
+CAMERAS = "cam_param.npy"
+ENDINGS = {"rgb": ".jpg", "depth": ".png", "mask": ".png", "keypoint_2d": ".npy", "qpos": ".npy"}
+OPTIONAL = ("mask", "keypoint_2d", "qpos")
+DEPTH_UNIT = 10 / 65536
+
+Numbers = tuple[int, ...]
+"""Of a frame and a camera. A file of joint values has only the first."""
+
+
+@dataclass(frozen=True)
+class View:
+    image: Image.Image
+    depth: np.ndarray
+    """In the file's steps, and 0 where there is none."""
+    mask: np.ndarray | None
+    keypoints: np.ndarray | None
+    intrinsics: np.ndarray
+    """fx, fy, cx and cy."""
+    pose: np.ndarray
+
+
+def file_name(folder: str, *numbers: int) -> str:
+    stem = "_".join(f"{number:0{digits}}" for number, digits in zip(numbers, (4, 2), strict=False))
+    return f"{folder}/{stem}{ENDINGS[folder]}"
+
+
+def read_array(path: Path) -> np.ndarray:
+    with os_errors_explained(path):
+        try:
+            return np.array(np.lib.format.open_memmap(path, mode="r"), dtype=np.float64)
+        except (TypeError, ValueError, EOFError):
+            raise Unreadable(path, "is no NumPy file of plain numbers, or is cut off") from None
+
+
+class Scene:
+    """It remembers its folders' contents, so make one for each use."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._listed: dict[str, dict[Numbers, Path]] = {}
+
+    def has(self, folder: str) -> bool:
+        return bool(self.files(folder))
+
+    def files(self, folder: str) -> dict[Numbers, Path]:
+        if folder not in self._listed:
+            path, found = self.path / folder, dict[Numbers, Path]()
+            with os_errors_explained(path):
+                names = os.listdir(path) if path.is_dir() else []  # noqa: PTH208 (it is much quicker)
+            pattern = r"([0-9]+)\.\w+" if folder == "qpos" else r"([0-9]+)_([0-9]+)\.\w+"
+            for name in names:
+                fits = name.lower().endswith(".npy") if ENDINGS[folder] == ".npy" else is_picture(name)
+                if fits and (match := re.fullmatch(pattern, name)):
+                    if other := found.get(numbers := tuple(map(int, match.groups()))):
+                        raise Unreadable(
+                            path, f"holds both {' and '.join(sorted([other.name, name]))}. Remove one"
+                        )
+                    found[numbers] = path / name
+            self._listed[folder] = found
+        return self._listed[folder]
+
+    def frames(self) -> tuple[int, ...]:
+        if not self.has("rgb"):
+            raise Unreadable(self.path, f"has no pictures such as {file_name('rgb', 0, 0)}")
+        return tuple(sorted({frame for frame, _ in self.files("rgb")}))
+
+    def check_files(self) -> None:
+        """Whether each frame has every camera in every folder. An optional folder may be absent."""
+        if (beyond := max(camera for _, camera in self.files("rgb"))) >= len(self.cameras):
+            raise Unreadable(
+                self.path,
+                f"has pictures of camera {beyond}, and {CAMERAS} ends at camera {len(self.cameras) - 1}",
+            )
+        views: list[Numbers] = [
+            (frame, camera) for frame in self.frames() for camera in range(len(self.cameras))
+        ]
+        lacking = [
+            file_name(folder, *numbers)
+            for folder in ENDINGS
+            if folder not in OPTIONAL or self.has(folder)
+            for numbers in ([(frame,) for frame in self.frames()] if folder == "qpos" else views)
+            if numbers not in self.files(folder)
+        ]
+        if lacking:
+            raise Unreadable(self.path, f"lacks {some(lacking)}")
+
+    def _file(self, folder: str, *numbers: int) -> Path:
+        if numbers not in self.files(folder):
+            raise Unreadable(self.path, f"lacks {file_name(folder, *numbers)}")
+        return self.files(folder)[numbers]
+
+    @cached_property
+    def cameras(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The intrinsics of each, and its pose in the model's axes."""
+        values, turn = read_array(path := self.path / CAMERAS), TURN.numpy()
+        if values.ndim != 4 or not values.size or (len(values), *values.shape[2:]) != (2, 4, 4):
+            raise Unreadable(path, f"has the shape {values.shape}, and not (2, cameras, 4, 4)")
+        for number, (matrix, pose) in enumerate(zip(*values, strict=True)):
+            if not np.isfinite([matrix, pose]).all():
+                raise Unreadable(path, f"has a value that is not finite for camera {number}")
+            if min(matrix[0, 0], matrix[1, 1]) <= 0 or not np.allclose(matrix[2, :3], [0, 0, 1]):
+                raise Unreadable(
+                    path, f"has no intrinsics [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] at [0, {number}]"
+                )
+            rotation = pose[:3, :3]
+            is_rotation = (
+                np.allclose(rotation @ rotation.T, np.eye(3), atol=0.01) and np.linalg.det(rotation) > 0
+            )
+            if not is_rotation or not np.allclose(pose[3], [0, 0, 0, 1]):
+                raise Unreadable(path, f"has no rotation and translation at [1, {number}]")
+        return [
+            (matrix[[0, 1, 0, 1], [0, 1, 2, 2]], turn @ pose @ turn.T)
+            for matrix, pose in zip(*values, strict=True)
+        ]
+
+    def joints(self, frame: int) -> np.ndarray | None:
+        if not self.has("qpos"):
+            return None
+        if not np.isfinite(values := read_array(path := self._file("qpos", frame))).all():
+            raise Unreadable(path, "has a value that is not finite")
+        return values.ravel()
+
+    def keypoints(self, frame: int, camera: int) -> np.ndarray | None:
+        if not self.has("keypoint_2d"):
+            return None
+        if (values := read_array(path := self._file("keypoint_2d", frame, camera))).shape[-1:] != (2,):
+            raise Unreadable(path, f"has the shape {values.shape}, and not (keypoints, 2)")
+        return values.reshape(-1, 2)
+
+    def view(self, frame: int, camera: int) -> View:
+        image, (intrinsics, pose) = (
+            read_picture(path := self._file("rgb", frame, camera)),
+            self.cameras[camera],
+        )
+        # Intrinsics for a picture of half or twice the size fall outside this.
+        if (abs(intrinsics[2:] / image.size - 0.5) > 0.24).any():
+            raise Unreadable(
+                path,
+                f"is {image.width}x{image.height}, which does not fit the centre ({intrinsics[2]:g}, "
+                f"{intrinsics[3]:g}) in {CAMERAS}. Give the intrinsics in this picture's pixels",
+            )
+        depth, mask = self._depth(self._file("depth", frame, camera), image), None
+        if self.has("mask"):
+            mask = self._mask(self._file("mask", frame, camera), image)
+            depth = depth * (mask > 0)
+        return View(image, depth, mask, self.keypoints(frame, camera), intrinsics, pose)
+
+    def _depth(self, path: Path, image: Image.Image) -> np.ndarray:
+        with opened_picture(path) as stored:
+            _check_size(path, stored, image)
+            if not stored.mode.startswith("I"):
+                raise Unreadable(path, "is not a 16-bit grey picture")
+            return np.asarray(stored)
+
+    def _mask(self, path: Path, image: Image.Image) -> np.ndarray:
+        with opened_picture(path) as stored:
+            _check_size(path, stored, image)
+            mask = np.asarray(stored if stored.mode.startswith("I") else stored.convert("L"))
+        known = [0, *sorted(CODES.values())]
+        if (others := mask[~np.isin(mask, known)]).size:
+            raise Unreadable(path, f"has the value {others[0]}, and a mask holds only {either(known)}")
+        return mask.astype(np.uint8)
+
+
+def _check_size(path: Path, own: Image.Image, image: Image.Image) -> None:
+    if own.size != image.size:
+        raise Unreadable(
+            path, f"is {own.width}x{own.height}, and its picture is {image.width}x{image.height}"
+        )

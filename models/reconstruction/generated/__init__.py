@@ -1,0 +1,1 @@
+"""Small tabletop scenes with exact labels."""

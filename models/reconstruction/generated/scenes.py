@@ -1,0 +1,121 @@
+"""An arm of seven joints and two fingers, on a table with a few things, in the Robo3R-4M format."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ds_train.models.layers.cached import written_once
+from ds_train.models.reconstruction.data.scene import CAMERAS, DEPTH_UNIT, file_name
+from ds_train.models.reconstruction.generated.render import Camera, Solid
+from ds_train.models.reconstruction.parts import CODES
+
+VERSION = 1
+"""Raise it when the data changes."""
+
+LINKS = (0.14, 0.14, 0.14, 0.12, 0.12, 0.06, 0.05)
+"""In metres. The joints before them turn in turn about the link and across it."""
+LOWEST = (-0.9, 0.0, -0.6, 0.7, -0.8, 0.3, -1.5, 0.0, 0.0)
+HIGHEST = (0.9, 0.7, 0.6, 1.4, 0.8, 1.0, 1.5, 0.04, 0.04)
+
+
+def generated_scenes() -> str:
+    """The tiny config's data: a folder with the sets train and val."""
+
+    def write(folder: Path) -> None:
+        write_scenes(folder / "train", 96, frames=2, cameras=3)
+        write_scenes(folder / "val", 8, frames=2, cameras=3, seed=1)
+
+    return written_once(f"reconstruction_scenes_{VERSION}", write)
+
+
+def write_scenes(
+    folder: str | Path,
+    scenes: int,
+    *,
+    frames: int = 10,
+    cameras: int = 4,
+    size: tuple[int, int] = (60, 80),
+    seed: int = 0,
+) -> None:
+    """`size` is the height and the width. A scene that exists already raises `FileExistsError`."""
+    for number in range(scenes):
+        (path := Path(folder, f"scene_{number:08}")).mkdir(parents=True)
+        random = np.random.default_rng([seed, number])
+        _write_scene(path, random, frames, [_camera(random, *size) for _ in range(cameras)])
+
+
+def _write_scene(path: Path, random: np.random.Generator, frames: int, cameras: list[Camera]) -> None:
+    for name in ("rgb", "depth", "mask", "qpos", "ee_pose", "keypoint_2d", "keypoint_3d"):
+        (path / name).mkdir()
+    matrices = np.tile(np.eye(4), (len(cameras), 1, 1))
+    for matrix, camera in zip(matrices, cameras, strict=True):
+        matrix[[0, 1, 0, 1], [0, 1, 2, 2]] = camera.focal, camera.focal, *camera.centre
+    np.save(path / CAMERAS, np.stack([matrices, np.stack([camera.pose for camera in cameras])]))
+    things, background = _table(random), random.uniform(0.05, 0.3, 3)
+    light = _unit(random.normal((0.3, 0, 1), 0.3))
+    for frame in range(frames):
+        joints = random.uniform(LOWEST, HIGHEST)
+        arm, keypoints, hand = _arm(joints)
+        for name, values in {"qpos": joints, "keypoint_3d": keypoints, "ee_pose": hand}.items():
+            np.save(path / name / f"{frame:04}.npy", values)
+        for number, camera in enumerate(cameras):
+            colours, depth, mask = camera.render(things + arm, light, background)
+            image = Image.fromarray((255 * colours).round().astype(np.uint8))
+            image.save(path / file_name("rgb", frame, number), quality=95, subsampling=0)
+            steps = (depth / DEPTH_UNIT).round().astype(np.uint16)
+            Image.fromarray(steps).save(path / file_name("depth", frame, number))
+            Image.fromarray(mask).save(path / file_name("mask", frame, number))
+            np.save(path / file_name("keypoint_2d", frame, number), camera.project(keypoints))
+
+
+def _unit(vector: np.ndarray) -> np.ndarray:
+    return vector / np.linalg.norm(vector)
+
+
+def _turn(axis: int, angle: float) -> np.ndarray:
+    across = np.cross(np.eye(3), np.eye(3)[axis])
+    return np.eye(3) + np.sin(angle) * across + (1 - np.cos(angle)) * across @ across
+
+
+def _camera(random: np.random.Generator, height: int, width: int) -> Camera:
+    """It faces the robot from above the table's far side."""
+    rotation = _turn(2, np.pi + random.uniform(-1.0, 1.0)) @ _turn(1, random.uniform(0.5, 0.9))
+    target = random.normal((0.25, 0, 0.15), 0.03)
+    pose = np.eye(4)
+    pose[:3, :3], pose[:3, 3] = rotation, target - random.uniform(0.9, 1.2) * rotation[:, 0]
+    return Camera(pose, width * random.uniform(0.9, 1.05), height, width)
+
+
+def _table(random: np.random.Generator) -> list[Solid]:
+    """Its top is the plane z = 0."""
+    wood = random.uniform(0.7, 1) * np.array([0.7, 0.55, 0.35])
+    solids = [Solid(CODES["table"], wood, np.array([0.3, 0, -0.02]), np.diag([0.5, 0.6, 0.02]), False)]
+    for _ in range(random.integers(2, 5)):
+        half = random.uniform(0.04, 0.08, 3)
+        centre = np.append(random.uniform((0.25, -0.35), (0.6, 0.35)), half[2])
+        colour, axes = (
+            random.permutation([0.95, random.uniform(0.1, 0.5), 0.1]),
+            _turn(2, random.uniform(0, 3)) * half,
+        )
+        solids.append(Solid(CODES["object"], colour, centre, axes, is_round=random.random() < 0.5))
+    return solids
+
+
+def _arm(joints: np.ndarray) -> tuple[list[Solid], np.ndarray, np.ndarray]:
+    """Its solids, the base and the links' ends as keypoints, and the hand's pose."""
+    rotation, ends, solids = np.eye(3), [np.zeros(3)], []
+
+    def add(centre: np.ndarray, half: tuple[float, float, float], grey: float) -> None:
+        solids.append(Solid(CODES["robot"], np.full(3, grey), centre, rotation * half, False))
+
+    for axis, angle, length in zip(itertools.cycle([2, 1]), joints, LINKS, strict=False):
+        rotation = rotation @ _turn(axis, angle)
+        add(ends[-1] + length / 2 * rotation[:, 2], (0.04, 0.04, length / 2), 0.95 if axis == 2 else 0.7)
+        ends.append(ends[-1] + length * rotation[:, 2])
+    for side, opening in zip((1, -1), joints[len(LINKS) :], strict=True):
+        add(ends[-1] + rotation @ [0, side * (opening + 0.01), 0.03], (0.015, 0.01, 0.03), 0.45)
+    hand = np.eye(4)
+    hand[:3, :3], hand[:3, 3] = rotation, ends[-1]
+    return solids, np.stack(ends), hand

@@ -1,0 +1,164 @@
+"""Robo3R's loss. Every term is computed for every batch, and is 0 where the batch has nothing for it."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from ds_train.models.reconstruction.alignment import alignment_scale, masked_mean, pixel_weights
+from ds_train.models.reconstruction.geometry import angle_between, inverse, moved, product, relative, scaled
+from ds_train.models.reconstruction.networks.robo3r import Outputs
+from ds_train.models.reconstruction.targets import Targets
+
+Terms = dict[str, Tensor]
+EDGE = 0.03
+"""A pixel lies on an edge if the depths around it differ by more than this share of its own."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    local_pts: NonNegativeFloat = 1.0
+    robot_point: NonNegativeFloat = 1.0
+    object_point: NonNegativeFloat = 1.0
+    table_point: NonNegativeFloat = 1.0
+    normal: NonNegativeFloat = 0.04
+    robot_normal: NonNegativeFloat = 1.0
+    object_normal: NonNegativeFloat = 1.0
+    table_normal: NonNegativeFloat = 0.04
+    robot_mask: NonNegativeFloat = 0.25
+    object_mask: NonNegativeFloat = 0.25
+    table_mask: NonNegativeFloat = 0.25
+    trans: NonNegativeFloat = 2.0
+    rot: NonNegativeFloat = 0.02
+    abs_trans: NonNegativeFloat = 2.0
+    abs_rot: NonNegativeFloat = 0.02
+    fxfycxcy: NonNegativeFloat = 0.004
+    scale: NonNegativeFloat = 0.5
+    keypoint_map: NonNegativeFloat = 0.1
+    keypoint: NonNegativeFloat = 0.0003
+
+    def total(self, terms: Terms) -> Tensor:
+        return torch.stack(
+            [weight * terms[name] for name, weight in vars(self).items() if name in terms]
+        ).sum()
+
+
+class Scales(NamedTuple):
+    """Each is (B,), and 1 for a sample without a valid pixel."""
+
+    true_norm: Tensor
+    """The mean distance of the true points from the first camera."""
+    predicted_norm: Tensor
+    """That of the predicted points from their own cameras. The gradient flows through it."""
+    alignment: Tensor
+    """Between the two, once both are normalised."""
+
+    @property
+    def to_metres(self) -> Tensor:
+        return (self.alignment * self.true_norm / self.predicted_norm).detach()
+
+
+def find_scales(predicted: Tensor, targets: Targets) -> Scales:
+    def norm(points: Tensor) -> Tensor:
+        mean = masked_mean(points.norm(dim=-1), targets.valid, (1, 2, 3))
+        return mean.where(targets.valid.flatten(1).any(1), 1)
+
+    from_first = moved(targets.points, product(inverse(targets.poses[:, :1]), targets.poses))
+    true_norm, predicted_norm = norm(from_first), norm(predicted)
+    normalised = predicted / _per_sample(predicted_norm), targets.points / _per_sample(true_norm)
+    return Scales(true_norm, predicted_norm, alignment_scale(*normalised, targets.valid))
+
+
+def _per_sample(factor: Tensor) -> Tensor:
+    return factor.view(-1, 1, 1, 1, 1)
+
+
+def loss_terms(outputs: Outputs, targets: Targets) -> Terms:
+    scales = find_scales(outputs["local_points"], targets)
+    terms = _point_terms(outputs, targets, scales) | _camera_terms(outputs, targets, scales)
+    for part, mask in targets.masks.items():
+        # torch's own cross-entropy raises on NaN, where the loop should skip the step.
+        right = torch.where(mask, outputs[f"{part}_mask"], 1 - outputs[f"{part}_mask"])
+        terms[f"{part}_mask"] = masked_mean(-right.clamp(min=1e-12).log(), targets.has_masks)
+    return terms | (_keypoint_terms(outputs, targets) if "keypoint" in outputs else {})
+
+
+def _point_terms(outputs: Outputs, targets: Targets, scales: Scales) -> Terms:
+    true, valid = targets.points / _per_sample(scales.true_norm), targets.valid
+    factor, depth = _per_sample(scales.alignment / scales.predicted_norm), true[..., 2]
+    highest, lowest = (sign * F.max_pool2d(sign * depth, 3, stride=1, padding=1) for sign in (1, -1))
+    smooth, true_normals = valid & (highest - lowest <= EDGE * depth), _normals(true)
+
+    aligned = factor * outputs["local_points"]
+    terms = {
+        "local_pts": masked_mean((aligned - true).abs() * pixel_weights(depth, valid).unsqueeze(-1), valid),
+        "normal": _normal_cost(_normals(aligned), true_normals, smooth),
+    }
+    for part, mask in targets.masks.items():
+        aligned = factor * outputs[f"{part}_point"]
+        terms[f"{part}_point"] = masked_mean((aligned - true).abs(), mask & valid)
+        terms[f"{part}_normal"] = _normal_cost(_normals(aligned), true_normals, mask & smooth)
+    return terms
+
+
+def _at_corners(down: Tensor, across: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """For each corner of all 2x2 cells, the two edges that meet there."""
+    return list(
+        itertools.product([down[:, :, :, :-1], down[:, :, :, 1:]], [across[:, :, :-1], across[:, :, 1:]])
+    )
+
+
+def _normals(points: Tensor) -> list[Tensor]:
+    return [torch.linalg.cross(*edges) for edges in _at_corners(points.diff(dim=2), points.diff(dim=3))]
+
+
+def _normal_cost(normals: list[Tensor], true_normals: list[Tensor], mask: Tensor) -> Tensor:
+    corners = _at_corners(mask[:, :, 1:] & mask[:, :, :-1], mask[..., 1:] & mask[..., :-1])
+    costs = []
+    for normal, true, (down, across) in zip(normals, true_normals, corners, strict=True):
+        angle = torch.atan2(torch.linalg.cross(normal, true).norm(dim=-1) + 1e-12, (normal * true).sum(-1))
+        angle = angle.clamp(math.radians(1), math.radians(90))
+        costs.append((_huber(angle, math.radians(3)) / math.radians(3)).where(down & across, 0).mean())
+    return torch.stack(costs).mean() / max(mask.shape[2:])
+
+
+def _huber(error: Tensor, delta: float) -> Tensor:
+    return torch.where(error.abs() < delta, error.square() / 2, delta * (error.abs() - delta / 2))
+
+
+def _camera_terms(outputs: Outputs, targets: Targets, scales: Scales) -> Terms:
+    """One view has no pairs. Its two relative terms are then means of nothing."""
+    pairs = relative(scaled(outputs["camera_poses"], scales.alignment / scales.predicted_norm))
+    true_pairs = relative(scaled(targets.poses, 1 / scales.true_norm))
+    has_scale, (height, width) = targets.valid.flatten(1).any(1), targets.valid.shape[2:]
+    shares = torch.stack(
+        [each / side for each, side in zip(targets.intrinsics.unbind(-1), [width, height] * 2, strict=True)],
+        dim=-1,
+    )
+    return {
+        "trans": masked_mean(_huber((pairs - true_pairs)[..., :3, 3], 0.1), has_scale),
+        "rot": masked_mean(angle_between(pairs, true_pairs), torch.ones_like(has_scale)),
+        "abs_trans": (outputs["abs_pose"] - targets.poses)[..., :3, 3].abs().mean(),
+        "abs_rot": angle_between(outputs["abs_pose"], targets.poses).mean(),
+        "fxfycxcy": (outputs["camera_fxfycxcy"] - shares).abs().mean(),
+        "scale": masked_mean(_huber(outputs["scale"].flatten() - scales.to_metres, 1.0), has_scale),
+    }
+
+
+def _keypoint_terms(outputs: Outputs, targets: Targets) -> Terms:
+    def pixel_error(keypoints: Tensor) -> Tensor:
+        shown = targets.keypoints.sum(-1, keepdim=True) > 0
+        return masked_mean((keypoints - targets.keypoints).abs() * shown, targets.has_keypoints)
+
+    maps = outputs["keypoint_map"]
+    peaks, width = maps.flatten(2, 3).argmax(2), maps.shape[3]
+    return {
+        "keypoint_map": masked_mean((maps - targets.heat_maps).abs(), targets.has_keypoints),
+        "keypoint": pixel_error(outputs["keypoint"]),
+        "keypoint_via_max": pixel_error(torch.stack([peaks % width, peaks // width], dim=-1)),
+    }

@@ -1,0 +1,1 @@
+"""The layers of Robo3R, under the names that its checkpoints use."""

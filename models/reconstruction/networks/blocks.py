@@ -1,0 +1,74 @@
+"""The transformer block that the encoder, the trunk and the branches share."""
+
+from collections import OrderedDict
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from ds_train.models.layers.norm import LayerNorm
+
+
+def patch_angles(rows: int, columns: int, head_size: int, base: float, device: torch.device) -> Tensor:
+    """(patches, 2, head_size / 4): a head's first half turns with the row, and its second with the column."""
+    places = torch.cartesian_prod(*(torch.arange(1, side + 1, device=device) for side in (rows, columns)))
+    return places.unsqueeze(-1) * base ** (-torch.arange(0, head_size, 4, device=device) / head_size)
+
+
+def with_unturned(tokens: int, angles: Tensor) -> Tensor:
+    """The angles of a sequence that starts with this many tokens which are no patches."""
+    return F.pad(angles, (0, 0, 0, 0, tokens, 0))
+
+
+def _turned(x: Tensor, angles: Tensor) -> Tensor:
+    a, b = x.unflatten(-1, (2, 2, -1)).unbind(-2)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-2).flatten(-3).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, qk_norm: bool) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.q_norm, self.k_norm = (LayerNorm(width // heads) if qk_norm else nn.Identity() for _ in "qk")
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, angles: Tensor | None) -> Tensor:
+        query, key, value = rearrange(self.qkv(x), "b l (three h d) -> three b h l d", three=3, h=self.heads)
+        query, key = self.q_norm(query), self.k_norm(key)
+        if angles is not None:
+            query, key = _turned(query, angles), _turned(key, angles)
+        return self.proj(rearrange(F.scaled_dot_product_attention(query, key, value), "b h l d -> b l (h d)"))
+
+
+class Gain(nn.Module):
+    def __init__(self, width: int, start: float) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.full((width,), start))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gamma
+
+
+class Block(nn.Module):
+    checkpointable = True
+
+    def __init__(
+        self, width: int, heads: int, mlp_ratio: float, *, gain: float | None = None, qk_norm: bool = False
+    ) -> None:
+        super().__init__()
+        hidden = int(width * mlp_ratio)
+        self.norm1 = LayerNorm(width, eps=1e-6)
+        self.attn = Attention(width, heads, qk_norm)
+        self.norm2 = LayerNorm(width, eps=1e-6)
+        self.mlp = nn.Sequential(
+            OrderedDict(fc1=nn.Linear(width, hidden), act=nn.GELU(), fc2=nn.Linear(hidden, width))
+        )
+        self.ls1, self.ls2 = (nn.Identity() if gain is None else Gain(width, gain) for _ in range(2))
+
+    def forward(self, x: Tensor, angles: Tensor | None = None) -> Tensor:
+        """`x` is (B, L, width) in fp32: half precision would round away what a small gain adds."""
+        x = x + self.ls1(self.attn(self.norm1(x), angles))
+        return x + self.ls2(self.mlp(self.norm2(x)))

@@ -1,0 +1,111 @@
+"""The checkpoints of Robo3R and Pi3, and DINOv2 as Hugging Face's transformers stores it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_train.errors import UserError, some
+from ds_train.models.reconstruction.networks.robo3r import Robo3R
+from ds_train.task import ForeignFile, Original
+
+_SIGNS = {"decoder.0.attn.q_norm.weight", "point_head.proj.weight", "camera_head.fc_t.weight"}
+_UNUSED = ("conf_decoder.", "conf_head.", "encoder.mask_token")
+_DINOV2 = {
+    r"^(dinov2(_with_registers)?|backbone)\.": "",
+    r"^embeddings\.": "",
+    r"^position_embeddings": "pos_embed",
+    r"^patch_embeddings\.projection\.": "patch_embed.proj.",
+    r"^encoder\.layer\.": "blocks.",
+    r"\.attention\.attention\.": ".attn.",
+    r"\.attention\.output\.dense\.": ".attn.proj.",
+    r"\.layer_scale(\d)\.lambda1": r".ls\1.gamma",
+    r"^layernorm\.": "norm.",
+}
+_DINOV2_HEADS = {384: 6, 768: 12, 1024: 16}
+"""By width. No tensor's shape tells them."""
+
+
+def read(file: ForeignFile) -> Original | None:
+    """A Robo3R file lacks the frozen encoder, and a Pi3 file the new heads. Each tells its own sizes."""
+    state = file.content["model"] if "model" in list(file.content) else file.content
+    if not isinstance(state, Mapping):
+        return None
+    names = {str(name).removeprefix("module."): name for name in state}
+    if not names.keys() >= _SIGNS:
+        return None
+    weights = {name: state[stored] for name, stored in names.items() if not name.startswith(_UNUSED)}
+    try:
+        model = _trunk_sizes(weights) | _robot_sizes(weights)
+        if "encoder.pos_embed" in weights:
+            model |= _encoder_sizes({name.removeprefix("encoder."): weights[name] for name in weights})
+    except KeyError as error:
+        raise UserError(f"it looks like a file of Pi3 or Robo3R, but lacks {error}.") from None
+    return Original({"model": weights}, task={"type": "Reconstruction", "model": {"type": "Robo3R", **model}})
+
+
+def _count(weights: Mapping[str, Tensor], pattern: str) -> int:
+    return len({found[1] for name in weights if (found := re.match(pattern, name))})
+
+
+def _trunk_sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    hidden, width = weights["decoder.0.mlp.fc1.weight"].shape
+    return {
+        "width": width,
+        "num_heads": width // len(weights["decoder.0.attn.q_norm.weight"]),
+        "trunk_depth": _count(weights, r"decoder\.(\d+)\."),
+        "branch_depth": _count(weights, r"point_decoder\.blocks\.(\d+)\."),
+        "camera_width": weights["camera_head.fc_t.weight"].shape[1],
+        "patch_size": round((len(weights["point_head.proj.weight"]) / 3) ** 0.5),
+        "trunk_registers": weights["register_token"].shape[2],
+        "mlp_ratio": hidden / width,
+    }
+
+
+def _robot_sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    if "scale_token" not in weights:
+        return {}
+    layers = range(1, 1 + _count(weights, r"robot_qpos_encoder\.fc(\d+)\."))
+    inputs = [weights[f"robot_qpos_encoder.fc{number}.weight"].shape[1] for number in layers]
+    return ({"state_dim": inputs[0], "state_hidden": inputs[1:]} if inputs else {}) | {
+        "fuse_robot_state": bool(inputs),
+        "num_keypoints": len(weights.get("robot_keypoint_spatial_softmax.beta", ())),
+        "part_masks": "robot_mask_head.proj.weight" in weights,
+    }
+
+
+def _encoder_sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    width, _, patch_size, _ = weights["patch_embed.proj.weight"].shape
+    return {
+        "width": width,
+        "patch_size": patch_size,
+        "encoder_depth": _count(weights, r"blocks\.(\d+)\."),
+        "encoder_image_size": round((weights["pos_embed"].shape[1] - 1) ** 0.5) * patch_size,
+        "encoder_registers": weights["register_tokens"].shape[1] if "register_tokens" in weights else 0,
+        "mlp_ratio": len(weights["blocks.0.mlp.fc1.weight"]) / width,
+    }
+
+
+def dinov2_weights(model: Robo3R, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For the encoder, which must be of the same size in every respect."""
+    weights = {}
+    for name, tensor in state.items():
+        for pattern, replacement in _DINOV2.items():
+            name = re.sub(pattern, replacement, name)
+        weights[name] = tensor
+    own = model.encoder.state_dict()
+    try:
+        for name in [name for name in weights if ".attn.query." in name]:
+            parts = [weights.pop(name.replace("query", part)) for part in ("query", "key", "value")]
+            weights[name.replace("query", "qkv")] = torch.cat(parts)
+        theirs, ours = _encoder_sizes(weights), _encoder_sizes(own) | {"num_heads": model.num_heads}
+    except KeyError as error:
+        raise UserError(f"it lacks {error}. Name a small, base or large DINOv2 model.") from None
+    theirs["num_heads"] = _DINOV2_HEADS.get(theirs["width"], model.num_heads)
+    if changes := [f"{key}={theirs[key]:g}" for key in theirs if theirs[key] != ours[key]]:
+        raise UserError(f"this model has other sizes. Set {', '.join(changes)} in task.model.")
+    if lacking := [name for name in own if name not in weights]:
+        raise UserError(f"it lacks {some(lacking)}. Name a small, base or large DINOv2 model.")
+    return {name: weights[name] for name in own}

@@ -1,0 +1,141 @@
+"""Trains Robo3R on posed RGB-D, with masks, keypoints and joint values where the data has them."""
+
+from collections.abc import Mapping, Sequence, Set
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from ds_train.errors import UserError
+from ds_train.models.layers.sizes import check_sides
+from ds_train.models.reconstruction import original, starting
+from ds_train.models.reconstruction.data.crop import Sizes, listed
+from ds_train.models.reconstruction.data.dataset import RobotScenes
+from ds_train.models.reconstruction.losses import Weights, loss_terms
+from ds_train.models.reconstruction.metrics import POSE_ERRORS, THRESHOLDS, score
+from ds_train.models.reconstruction.networks.robo3r import Outputs, Robo3R
+from ds_train.models.reconstruction.parts import merged_points, predicted_masks
+from ds_train.models.reconstruction.pictures import depth_picture, keypoint_picture, mask_picture, sheet
+from ds_train.models.reconstruction.predict import Learnt, reconstruct
+from ds_train.models.reconstruction.targets import Targets
+from ds_train.registry import TASKS
+from ds_train.task import Batch, ForeignFile, Loss, Original, Pretrained, Record, Task
+
+_METRICS: dict[str, Literal["min", "max"]] = {
+    f"{name}_error": "min" for name in ("point", "scale", *POSE_ERRORS)
+}
+_METRICS |= {f"{name}_{threshold}": "max" for name in POSE_ERRORS for threshold in THRESHOLDS}
+
+
+@TASKS.register_module()
+class Reconstruction(Task):
+    metrics = _METRICS
+    options_from_data = ("size", "masks", "keypoints", "expects_joints")
+
+    def __init__(
+        self,
+        model: Robo3R,
+        encoder_weights: str | None = None,
+        weights: Weights = Weights(),
+        keypoint_radius: PositiveInt = 16,
+    ) -> None:
+        self.model, self.nets = model, {"model": model}
+        self.encoder_weights, self.weights, self.keypoint_radius = encoder_weights, weights, keypoint_radius
+
+    def _run(self, batch: Batch) -> tuple[Outputs, Targets]:
+        joints = batch["joints"]
+        if joints.shape[1] != self.model.joints:  # The data or the model has none.
+            joints = joints.new_full((len(joints), self.model.joints), torch.nan)
+        outputs = self.model(batch["images"].movedim(-1, 2) / 255, joints)
+        return outputs, Targets.of(batch, self.model.parts, self.model.keypoints, self.keypoint_radius)
+
+    def loss(self, net: str, batch: Batch, step: int) -> Loss:
+        terms = loss_terms(*self._run(batch))
+        return Loss(self.weights.total(terms), terms)
+
+    def evaluate(self, batch: Batch) -> list[Record]:
+        return score(*self._run(batch))
+
+    def preview(self, batch: Batch) -> dict[str, Tensor]:
+        """Each shows the truth, and to its right the prediction."""
+        outputs, targets = self._run(batch)
+        images, valid, depth = batch["images"][0], targets.valid[0], batch["depth"][0]
+        predicted = merged_points(outputs, targets.masks)[0, ..., 2] * outputs["scale"][0]
+        depths = [depth_picture(each, valid, among=depth[valid]) for each in (depth, predicted)]
+        previews = {"depth": sheet([images, *depths])}
+        if self.model.parts and targets.has_masks[0]:
+            both = targets.masks, predicted_masks(outputs)
+            previews["masks"] = sheet(
+                [mask_picture(images, {part: each[part][0] for part in each}) for each in both]
+            )
+        if self.model.keypoints and targets.has_keypoints[0]:
+            places = targets.keypoints[0], outputs["keypoint"][0]
+            previews["keypoints"] = sheet([keypoint_picture(images, each) for each in places])
+        return previews
+
+    def check(self, batch: Batch, *, training: bool) -> None:
+        if not isinstance(batch, dict) or not {"images", "depth", "poses", "joints"} <= batch.keys():
+            raise UserError("the task needs the samples of RobotScenes.")
+        height, width = batch["depth"].shape[2:]
+        check_sides("Robo3R", height, width, self.model.patch_size)
+        counts = {
+            "state_dim": ("joint values", batch["joints"].shape[1], self.model.joints),
+            "num_keypoints": ("keypoints", batch["keypoints"].shape[2], self.model.keypoints),
+        }
+        for key, (what, given, taken) in counts.items():
+            if given and taken and given != taken:
+                raise UserError(
+                    f"it has {given} {what}, and the model {taken}. Set task.model.{key}={given}."
+                )
+        side = min(height, width)
+        if batch["keypoints"].shape[2] and self.model.keypoints and side < 3 * self.keypoint_radius:
+            raise UserError(
+                f"task.keypoint_radius={self.keypoint_radius} would leave few keypoints inside a side of "
+                f"{side} pixels. Use about {max(1, side // 14)}."
+            )
+
+    def survey_data(
+        self, datasets: Mapping[str, Any], *, score: bool, known: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        if not isinstance(scenes := datasets.get("train"), RobotScenes):
+            return {}
+        for shape in scenes.shapes:
+            try:
+                check_sides("Robo3R", *shape.size, self.model.patch_size)
+            except UserError as error:
+                raise UserError(f"data.train: {error}") from None
+        return {
+            "masks": scenes.has_masks,
+            "keypoints": scenes.keypoints > 0,
+            "expects_joints": scenes.joints > 0,
+        }
+
+    def pretrained_parts(self) -> Sequence[Pretrained]:
+        if self.encoder_weights is None:
+            return []
+        translate = partial(original.dinov2_weights, self.model)
+        return [Pretrained("task.encoder_weights", self.encoder_weights, self.model.encoder, translate)]
+
+    def finish_initial_weights(self, loaded: Set[Tensor]) -> None:
+        starting.finish(self.model, loaded)
+
+    def predict(
+        self,
+        source: Path,
+        destination: Path,
+        joints: str | None = None,
+        frame: int | None = None,
+        size: Sizes = (476, 630),
+        masks: bool = True,
+        keypoints: bool = True,
+        expects_joints: bool = True,
+    ) -> None:
+        learnt = Learnt(listed(size), masks, keypoints, expects_joints)
+        reconstruct(self.model, source, destination, learnt, joints=joints, frame=frame)
+
+    @staticmethod
+    def read_original(file: ForeignFile) -> Original | None:
+        return original.read(file)
