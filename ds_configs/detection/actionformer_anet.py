@@ -2,7 +2,8 @@
 
 _base_ = "../_base_/activitynet.py"
 
-_steps = dict(resize_length=192, trunc_len=192, crop_ratio=(0.9, 1.0))
+# The stride, at 15 frames a second, serves `predict` to tell a video's length from its features.
+_steps = dict(feature_stride=16, resize_length=192, trunc_len=192, crop_ratio=(0.9, 1.0))
 
 task = dict(
     model=dict(

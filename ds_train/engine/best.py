@@ -32,6 +32,9 @@ class BestKeeper:
 
     def is_beaten(self, step: int, metrics: Metrics) -> bool:
         """Takes note of a new best. The weights before the first step do not compete."""
+        split = f"{self.metric}".partition("/")[0]
+        if self.metric not in metrics and any(name.startswith(f"{split}/") for name in metrics):
+            log.warning("This evaluation gives no %s, so it does not compete for best/.", self.metric)
         # Rank 0 decides: a task's summary may round differently on another node.
         value = self.ranks.gather(metrics[self.metric])[0] if self.metric in metrics and step else math.nan
         if (

@@ -117,8 +117,9 @@ class Predictor:
         if self.duration:
             return self.duration, self.fps or frames / self.duration
         if not (fps := self.fps or self.usual_fps):
+            rate = f"fps=RATE, at which a step is feature_stride={self.pacing.feature_stride:g} frames"
             raise Unreadable(
-                path, "does not tell how long its video is. Give --options duration=SECONDS, or fps=RATE"
+                path, f"does not tell how long its video is. Give --options duration=SECONDS, or {rate}"
             )
         if not self.fps:
             log.info(

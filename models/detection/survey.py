@@ -1,6 +1,7 @@
 """Checks, before a run starts, that its data sets fit its model and each other."""
 
 import dataclasses
+import logging
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,8 @@ from ds_train.errors import UserError, some
 from ds_train.models.detection.data.labelled_set import ANY_ACTION, LabelledSet
 from ds_train.models.detection.networks.detector import Detector
 from ds_train.models.detection.scoring.classifiers import Classifier
+
+log = logging.getLogger(__name__)
 
 
 def check_inputs(model: Detector, inputs: Tensor) -> None:
@@ -57,9 +60,14 @@ def align_classes(sets: Mapping[str, LabelledSet], num_classes: int, learnt: obj
             raise UserError(f"data.{split}, with the classes of {owner}: {error}") from None
     if len(classes) != num_classes:
         way_out = "set class_agnostic=True in the data sets" if num_classes == 1 else "give all in class_map"
+        first = next(iter(sets.values()))
+        may_be_mistyped = 1 < num_classes < len(classes) and first.class_map is None
+        rarest = first.rarest_labels()[: len(classes) - num_classes] if may_be_mistyped else []
         raise UserError(
             f"{owner} has {len(classes)} classes ({some(classes, 12)}), and "
             f"task.model.rpn_head.num_classes is {num_classes}. Set that to {len(classes)}, or {way_out}."
+            + f"\nIs a label of {first.ann_file} mistyped? The rarest: {some(rarest)}."
+            * bool(rarest)
         )
 
 
@@ -68,7 +76,7 @@ def check_held_out(split: str, dataset: LabelledSet, classifier: Classifier | No
     if score and not labels:
         raise UserError(
             f"data.{split}: the videos chosen from {dataset.ann_file} have no actions, so there is no mAP. "
-            "Choose others, or write their detections without a score with --not_eval."
+            "Choose others, or only write their detections: evaluation.score=False, or training's --not_eval."
         )
     if classifier is None:
         return
@@ -79,6 +87,18 @@ def check_held_out(split: str, dataset: LabelledSet, classifier: Classifier | No
     if score and labels.isdisjoint(names):
         raise UserError(
             f"data.{split}: external_cls names {some(names)}, and no action of this set is called so."
+        )
+
+
+def warn_of_overlap(split: str, held_out: LabelledSet, training: LabelledSet) -> None:
+    learnt = set(training.paths())
+    if shared := [path.name for path in held_out.paths() if path in learnt]:
+        log.warning(
+            "data.%s shares %d videos with data.train (%s), so its figures flatter the model. Give both the "
+            "same val_share, or each its subset_name.",
+            split,
+            len(shared),
+            some(shared),
         )
 
 

@@ -1,6 +1,8 @@
 """Training and validation of an action detector."""
 
+import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,6 +30,8 @@ from ds_train.models.detection.scoring.segments import Segments
 from ds_train.models.detection.timeline import timeline
 from ds_train.registry import TASKS
 from ds_train.task import Batch, Conclusion, ForeignFile, Loss, Original, Pretrained, Record, Task
+
+log = logging.getLogger(__name__)
 
 LOSSES = ("loss", "cls_loss", "reg_loss")
 BATCH_KEYS = ("inputs", "mask", "segments", "labels", "excerpts", "classes")
@@ -72,6 +76,11 @@ class ActionDetection(Task):
             raise UserError(
                 f"model is a {type(model).__name__}, which has no rpn_head. Use ActionFormer or TriDet."
             )
+        if not (nms := post_processing.nms).iou_threshold and not (nms.use_soft_nms and nms.method):
+            raise UserError(
+                "hard NMS at iou_threshold=0 keeps one detection of each class. "
+                "Set post_processing.nms.iou_threshold, such as 0.5."
+            )
         self.model, self.post_processing = model, post_processing
         self.thresholds, self.top_k = list(tiou_thresholds), list(top_k)
         self.nets = {"detector": model}
@@ -114,7 +123,8 @@ class ActionDetection(Task):
         conclusion = (
             report.scored(truth, detections, self.thresholds, self.top_k) if score else Conclusion({})
         )
-        conclusion.metrics |= {name: value.item() for name, value in losses}
+        if any(map(len, truth.values())):  # Without labels, the least loss is that of detecting nothing.
+            conclusion.metrics |= {name: value.item() for name, value in losses}
         if self.post_processing.save_dict or not score:
             conclusion.documents["result_detection.json"] = report.results_json(detections)
         return conclusion
@@ -142,6 +152,8 @@ class ActionDetection(Task):
         survey.align_classes(sets, self.model.rpn_head.num_classes, known.get("class_map"))
         for split in sorted(sets.keys() - {"train"}):
             survey.check_held_out(split, sets[split], self.post_processing.external_cls, score=score)
+            if "train" in sets:
+                survey.warn_of_overlap(split, sets[split], sets["train"])
         return survey.predict_options(list(sets.values())[-1], self.options_from_data)
 
     def pretrained_parts(self) -> Sequence[Pretrained]:
@@ -191,9 +203,13 @@ class ActionDetection(Task):
             window_size = (
                 window_size or (getattr(self.model.backbone, "total_frames", 0) or 0) // frames_per_step
             )
+        processing = self.post_processing
+        if processing.external_cls and (scores := processing.external_cls.path) and not scores.exists():
+            log.warning("%s, the run's external_cls, is not there, so the actions have no class.", scores)
+            processing = dataclasses.replace(processing, external_cls=None)
         predictor = Predictor(
             self.model,
-            self.post_processing,
+            processing,
             pacing,
             class_names([ANY_ACTION] if class_agnostic else class_map, self.model.rpn_head.num_classes),
             window=None if resize_length else window_size,

@@ -23,6 +23,7 @@ from ds_train.models.detection.scoring.nms import Suppression
 from ds_train.models.detection.scoring.post_processing import PostProcessing
 from ds_train.models.detection.scoring.segments import Segments
 from ds_train.models.detection.task import ActionDetection
+from tests.support.actions import from_json
 from tests.support.commands import command
 from tests.support.vectors import SHIPPED, VECTORS, cases_where
 
@@ -153,7 +154,7 @@ def test_a_detector_gives_the_stored_detections(folder, case, tmp_path, monkeypa
 
     assert [each.video for each in excerpts] == list(expected)
     for ours, entries in zip(found, expected.values(), strict=True):
-        theirs = Segments.from_json(entries)
+        theirs = from_json(entries)
         assert list(ours.labels) == list(theirs.labels)
         np.testing.assert_allclose(ours.times, theirs.times, rtol=0, atol=0.01001)
         np.testing.assert_allclose(ours.scores, theirs.scores, rtol=0, atol=0.0001001)
@@ -214,7 +215,7 @@ def assert_scored(truth_file, predictions_file, blocked_file, expected, toleranc
     found = json.loads(predictions_file.read_text())["results"]
     conclusion = report.scored(
         {video.name: each for video, each in zip(chosen, actions, strict=True)},
-        {video: Segments.from_json(entries) for video, entries in found.items() if video not in blocked},
+        {video: from_json(entries) for video, entries in found.items() if video not in blocked},
         thresholds := expected["tiou_thresholds"],
         top_k := expected.get("top_k", []),
     )

@@ -5,6 +5,11 @@ import json
 import numpy as np
 
 from ds_train.models.detection.data.datasets import ActionFeatures
+from ds_train.models.detection.scoring.segments import Segments
+
+
+def from_json(entries):
+    return Segments.of(*([entry[key] for entry in entries] for key in ("segment", "label", "score")))
 
 
 def entry(*actions, subset="training", duration=40.0, frame=400):

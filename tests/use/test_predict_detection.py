@@ -15,6 +15,7 @@ from ds_train.models.detection.data.datasets import ActionFeatures
 from ds_train.models.detection.generated import generated_features, generated_videos
 from ds_train.models.detection.scoring.segments import Segments
 from ds_train.models.detection.timeline import LEFT, RIGHT, TOP, WIDTH, timeline
+from tests.support.actions import from_json
 from tests.support.commands import command, predict
 from tests.support.jobs import of_kind, tensors, train
 
@@ -38,7 +39,7 @@ def detections(path):
 
 
 def assert_same(ours, theirs):
-    ours, theirs = (Segments.from_json(each) for each in (ours, theirs))
+    ours, theirs = (from_json(each) for each in (ours, theirs))
     assert len(ours) == len(theirs) > 10 and ours.labels[:5].tolist() == theirs.labels[:5].tolist()
     np.testing.assert_allclose(ours.times[:5], theirs.times[:5], atol=0.011)
     np.testing.assert_allclose(ours.scores, theirs.scores, atol=2e-4)
@@ -54,6 +55,18 @@ def test_a_feature_file_gives_the_detections_of_validation(runs, tmp_path):
     assert predict(runs / "tiny", source, tmp_path / "best.json", f"min_score={least}", "duration=100") == 0
     best = detections(tmp_path / "best.json")["video_05"]
     assert 6 <= len(best) < len(expected) and min(each["score"] for each in best) == least
+
+
+def test_an_export_predicts_without_its_classifiers_file(runs, tmp_path, capsys):
+    export = tmp_path / "export"
+    assert command("convert", runs / "tiny", export) == 0
+    config = json.loads((export / "config.json").read_text())
+    config["task"]["post_processing"]["external_cls"] = dict(
+        type="CUHKANETClassifier", path=str(tmp_path / "gone.json")
+    )
+    (export / "config.json").write_text(json.dumps(config))
+    assert predict(export, Path(generated_features(), "features/video_05.npy"), tmp_path / "found.json") == 0
+    assert detections(tmp_path / "found.json")["video_05"] and "is not there" in capsys.readouterr().err
 
 
 def test_a_folder_of_videos_gives_the_detections_of_validation(runs, tmp_path, capsys):

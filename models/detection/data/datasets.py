@@ -110,12 +110,7 @@ class ActionFeatures(LabelledSet):
             raise UserError(listed("None of the feature files that were tried can be read:", failures))
         self.channels = statistics.mode(channels for _, _, channels in shapes)
 
-        def is_off(video: Video, rows: int) -> bool:
-            frames = video.duration * video.fps
-            slack = 0.15 * frames + 2 * (self.feature_stride + self.offset_frames)
-            return abs(self.pacing().frames(rows) - frames) > slack
-
-        if (self.fps or not self.resize_length) and all(is_off(video, rows) for video, rows, _ in shapes):
+        if all(abs(self._misfit(video, rows)) > 1 for video, rows, _ in shapes):
             video, rows, _ = max(shapes, key=lambda each: each[1])
             frames = video.duration * video.fps
             raise UserError(
@@ -123,12 +118,25 @@ class ActionFeatures(LabelledSet):
                 f"in {frames / rows:.3g}. Correct feature_stride={self.feature_stride:g}, or fps."
             )
 
+    def _misfit(self, video: Video, rows: int) -> float:
+        """How much longer the features are than their video, in units of what we let pass."""
+        if self.resize_length and not self.fps:  # Then no stride is needed, and it may not be set.
+            return 0
+        frames = video.duration * video.fps
+        return (self.pacing().frames(rows) - frames) / (
+            0.15 * frames + 2 * (self.feature_stride + self.offset_frames)
+        )
+
     def whole_length(self, track: Track) -> int:
         return self.pad_length or track.steps
 
     def track(self, video: Video) -> Track:
         if (features := self._read(video.files)).shape[1] != self.channels:
             reason = f"gives {features.shape[1]} channels, and the other files {self.channels}"
+            raise Unreadable(self.data_path[0] / video.files[0], reason)
+        if self._misfit(video, len(features)) < -1 and not self.filter_gt:
+            seconds = self.pacing().frames(len(features)) / video.fps
+            reason = f"covers only {seconds:.4g} of its video's {video.duration:.4g} s"
             raise Unreadable(self.data_path[0] / video.files[0], reason)
         return self.pacing().track(video.name, features, video.duration, video.fps)
 

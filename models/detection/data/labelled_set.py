@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,7 +96,10 @@ class LabelledSet(ABC):
         self._classes = Classes(class_map, (each.label for video in everything for each in video.actions))
         self.classes = [ANY_ACTION] if self.class_agnostic else self._classes.names
         chosen = selection.in_subset(path, everything, self.subset_name, self.block_list)
-        found = selection.with_files(path, chosen, self.folders())
+        found = selection.with_files(path, chosen, folders := self.folders())
+        self._root = folders[0].root
+        if self.training and (unlisted := len(folders[0]) - len(everything)) > 0:
+            log.info("%s has %d more videos than %s names. Those are not used.", self._root, unlisted, path)
         found = selection.own_share(path, found, self.val_share, self.training) if self.val_share else found
         lengths, labelled = self.measure(found), [each.labelled for each in found]
         actions = selection.checked_actions(
@@ -160,6 +164,23 @@ class LabelledSet(ABC):
         """With the classes, since a resumed run would not notice that their numbers had moved."""
         classes = [f"class {number}: {name}" for number, name in enumerate(self.classes)]
         return [*dict.fromkeys(video.name for video, _ in self._samples), *classes]
+
+    def paths(self) -> list[Path]:
+        return [self._root / video.files[0] for video in self.videos]
+
+    def rarest_labels(self) -> list[str]:
+        """Each with its first place in the annotations."""
+        actions = [
+            each
+            for video in selection.without_ignored(read_annotations(self.ann_file))
+            for each in video.actions
+        ]
+        counts = Counter(self._classes.number(each.label) for each in actions)
+        first = {self._classes.number(each.label): each for each in reversed(actions)}
+        return [
+            f"{first[number].label!r} at {first[number].place}"
+            for number, _ in reversed(counts.most_common())
+        ]
 
     def describe(self, index: int) -> str:
         return self._samples[index][0].name

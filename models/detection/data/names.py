@@ -66,6 +66,9 @@ class Files:
         for file in files:
             self._by_last[folded(_parts(file)[-1])].append(file)
 
+    def __len__(self) -> int:
+        return sum(map(len, self._by_last.values()))
+
     def find(self, name: str) -> str:
         """Raises `LookupError` with the reason."""
         *folders, last = _parts(name)

@@ -115,8 +115,10 @@ def checked_actions(
         lines = [f"{place}: {label!r}. {suggest(label, classes.names)}" for label, place in unknown.items()]
         raise UserError(listed(f"{path} has labels that are not among the classes:", lines))
     if outside and not lenient:
+        hint = "\nA spreadsheet takes 0:25 for 25 minutes. Type 0:00:25." * (path.suffix.lower() == ".xlsx")
         raise UserError(
             listed(f"{path} has actions that do not fit. Correct them, or set filter_gt=True:", outside)
+            + hint
         )
     if outside:
         log.warning(

@@ -1,6 +1,6 @@
 """Labelled stretches of one video."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,10 +21,6 @@ class Segments:
         times = np.asarray(times, dtype=np.float64).reshape(-1, 2)
         scores = np.ones(len(times)) if scores is None else np.asarray(scores, dtype=np.float64)
         return cls(times, np.asarray(labels, dtype=object), scores)
-
-    @classmethod
-    def from_json(cls, entries: list[Mapping[str, Any]]) -> Self:
-        return cls.of(*([entry[key] for entry in entries] for key in ("segment", "label", "score")))
 
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:

@@ -132,7 +132,8 @@ def test_the_flags_of_opentad(run, tmp_path, capsys):
     assert refused.statuses == [2] and "have no actions, so there is no mAP" in refused.err
     train(config, run, flags=["--id", 3, "--not_eval", "--disable_deterministic"]).ok()
     own = run / "id3"
-    assert [each.name for each in run.iterdir()] == ["id3"] and any((own / "best").iterdir())
+    assert [each.name for each in run.iterdir()] == ["id3"]
+    assert not (own / "best").exists(), "the loss on unlabelled videos would choose the least trained"
     assert json.loads((own / "config.json").read_text())["engine"]["deterministic"] is False
     assert not [key for line in lines(own) for key in line if "mAP" in key]
     found = json.loads((own / "results/val_ema/result_detection.json").read_text())["results"]
@@ -165,6 +166,9 @@ def test_a_held_out_set_that_lacks_a_class_keeps_the_numbers_of_training(run, tm
     ("name", "options", "words"),
     [
         ("tiny", ["task.model.rpn_head.num_classes=20"], r"3 classes \(jump, run, throw\).* is 20"),
+        ("tiny", ["task.model.rpn_head.num_classes=2"], r"mistyped\? The rarest: '\w+' at .*video_"),
+        ("tiny", ["task.post_processing.nms.use_soft_nms=False"], "Set post_processing.nms.iou_threshold"),
+        ("tiny", ["task.post_processing.nms.method=0"], "Set post_processing.nms.iou_threshold"),
         ("tiny", ["data.val.class_map=[run,jump,throw]"], "Give both the same class_map"),
         ("tiny", ["task.model.projection.in_channels=8"], "the features have 16 channels"),
         (
@@ -183,3 +187,9 @@ def test_a_held_out_set_that_lacks_a_class_keeps_the_numbers_of_training(run, tm
 def test_data_that_does_not_fit_the_model_is_refused(name, options, words):
     with pytest.raises(UserError, match=words):
         make_plan(load_config(f"detection/{name}", options), cuda=False)
+
+
+@pytest.mark.parametrize(("subset", "warns"), [("validation", False), (None, True)])
+def test_training_videos_in_a_held_out_set_draw_a_warning(caplog, subset, warns):
+    make_plan(load_config("detection/tiny", [f"data.val.subset_name={subset}"]), cuda=False)
+    assert ("data.val shares 64 videos with data.train" in caplog.text) == warns

@@ -288,3 +288,14 @@ def test_augmentation_is_seeded_the_same_for_all_frames_and_for_training_only(tm
     assert first.shape == (4, 64, 96, 3) and (first == first[0]).all()
     assert first.equal(frames(0, **settings)) and not first.equal(frames(1, **settings))
     assert frames(0, **settings, training=False).equal(frames(1, window_size=4))
+
+
+def test_a_feature_file_that_ends_early_is_named_and_so_is_the_count_of_unlisted_videos(tmp_path, caplog):
+    keys = write_set(tmp_path, ONE | {"b": ONE["a"]})
+    for name in ("b", "unlisted"):
+        np.save(tmp_path / f"features/{name}.npy", np.zeros((30, 2), np.float32))
+    with caplog.at_level("INFO", "ds_train"):
+        dataset = ActionFeatures(**keys)
+    assert len(dataset[0]["mask"]) == 100 and "has 1 more videos than" in caplog.text
+    with pytest.raises(Unreadable, match=r"b.npy covers only 12 of its video's 40 s"):
+        dataset[1]
