@@ -3,7 +3,8 @@
     python benchmarks/reconstruction_memory.py [KEY=VALUE ...]
 
 It runs the published recipe in one process, from random weights, on two generated views of 56x70, and saves a
-checkpoint. The second step is the first that starts with the optimizer's state in memory. It needs 10 GB of disk.
+checkpoint. The second step is the first that starts with the optimizer's state in memory.
+It needs 10 GB of disk.
 """
 
 import json
