@@ -30,6 +30,7 @@ def laid_over(sources: Sequence[StoredModel], net: str | None, *, ema: bool) -> 
         weights, config, clips = weights | layer, _merged(config, source.config), clips | source.clips
         name = source.choose(net) or name
     last = sources[-1]
+    log.info("Where they overlap, the weights are those of %s. A base model belongs first.", last.path)
     averaged = {name: weights} if ema and last.choose(net) in last.ema else {}
     return dataclasses.replace(
         last, nets={name: weights}, ema=averaged, config=config, clips=clips, is_ours=False

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ds_train.data.media.frame_folder import is_picture
+from ds_train.data.media.frame_folder import is_picture, opened_picture
 from ds_train.errors import UserError, either
 from ds_train.models.reconstruction.data.dataset import MAX_VIEWS
 from ds_train.models.reconstruction.data.scene import Scene, read_array
@@ -44,6 +44,10 @@ def _checked(source: Path, paths: list[Path]) -> list[Path]:
         raise UserError(f"{source} gives no picture. Name {kinds}.")
     if len(paths) > MAX_VIEWS:
         raise UserError(f"{source} has {len(paths)} views, and the limit is {MAX_VIEWS}. Give it fewer.")
+    for path in paths:
+        with opened_picture(path) as picture:
+            if picture.mode.startswith("I"):
+                raise UserError(f"{path} is 16-bit grey, as depth is. Give the colour pictures alone.")
     return paths
 
 

@@ -39,6 +39,7 @@ class Learnt:
     masks: bool
     keypoints: bool
     joints: bool
+    robot_frame: bool
 
 
 def reconstruct(
@@ -53,6 +54,10 @@ def reconstruct(
     outputs = {name: each[0].cpu() for name, each in batched.items()}
     if not all(each.isfinite().all() for each in outputs.values()):
         raise RunError("The model's output is not finite. Try --precision fp32, or an earlier checkpoint.")
+    if outputs["scale"].item() <= 0:
+        log.warning(
+            "The model's scale is negative, so the clouds lie behind the cameras. Train it for longer."
+        )
     if not learnt.keypoints:
         outputs.pop("keypoint", None)
 
@@ -67,6 +72,8 @@ def reconstruct(
         "camera_to_robot": product(TURN.T, outputs["abs_pose"]),
         "camera_to_first": product(inverse(shared[:1]), shared),
     }
+    if not learnt.robot_frame:
+        del poses["camera_to_robot"]
 
     cameras = []
     for view, (path, crop) in enumerate(zip(paths, crops, strict=True)):
@@ -74,8 +81,8 @@ def reconstruct(
         write_cloud(destination / cloud, *(each[view][kept[view]] for each in (points, images, codes)))
         own = {name: each[view].tolist() for name, each in poses.items()}
         cameras.append({"image": path.name, "cloud": cloud} | _in_source_pixels(outputs, view, crop) | own)
-    for name, file in JOINED.items():
-        write_cloud(destination / file, moved(points, poses[name])[kept], images[kept], codes[kept])
+    for name, pose in poses.items():
+        write_cloud(destination / JOINED[name], moved(points, pose)[kept], images[kept], codes[kept])
     _draw(
         destination / PICTURE, images, depth_picture(points[..., 2], kept, points[kept][:, 2]), masks, outputs
     )

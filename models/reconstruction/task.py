@@ -44,13 +44,16 @@ class Reconstruction(Task):
     ) -> None:
         self.model, self.nets = model, {"model": model}
         self.encoder_weights, self.weights, self.keypoint_radius = encoder_weights, weights, keypoint_radius
+        self.learns_masks = True
 
     def _run(self, batch: Batch) -> tuple[Outputs, Targets]:
         joints = batch["joints"]
         if joints.shape[1] != self.model.joints:  # The data or the model has none.
             joints = joints.new_full((len(joints), self.model.joints), torch.nan)
         outputs = self.model(batch["images"].movedim(-1, 2) / 255, joints)
-        return outputs, Targets.of(batch, self.model.parts, self.model.keypoints, self.keypoint_radius)
+        # Without masks in training, the parts' own heads give noise.
+        parts = self.model.parts if self.learns_masks or self.model.training else ()
+        return outputs, Targets.of(batch, parts, self.model.keypoints, self.keypoint_radius)
 
     def loss(self, net: str, batch: Batch, step: int) -> Loss:
         terms = loss_terms(*self._run(batch))
@@ -66,7 +69,7 @@ class Reconstruction(Task):
         predicted = merged_points(outputs, targets.masks)[0, ..., 2] * outputs["scale"][0]
         depths = [depth_picture(each, valid, among=depth[valid]) for each in (depth, predicted)]
         previews = {"depth": sheet([images, *depths])}
-        if self.model.parts and targets.has_masks[0]:
+        if targets.masks and targets.has_masks[0]:
             both = targets.masks, predicted_masks(outputs)
             previews["masks"] = sheet(
                 [mask_picture(images, {part: each[part][0] for part in each}) for each in both]
@@ -101,7 +104,9 @@ class Reconstruction(Task):
         self, datasets: Mapping[str, Any], *, score: bool, known: Mapping[str, Any]
     ) -> dict[str, Any]:
         if not isinstance(scenes := datasets.get("train"), RobotScenes):
+            self.learns_masks = known.get("masks", True)
             return {}
+        self.learns_masks = scenes.has_masks
         for shape in scenes.shapes:
             try:
                 check_sides("Robo3R", *shape.size, self.model.patch_size)
@@ -133,7 +138,9 @@ class Reconstruction(Task):
         keypoints: bool = True,
         expects_joints: bool = True,
     ) -> None:
-        learnt = Learnt(listed(size), masks, keypoints, expects_joints)
+        learnt = Learnt(
+            listed(size), masks, keypoints, expects_joints, robot_frame=self.weights.abs_trans > 0
+        )
         reconstruct(self.model, source, destination, learnt, joints=joints, frame=frame)
 
     @staticmethod

@@ -128,6 +128,7 @@ def test_one_picture_at_the_published_size(export, scene, tmp_path):
         (".", "out", "size=50", "14"),
         (".", "cloud.ply", SMALL, "-o must name a folder"),
         ("rgb", "out", SMALL, "shows several moments"),
+        ("depth", "out", SMALL, "16-bit grey, as depth is"),
         ("qpos", "out", SMALL, "gives no picture"),
     ],
 )

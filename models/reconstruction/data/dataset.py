@@ -18,6 +18,7 @@ from ds_train.data.media.recording import Size
 from ds_train.errors import Unreadable, UserError, some
 from ds_train.models.reconstruction.data.collection import find_scenes, usual_count
 from ds_train.models.reconstruction.data.crop import Crop, Sizes, listed
+from ds_train.models.reconstruction.data.plausibility import look_over
 from ds_train.models.reconstruction.data.scene import DEPTH_UNIT, Scene
 from ds_train.registry import DATASETS
 
@@ -69,6 +70,8 @@ class RobotScenes:
         )
         self.has_masks = any(offer.masks for each in self.collections for offer in each.offers.values())
         self._check_cameras(most)
+        for collection, unit in zip(self.collections, self.units, strict=True):
+            look_over(collection, unit)
 
     def _check_cameras(self, views: int) -> None:
         for each in self.collections:

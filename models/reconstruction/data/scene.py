@@ -100,6 +100,10 @@ class Scene:
         ]
         if lacking:
             raise Unreadable(self.path, f"lacks {some(lacking)}")
+        for folder in (folder for folder in OPTIONAL if not self.has(folder)):
+            if misnamed := min((self.path / folder).glob("[!.]*"), default=None):
+                example = file_name(folder, *views[0][: 1 if folder == "qpos" else 2])
+                raise Unreadable(self.path, f"has {folder}/{misnamed.name}, where names are like {example}")
 
     def _file(self, folder: str, *numbers: int) -> Path:
         if numbers not in self.files(folder):
@@ -167,7 +171,8 @@ class Scene:
             _check_size(path, stored, image)
             if not stored.mode.startswith("I"):
                 raise Unreadable(path, "is not a 16-bit grey picture")
-            return np.asarray(stored)
+            steps = np.asarray(stored)
+        return steps * (steps < 2**16 - 1)  # Sensors mark "no reading" so, and renderers "too far".
 
     def _mask(self, path: Path, image: Image.Image) -> np.ndarray:
         with opened_picture(path) as stored:

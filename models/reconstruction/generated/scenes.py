@@ -11,7 +11,7 @@ from ds_train.models.reconstruction.data.scene import CAMERAS, DEPTH_UNIT, file_
 from ds_train.models.reconstruction.generated.render import Camera, Solid
 from ds_train.models.reconstruction.parts import CODES
 
-VERSION = 1
+VERSION = 2
 """Raise it when the data changes."""
 
 LINKS = (0.14, 0.14, 0.14, 0.12, 0.12, 0.06, 0.05)
@@ -24,8 +24,8 @@ def generated_scenes() -> str:
     """The tiny config's data: a folder with the sets train and val."""
 
     def write(folder: Path) -> None:
-        write_scenes(folder / "train", 96, frames=2, cameras=3)
-        write_scenes(folder / "val", 8, frames=2, cameras=3, seed=1)
+        write_scenes(folder / "train", 192, frames=1, cameras=3)
+        write_scenes(folder / "val", 16, frames=1, cameras=3, seed=1)
 
     return written_once(f"reconstruction_scenes_{VERSION}", write)
 
@@ -81,7 +81,8 @@ def _turn(axis: int, angle: float) -> np.ndarray:
 
 def _camera(random: np.random.Generator, height: int, width: int) -> Camera:
     """It faces the robot from above the table's far side."""
-    rotation = _turn(2, np.pi + random.uniform(-1.0, 1.0)) @ _turn(1, random.uniform(0.5, 0.9))
+    rotation = _turn(2, np.pi + random.uniform(-1.0, 1.0)) @ _turn(1, random.uniform(0.3, 1.3))
+    rotation = rotation @ _turn(0, random.uniform(-0.4, 0.4))
     target = random.normal((0.25, 0, 0.15), 0.03)
     pose = np.eye(4)
     pose[:3, :3], pose[:3, 3] = rotation, target - random.uniform(0.9, 1.2) * rotation[:, 0]

@@ -77,9 +77,9 @@ class StateEncoder(nn.Sequential):
     def revive(self) -> bool:
         """Robo3R's own training leaves these matrices at 0. They start anew, at the same output."""
         linears, norm = [layer for layer in self if isinstance(layer, nn.Linear)], self.get_submodule("norm")
-        if any(layer.weight.any() for layer in linears):
+        if all(layer.weight.any() for layer in linears):
             return False
-        norm.get_parameter("bias").copy_(norm(linears[-1].bias))
+        norm.get_parameter("bias").copy_(self(torch.zeros(linears[0].in_features)))
         norm.get_parameter("weight").zero_()
         for layer in linears:
             layer.reset_parameters()

@@ -150,3 +150,14 @@ def test_a_heat_map_is_the_originals_bell(x, y):
     shown, maps = heat_maps(keypoint, 56, 70, 16)
     torch.testing.assert_close(maps[0, 0, ..., 0], expected)
     assert shown.equal(keypoint if inside else torch.full_like(keypoint, -1))
+
+
+def test_heads_that_saw_no_masks_are_not_scored(tmp_path):
+    task, plain = tiny(), scenes(tmp_path / "plain", without=["mask"])
+    task.model.eval()
+    labelled, unlabelled = batch_of(tmp_path / "a"), batch_of(tmp_path / "b", without=["mask"])
+    assert task.evaluate(labelled) != task.evaluate(unlabelled)
+    known = task.survey_data({"train": RobotScenes([plain], size=SIZE)}, score=True, known={})
+    (stored := tiny()).survey_data({}, score=True, known=known)
+    stored.model.eval()
+    assert task.evaluate(labelled) == task.evaluate(unlabelled) == stored.evaluate(labelled)

@@ -11,10 +11,13 @@ from ds_train.config.component import to_json
 from ds_train.config.load import load_config
 from ds_train.engine.plan import make_plan
 from ds_train.errors import UserError
+from ds_train.models.reconstruction import RobotScenes
+from ds_train.models.reconstruction.metrics import score
+from ds_train.models.reconstruction.targets import Targets
 from tests.support.commands import command, predict
 from tests.support.jobs import lines, of_kind, quick, results, tensors, train, write_config
 from tests.support.plain import train_plainly, update_of
-from tests.support.scenes import MODEL, WEIGHTS, pi3_file, robo3r_file, scenes
+from tests.support.scenes import MODEL, SIZE, WEIGHTS, pi3_file, robo3r_file, scenes
 from tests.support.toys import STRICT_ZERO
 
 LABELS = ["mask", "qpos", "keypoint_2d"]
@@ -42,6 +45,17 @@ def from_originals(config, folder):
     return config | dict(init_from=[str(pi3_file(folder)), str(robo3r_file(folder))])
 
 
+def error_of_the_mean_map(held_out, training_root):
+    seen, unseen = (
+        Targets.of(torch.utils.data.default_collate([each[index] for index in range(len(each))]), (), 0, 4)
+        for each in (RobotScenes(training_root, size=SIZE), held_out)
+    )
+    mean = seen.points.sum((0, 1)) / seen.valid.sum((0, 1)).clamp(min=1)[..., None]
+    outputs = dict(local_points=mean.expand_as(unseen.points), scale=torch.ones(len(held_out)))
+    records = score(outputs | dict(abs_pose=unseen.poses, camera_poses=unseen.poses), unseen)
+    return np.mean([record["point_error"] for record in records])
+
+
 def views_of_step(plan, step, rank, ranks):
     return [
         each.shape.views for each in plan.order.micro_batches(range(step, step + 1), rank=rank, ranks=ranks)
@@ -57,6 +71,8 @@ def test_the_tiny_config_learns_on_two_ranks_at_stage_3(run):
     train("reconstruction/tiny", run, "engine.zero_stage=3", ranks=2, timeout=900).ok()
     first, *_, last = lines(run)
     assert all(last[name] <= first[name] / 3 for name in ("val/point_error", "val/scale_error"))
+    constant = error_of_the_mean_map(plan.datasets["val"], plan.config.data.train.arguments["root"])
+    assert last["val/point_error"] < 0.9 * constant, "it must beat a model that ignores the pictures"
     previews = " ".join(path.name for path in (run / "previews").rglob("*.png"))
     assert all(kind in previews for kind in ("depth", "masks", "keypoints"))
 
@@ -128,10 +144,13 @@ def test_a_run_from_the_originals_files_keeps_its_frozen_encoder(run, tmp_path, 
 @pytest.mark.parametrize("heads", [[], ["part_masks=False", "num_keypoints=0", "fuse_robot_state=False"]])
 def test_plain_rgbd_trains_and_predicts_every_pixel(run, tmp_path, heads):
     config = small(root := scenes(tmp_path / "scenes", without=LABELS), evaluation=dict(previews=1))
-    train(config, run, "data.val.views=1", *(f"task.model.{each}" for each in heads)).ok()
+    train(
+        config, run, "data.val.views=1", "task.weights.abs_trans=0", *(f"task.model.{each}" for each in heads)
+    ).ok()
     assert "val/point_error" in lines(run)[-1] and "val/trans_error" not in lines(run)[-1]
     assert predict(run, root / "scene_00000000", tmp_path / "out") == 0
-    assert f"element vertex {3 * 42 * 56}\n".encode() in (tmp_path / "out/robot.ply").read_bytes()
+    assert f"element vertex {3 * 42 * 56}\n".encode() in (tmp_path / "out/first_camera.ply").read_bytes()
+    assert not (tmp_path / "out/robot.ply").exists()
     assert "keypoints" not in (tmp_path / "out/cameras.json").read_text()
 
 

@@ -15,7 +15,7 @@ from ds_train.errors import Unreadable, UserError
 from ds_train.models.reconstruction import RobotScenes
 from ds_train.models.reconstruction.data.crop import Crop
 from ds_train.models.reconstruction.data.dataset import Shape
-from ds_train.models.reconstruction.geometry import moved, unprojected
+from ds_train.models.reconstruction.geometry import TURN, moved, unprojected
 from tests.support.scenes import SIZE, scenes
 
 TO_CAMERA_AXES = np.array([[0, -1, 0], [0, 0, -1], [1, 0, 0]])
@@ -250,3 +250,55 @@ def test_a_folder_above_the_sets_is_refused(tmp_path):
     scenes(tmp_path / "train", 1)
     with pytest.raises(UserError, match="holds no scene, which is a folder with cam_param"):
         RobotScenes([tmp_path])
+
+
+def with_poses(change):
+    return array(lambda each: np.stack([each[0], change(each[1])]))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "slip", "unit", "words"),
+    [
+        ("cam_param.npy", with_poses(np.copy), None, None),
+        ("cam_param.npy", with_poses(np.copy), [0.001], "not where another sees it"),
+        ("cam_param.npy", with_poses(np.linalg.inv), None, "not where another sees it"),
+        (
+            "cam_param.npy",
+            with_poses(lambda poses: poses @ TURN.numpy().T),
+            None,
+            "not where another sees it",
+        ),
+        (
+            "cam_param.npy",
+            with_poses(lambda poses: poses * np.where(np.eye(4)[3] > np.eye(4)[3, :, None], 1000, 1)),
+            None,
+            "not where another sees it",
+        ),
+        ("keypoint_2d/*", array(lambda each: each / [80, 60]), None, "must be pixels"),
+    ],
+)
+def test_slips_in_units_and_axes_draw_a_warning(tmp_path, caplog, pattern, slip, unit, words):
+    for path in list(scenes(tmp_path, 3, frames=1).glob(f"*/{pattern}")):
+        slip(path)
+    RobotScenes([tmp_path], depth_unit=unit)
+    assert (
+        words in caplog.text
+        if words
+        else not [each for each in caplog.records if each.levelname == "WARNING"]
+    )
+
+
+def test_labels_under_other_names_do_not_go_unnoticed(tmp_path, caplog):
+    caplog.set_level("INFO", "ds_train")
+    scene = scenes(tmp_path, 1, frames=1) / "scene_00000000"
+    (scene / "mask").rename(scene / "masks")
+    RobotScenes([tmp_path])
+    assert "1 scenes with keypoints, joints." in caplog.text
+    (scene / "qpos/0000.npy").rename(scene / "qpos/0000_00.npy")
+    with pytest.raises(UserError, match=r"has qpos/0000_00.npy, where names are like qpos/0000.npy"):
+        RobotScenes([tmp_path])
+
+
+def test_the_highest_value_is_no_depth(tmp_path):
+    picture(np.full((60, 80), 65535, np.uint16))(scenes(tmp_path, 1) / "scene_00000000/depth/0000_00.png")
+    assert RobotScenes([tmp_path], size=SIZE)[0]["depth"].flatten(1).any(1).tolist() == [False, True]

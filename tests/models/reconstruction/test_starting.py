@@ -53,17 +53,19 @@ def test_robo3r_alone_is_refused_for_its_missing_encoder(tmp_path, capsys):
     assert "encoder." in capsys.readouterr().err and not (tmp_path / "export").exists()
 
 
-def test_a_state_encoder_that_the_original_left_at_zero_can_learn_again(tmp_path):
+@pytest.mark.parametrize("count", [9, 6])
+def test_a_state_encoder_that_the_original_left_at_zero_can_learn_again(tmp_path, count):
     dead = {name: 0 * each for name, each in WEIGHTS.items() if name.startswith("robot_qpos_encoder.fc")}
     del dead["robot_qpos_encoder.fc4.bias"]
     files = pi3_file(tmp_path), robo3r_file(tmp_path, **dead)
     assert command("convert", *files, tmp_path / "export") == 0
-    stored, ours = (
-        each.robot_qpos_encoder for each in (ds_train.load_model(tmp_path / "export"), started(*files)[1])
-    )
-    joints = torch.rand(2, 9)
-    torch.testing.assert_close(ours(joints), stored(joints))
+    stored = ds_train.load_model(tmp_path / "export").robot_qpos_encoder
+    ours = started(
+        *files, options=[f"init_from.1={{path: {files[1]}, skip_mismatched: True}}"], state_dim=count
+    )[1].robot_qpos_encoder
+    torch.testing.assert_close(ours(torch.rand(count)), stored(torch.rand(9)))
     for encoder, learns in [(stored, False), (ours, True)]:
+        joints = torch.rand(2, encoder.fc1.in_features)
         optimizer = torch.optim.SGD(encoder.parameters(), lr=0.1)
         encoder(joints)[:, 0].diff().sum().backward()
         optimizer.step()
