@@ -2,28 +2,38 @@
 
 import argparse
 import json
-import logging
 import math
-import signal
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ds_train import main as training
-from ds_train.errors import RunError
-from ds_train.launch import launch
+from ds_train.errors import explained
+from ds_train.launch import command as launching
+
+PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"}
 
 
-def _train(arguments: argparse.Namespace) -> int:
-    import torch
+def _check(arguments: argparse.Namespace) -> int:
+    from ds_train.use.check import check
 
-    options = training.config_options(arguments)
-    forwarded = [arguments.config, *(f"--cfg-options={option}" for option in options)]
-    forwarded += [f"--resume={arguments.resume}"] if arguments.resume else []
-    forwarded += [] if arguments.id is None else [f"--id={arguments.id}"]
-    ranks = arguments.nproc or max(1, torch.cuda.device_count())
-    return training.main(forwarded) if ranks == 1 else launch(forwarded, ranks)
+    folder = [] if arguments.work_dir is None else [f"work_dir={arguments.work_dir}"]
+    check(arguments.config, [*arguments.cfg_options, *folder], arguments.gpus)
+    return 0
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    from ds_train.use.planning.command import plan
+
+    plan(arguments.config, arguments.cfg_options, arguments.gpus, arguments.card, as_json=arguments.json)
+    return 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from ds_train.monitor.report.page import write_report
+
+    write_report(arguments.runs, arguments.output)
+    return 0
 
 
 def _convert(arguments: argparse.Namespace) -> int:
@@ -105,10 +115,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ds-train", description="Train video and 3D models on DeepSpeed.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    train = commands.add_parser("train", help="train on this machine")
+    train = commands.add_parser("train", help="train on this machine, or on those of a hostfile")
     training.add_arguments(train)
-    train.add_argument("--nproc", type=_count, help="number of ranks (default: one per GPU, or 1)")
-    train.set_defaults(run=_train)
+    launching.add_arguments(train)
+    train.set_defaults(run=launching.train)
+    _add_run_commands(commands)
 
     def add(
         name: str, run: Callable[[argparse.Namespace], int], summary: str, model: str, **many: Any
@@ -125,11 +136,10 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         return command
 
-    pairs: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"}
     no_ema: dict[str, Any] = {"dest": "ema", "action": "store_false", "help": "use the live weights"}
 
     evaluate = add("eval", _evaluate, "print a model's metrics on the held-out data as JSON", "model")
-    evaluate.add_argument("--cfg-options", help="override config keys", **pairs)
+    evaluate.add_argument("--cfg-options", help="override config keys", **PAIRS)
     evaluate.add_argument("-o", "--output", type=Path, help="a folder for results, such as detections")
 
     predict = add("predict", _predict, "apply a model to a file or a folder", "model")
@@ -137,7 +147,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("-o", "--output", type=Path, required=True)
     predict.add_argument("--no-ema", **no_ema)
     predict.add_argument("--precision", type=str.lower, choices=["fp32", "bf16", "fp16"], default="fp32")
-    predict.add_argument("--options", help="settings of the model's family", **pairs)
+    predict.add_argument("--options", help="settings of the model's family", **PAIRS)
 
     convert = add(
         "convert", _convert, "write one network as config.json and model.safetensors", "source", nargs="+"
@@ -150,6 +160,29 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--max-file-gb", type=_positive, default=5, help="split larger exports (default: 5)")
     _add_data_commands(commands)
     return parser
+
+
+def _add_run_commands(commands: Any) -> None:
+    check = commands.add_parser("check", help="find all that would keep a job from starting")
+    check.add_argument("--work-dir", help="the run's folder")
+    check.set_defaults(run=_check)
+    plan = commands.add_parser("plan", help="estimate each GPU's memory, without a GPU")
+    plan.add_argument("--card", help="what it must fit: GiB, or a name such as H100")
+    plan.add_argument("--json", action="store_true", help="print bytes as JSON")
+    plan.set_defaults(run=_plan)
+    for command in (check, plan):
+        command.add_argument("config", help="a config file, or a built-in one such as video_vae/tiny")
+        command.add_argument(
+            "--gpus", "--nproc", type=_count, default=1, help="on all nodes together (default: 1)"
+        )
+        command.add_argument("--cfg-options", help="override config keys", **PAIRS)
+
+    report = commands.add_parser("report", help="write one HTML page on a run, or on several side by side")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    report.add_argument(
+        "-o", "--output", type=Path, help="default: report.html in the run, or here for several"
+    )
+    report.set_defaults(run=_report)
 
 
 def _add_data_commands(commands: Any) -> None:
@@ -199,14 +232,4 @@ def _dtype(text: str) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    # To standard error, so that what `eval` prints can be piped. Training sets up its own logging.
-    logger = logging.getLogger("ds_train")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
-    logger.setLevel(logging.INFO)
-    try:
-        return arguments.run(arguments)
-    except RunError as error:
-        print(error, file=sys.stderr)
-        return error.exit_status
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    return explained(lambda: arguments.run(arguments))

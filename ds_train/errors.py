@@ -1,7 +1,10 @@
 """Failures that end the program with one message and no traceback."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+import logging
+import signal
+import sys
+from collections.abc import Callable, Iterable, Sequence
 
 
 class RunError(Exception):
@@ -29,6 +32,20 @@ class Unreadable(UserError):
 
 class Interrupted(Exception):
     """All ranks have agreed to stop, and leave what they are doing at the same place."""
+
+
+def explained(command: Callable[[], int]) -> int:
+    """Run a command with its messages on standard error, so that what it prints can be piped."""
+    logger = logging.getLogger("ds_train")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        return command()
+    except RunError as error:
+        print(error, file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Sequence
 
 from ds_train.errors import RunError
-from ds_train.stop import StopListener
+from ds_train.stop import UNFINISHED, StopListener
 
 GRACE_SECONDS = 30
 
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="go on from this checkpoint (default: the newest)",
     )
-    parser.add_argument("--id", type=_run_id, help="run in work_dir/id<ID>")
+    parser.add_argument("--id", type=whole_number, help="run in work_dir/id<ID>")
     parser.add_argument(
         "--not_eval", "--not-eval", action="store_true", help="write held-out results without scoring them"
     )
@@ -47,9 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="allow faster kernels that do not repeat bit for bit",
     )
+    parser.add_argument(
+        "--ask-for-requeue",
+        action="store_true",
+        help=f"exit with status {UNFINISHED} if SIGUSR1 or train.time_limit stops the run before its end",
+    )
 
 
-def _run_id(text: str) -> int:
+def whole_number(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
     return int(text)
@@ -80,7 +85,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     ranks = Ranks.from_environment()
     log_to_console(speaking=ranks.is_first)
     try:
-        train(arguments.config, config_options(arguments), arguments.id, arguments.resume, ranks, listener)
+        out_of_time = train(
+            arguments.config, config_options(arguments), arguments.id, arguments.resume, ranks, listener
+        )
     except RunError as error:
         if ranks.local_rank:
             # Most likely all ranks found this mistake. The first reports it, and the launcher then ends us.
@@ -89,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not (ranks.local_rank and listener.signal):
             print(error, file=sys.stderr)
         return error.exit_status
-    return 0
+    return UNFINISHED if out_of_time and arguments.ask_for_requeue else 0
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Requests to stop, as one process sees them. It imports no torch, so that it can listen from the start."""
 
+import ctypes
+import os
 import signal
 import time
 from contextlib import suppress
@@ -14,12 +16,18 @@ REASONS = (
     "train.time_limit",
     "the end of the launcher",
 )
+UNFINISHED = os.EX_TEMPFAIL
+"""The status with which a job asks for a requeue."""
+RESTARTED = "DS_TRAIN_RESTARTED"
+"""A launcher sets it when it repeats a command, to the seconds of `train.time_limit` that are spent."""
+PR_SET_PDEATHSIG = 1
 LAUNCHERS = {
     "deepspeed",
     "deepspeed.launcher.launch",
     "deepspeed.launcher.runner",
     "ds",
     "ds-train",
+    "ds_train.launch.remote",
     "torch.distributed.run",
     "torchrun",
 }
@@ -27,7 +35,7 @@ LAUNCHERS = {
 
 class StopListener:
     def __init__(self) -> None:
-        self.started = time.monotonic()
+        self.started = time.monotonic() - float(os.getenv(RESTARTED, 0))
         self.signal: str | None = None
         self.interrupted_at: float | None = None
         self.launchers = _launchers()
@@ -54,12 +62,16 @@ class StopListener:
         return None if all(map(_is_alive, self.launchers)) else "the end of the launcher"
 
 
+def die_with_parent(_worker: int = 0) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _launchers() -> list[psutil.Process]:
     """`deepspeed` starts a second launcher, and neither ends the ranks when it is killed."""
     launchers = []
     with suppress(psutil.Error):
         for ancestor in psutil.Process().parents():
-            if not any(Path(word).name in LAUNCHERS for word in ancestor.cmdline()[:4]):
+            if not any(Path(word).name in LAUNCHERS for word in ancestor.cmdline()[:5]):
                 break
             launchers.append(ancestor)
     return launchers

@@ -43,8 +43,12 @@ class RunFolder:
         self.metrics = root / "metrics.jsonl"
         self.results = root / "results"
         self.stop_file = root / "STOP"
+        self.resumed_from = root / ".resumed_from"
         self.checkpoints = Shelf(root / "checkpoints")
         self.best = Shelf(root / "best")
 
     def preview_stem(self, step: int, label: str) -> Path:
         return self.root / "previews" / f"step_{step:08d}_{label}"
+
+    def trace(self, step: int, rank: int) -> Path:
+        return self.root / "traces" / f"step_{step:08d}_rank_{rank}.json.gz"

@@ -20,23 +20,39 @@ def load_config(name: str, options: Sequence[str] = (), ranks: int | None = 1) -
     """The checked config for a job of `ranks` processes, or for no job. `options` are KEY=VALUE overrides."""
     path = find_config(name)
     with blame(name):
-        values = read_config(path, [field.name for field in dataclasses.fields(Config)])
-        values.setdefault("work_dir", _default_work_dir(path))
-        deepspeed_options = [option for option in options if option.startswith("engine.deepspeed.")]
-        for option in options:
-            if option not in deepspeed_options:
-                override(values, option)
-        deepspeed_json.inline(values, path.parent)  # So that an option can change one key of that file.
-        for option in deepspeed_options:
-            override(values, option)
-
-        values["custom_imports"] = _module_names(values.get("custom_imports"))
-        import_custom(values["custom_imports"], path.parent)
-        values["init_from"] = _warm_starts(values.get("init_from"))
+        values = read_values(path, options)
         claims = deepspeed_json.adopt(values)
         config = validate_config(values)
         deepspeed_json.check_agreement(claims, config, config.data.accumulation(ranks) if ranks else None)
     return config
+
+
+def read_values(path: Path, options: Sequence[str]) -> dict[str, Any]:
+    """The file with its overrides and its short forms written out, not yet checked."""
+    values = read_config(path, [field.name for field in dataclasses.fields(Config)])
+    values.setdefault("work_dir", _default_work_dir(path))
+    deepspeed_options = [option for option in options if option.startswith("engine.deepspeed.")]
+    _spell_out_wandb(values)
+    for option in options:
+        if option not in deepspeed_options:
+            override(values, option)
+            _spell_out_wandb(values)
+    deepspeed_json.inline(values, path.parent)  # So that an option can change one key of that file.
+    for option in deepspeed_options:
+        override(values, option)
+
+    values["custom_imports"] = _module_names(values.get("custom_imports"))
+    import_custom(values["custom_imports"], path.parent)
+    values["init_from"] = _warm_starts(values.get("init_from"))
+    return values
+
+
+def _spell_out_wandb(values: dict[str, Any]) -> None:
+    """`logging.wandb` may be a switch, as `logging.tensorboard` is."""
+    if isinstance(section := as_mapping(values.get("logging")), dict) and isinstance(
+        switch := untyped(section.get("wandb")), bool
+    ):
+        values["logging"] = section | {"wandb": {} if switch else None}
 
 
 def load_task_section(name: str) -> dict[str, Any]:
@@ -65,13 +81,21 @@ def validate_config(values: dict[str, Any]) -> Config:
     if not isinstance(optim, dict):
         return validate(Config, values)
     # What the networks share is checked first, so that a mistake in it is reported once.
-    shared = {name: value for name, value in optim.items() if name != "nets"}
-    config = validate(Config, values | {"optim": shared})
-    overrides = as_mapping(optim.get("nets", {}))
+    config = validate(Config, values | {"optim": _shared(optim)})
+    return dataclasses.replace(config, optim=validate_optim(optim))
+
+
+def validate_optim(value: Any) -> Optim:
+    if not isinstance(optim := as_mapping(value), dict):
+        return validate(Optim, value, "optim")
+    common, overrides = validate(Optim, _shared(optim), "optim"), as_mapping(optim.get("nets", {}))
     if isinstance(overrides, dict):
-        overrides = {net: _overlay(shared, as_mapping(own)) for net, own in overrides.items()}
-    nets = validate(dict[str, Optim] | None, overrides, "optim.nets") or {}
-    return dataclasses.replace(config, optim=dataclasses.replace(config.optim, nets=nets))
+        overrides = {net: _overlay(_shared(optim), as_mapping(own)) for net, own in overrides.items()}
+    return dataclasses.replace(common, nets=validate(dict[str, Optim] | None, overrides, "optim.nets") or {})
+
+
+def _shared(optim: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in optim.items() if name != "nets"}
 
 
 def _overlay(shared: dict[str, Any], own: Any) -> Any:

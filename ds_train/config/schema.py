@@ -12,6 +12,7 @@ from ds_train.errors import UserError, either
 from ds_train.registry import DATASETS, OPTIMIZERS, SCHEDULES, TASKS
 
 Precision = Literal["fp32", "bf16", "bf16-true", "fp16"]
+Seconds = Annotated[PositiveFloat, BeforeValidator(parse_seconds)]
 HALF_WEIGHTS = ("bf16-true", "fp16")
 
 
@@ -120,7 +121,8 @@ class Engine:
 class Train:
     length: Length
     stop_at: Length | None = None
-    time_limit: Annotated[PositiveFloat, BeforeValidator(parse_seconds)] | None = None
+    time_limit: Seconds | None = None
+    hang_timeout: Seconds | None = 1800.0
     max_skipped_steps: PositiveInt = 50
 
 
@@ -159,10 +161,28 @@ class InitFrom:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Wandb:
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
+    tags: list[str] = field(default_factory=list)
+    mode: Literal["online", "offline"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Logging:
     every: Length = Length(10)
-    wandb: None = None
-    tensorboard: Literal[False] = False
+    wandb: Wandb | None = None
+    tensorboard: bool = False
+    count_flops: bool = True
+    peak_tflops: PositiveFloat | None = None
+    profile_steps: list[PositiveInt] = field(default_factory=list)
+    profile_ranks: list[NonNegativeInt] = field(default_factory=lambda: [0])
+
+    @property
+    def dashboards(self) -> list[str]:
+        return [name for name in ("wandb", "tensorboard") if getattr(self, name)]
 
 
 @dataclass(frozen=True, kw_only=True)

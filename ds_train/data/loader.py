@@ -9,8 +9,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from ds_train.data.order import Draw, MicroBatch, mix, seed_host
-from ds_train.data.workers import children_ignore_stop_signals, die_with_parent
+from ds_train.data.workers import children_ignore_stop_signals
 from ds_train.errors import RunError, Unreadable, UserError
+from ds_train.stop import die_with_parent
 from ds_train.task import Batch
 
 ATTEMPTS = 20

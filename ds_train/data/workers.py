@@ -1,6 +1,5 @@
 """Runs work on files so that one which hangs, or crashes a decoder, takes nothing else with it."""
 
-import ctypes
 import json
 import multiprocessing
 import os
@@ -14,12 +13,11 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar, cast
 
-from ds_train.stop import SIGNALS
+from ds_train.stop import SIGNALS, die_with_parent
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-PR_SET_PDEATHSIG = 1
 PATIENCE_SECONDS = 60.0
 MAX_JOBS = 32
 
@@ -31,10 +29,6 @@ class Lost:
     """Stands for the result of a process that has died."""
 
     reason: str
-
-
-def die_with_parent(_worker: int = 0) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def end_together(store: dist.Store, rank: int, size: int) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        _fail(store, error, rank)
+        fail(store, error, rank)
     finished.set()
     watcher.join()
 
@@ -51,7 +51,7 @@ def _explain(error: BaseException, rank: int) -> str:
     return f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
 
 
-def _fail(store: dist.Store, error: BaseException, rank: int) -> None:
+def fail(store: dist.Store, error: BaseException, rank: int) -> None:
     _ending.acquire()
     message, status = _explain(error, rank), error.exit_status if isinstance(error, RunError) else 1
     try:
@@ -75,6 +75,12 @@ def _watch(store: dist.Store, finished: threading.Event, rank: int) -> None:
         _ending.acquire()
         message, status = f"Rank {rank} lost contact with rank 0, and stops.", 1
         print(message, file=sys.stderr, flush=True)
+    _exit(message, status)
+
+
+def end_now(message: str, status: int) -> None:
+    """Without the store, which does not answer."""
+    print(message, file=sys.stderr, flush=True)
     _exit(message, status)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -18,7 +18,7 @@ def _matches(rule: Group, net: str, name: str) -> bool:
     return any(fnmatchcase(each, pattern) for each in (name, f"{net}.{name}") for pattern in patterns)
 
 
-def check_rules(optim: Optim, nets: Mapping[str, nn.Module]) -> None:
+def unmatched_rules(optim: Optim, nets: Mapping[str, nn.Module]) -> Iterator[str]:
     """A pattern that matches nothing is a misspelling."""
     for rule in dict.fromkeys(rule for net in nets for rule in optim.of(net).groups):
         names = [
@@ -31,7 +31,7 @@ def check_rules(optim: Optim, nets: Mapping[str, nn.Module]) -> None:
             parts = {name.rsplit(".", depth)[0] for _, name in names for depth in range(name.count(".") + 1)}
             near = suggest(rule.match, parts)
             hint = near if len(near) < 200 else f"Names look like {names[0][1]!r}."
-            raise UserError(f"optim.groups: {rule.match!r} matches no parameter. {hint}")
+            yield f"optim.groups: {rule.match!r} matches no parameter. {hint}"
 
 
 def _layer_factors(rule: Group, net: str, module: nn.Module) -> dict[str, float]:

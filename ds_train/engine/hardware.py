@@ -10,6 +10,7 @@ import torch
 from ds_train.config.schema import Config
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import UserError
+from ds_train.monitor.devices import find_card
 
 
 def prepare_torch(config: Config, ranks: Ranks) -> None:
@@ -60,3 +61,11 @@ def peak_memory_gib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def peak_tflops(config: Config, device: torch.device) -> float | None:
+    """Of one device. The makers' figures are for half precision."""
+    if config.logging.peak_tflops or device.type != "cuda" or config.engine.precision == "fp32":
+        return config.logging.peak_tflops
+    card = find_card(torch.cuda.get_device_name(device))
+    return card.tflops if card else None

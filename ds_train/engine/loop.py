@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.manifest import Progress
@@ -14,7 +14,7 @@ from ds_train.data.order import MicroBatch
 from ds_train.engine.best import BestKeeper
 from ds_train.engine.ema import swapped_in
 from ds_train.engine.evaluation import Evaluator
-from ds_train.engine.hardware import peak_memory_gib
+from ds_train.engine.hardware import peak_memory_gib, peak_tflops
 from ds_train.engine.plan import Plan
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.resuming import Resumption
@@ -25,6 +25,7 @@ from ds_train.engine.unreadable import Substitutions
 from ds_train.errors import Interrupted
 from ds_train.monitor.meters import Averages, Speed
 from ds_train.monitor.reporter import Reporter
+from ds_train.monitor.traces import traced
 from ds_train.task import Batch, Metrics
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,7 @@ class Loop:
                 yield itertools.islice(timed, data.accumulation(self.ranks.size))
 
     def update(self, net: str, micro_batches: Batches) -> None:
-        with self.speed.training(self.order.samples_in(range(self.step, self.step + 1))):
+        with self.tracing(), self.speed.training(self.order.samples_in(range(self.step, self.step + 1))):
             update, terms = self.trainer.update(net, self.step, micro_batches)
         prefix, skipped = f"train/{net}/", self.trainer.networks[net].skipped
         self.averages.note(prefix, lr=update.lr, loss_scale=update.loss_scale, skipped=skipped)
@@ -85,6 +86,11 @@ class Loop:
             self.averages.add(prefix, each | {"grad_norm": update.grad_norm})
         self.step, self.reported = self.step + 1, False
         self.stop.time_limit = self.config.train.time_limit  # Only now, so that every job gets somewhere.
+
+    def tracing(self) -> AbstractContextManager[None]:
+        settings, step, rank = self.config.logging, self.step + 1, self.ranks.rank
+        chosen = step in settings.profile_steps and rank in settings.profile_ranks
+        return traced(self.folder.trace(step, rank), self.ranks.device) if chosen else nullcontext()
 
     def is_due(self, every: Length | None) -> bool:
         return self.step == self.length or self.clock.is_due(self.step, every)
@@ -107,9 +113,10 @@ class Loop:
         with self.speed.training(samples=0):  # Reading the losses waits for the GPU to finish.
             self.pool()
         speeds = self.ranks.gather(
-            self.speed.take() | {"peak_memory_gib": peak_memory_gib(self.ranks.device)}
+            self.speed.take(self.trainer.flops.take())
+            | {"peak_memory_gib": peak_memory_gib(self.ranks.device)}
         )
-        return self.averages.take() | Speed.worst(speeds)
+        return self.averages.take() | Speed.combined(speeds, peak_tflops(self.config, self.ranks.device))
 
     def pool(self) -> None:
         self.averages.pool(self.ranks.gather)

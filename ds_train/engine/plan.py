@@ -1,6 +1,7 @@
 """Builds and checks all of a run that needs no process group, so that mistakes show before one starts."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +11,16 @@ from torch.optim import Optimizer
 from ds_train.config.component import build_task
 from ds_train.config.deepspeed_settings import check_settings
 from ds_train.config.lengths import Clock
+from ds_train.config.load import blame
 from ds_train.config.schema import Config
 from ds_train.data.loader import Samples, listing, read_batch, shapes_of
 from ds_train.data.order import Draw, MicroBatch, TrainingOrder, mix, seed_host
 from ds_train.engine.batch_norm import synchronise_batch_norm
 from ds_train.engine.blocks import marked
-from ds_train.engine.groups import check_rules, parameter_groups
+from ds_train.engine.groups import parameter_groups, unmatched_rules
 from ds_train.engine.schedules import Schedule, Timeline, constant
 from ds_train.errors import UserError, suggest
-from ds_train.task import Task
+from ds_train.task import Batch, Task
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +60,20 @@ def make_plan(config: Config, *, cuda: bool) -> Plan:
     datasets = build_datasets(config, ("train", "val", "test"))
     seed_host(mix(config.seed, "task"))
     task, arguments = build_task(config.task)
-    options = check_data(config, task, datasets, known={})
-    _check_against_task(config, task, datasets)
+    check_batches(task, datasets)
+    return finish_plan(config, task, arguments, datasets, cuda=cuda)
+
+
+def finish_plan(
+    config: Config, task: Task, arguments: dict[str, str], datasets: dict[str, Samples], *, cuda: bool
+) -> Plan:
+    options = task.survey_data(datasets, score=config.evaluation.score, known={})
+    if found := list(mismatches(config, task, [split for split in datasets if split != "train"])):
+        raise UserError("\n".join(found))
+    if config.engine.activation_checkpointing and not any(
+        marked(net, "checkpointable") for net in task.nets.values()
+    ):
+        log.warning("engine.activation_checkpointing has no effect: no module has `checkpointable = True`.")
     if config.engine.sync_batch_norm:
         synchronise_batch_norm(task.nets.values(), cuda=cuda)
     order = training_order(config, datasets["train"])
@@ -84,48 +98,40 @@ def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples
     return datasets
 
 
-def check_data(
-    config: Config, task: Task, datasets: dict[str, Samples], known: dict[str, Any]
-) -> dict[str, Any]:
-    """Returns what `predict` should know of it."""
+def check_batches(task: Task, datasets: dict[str, Samples]) -> None:
     for split, dataset in datasets.items():
-        try:
-            task.check(read_batch(dataset, MicroBatch((Draw(0, 0),), 0))[1], training=split == "train")
-        except UserError as error:
-            raise UserError(f"data.{split}: {error}") from None
-        if split != "train" and type(task).evaluate is Task.evaluate:
-            raise UserError(
-                f"data.{split}: {type(task).__name__} has no `evaluate`. Add one, or drop this set."
-            )
-    return task.survey_data(datasets, score=config.evaluation.score, known=known)
+        with blame(f"data.{split}"):
+            check_batch(task, split, read_batch(dataset, MicroBatch((Draw(0, 0),), 0))[1])
 
 
-def _check_against_task(config: Config, task: Task, datasets: dict[str, Samples]) -> None:
+def check_batch(task: Task, split: str, batch: Batch) -> None:
+    task.check(batch, training=split == "train")
+    if split != "train" and type(task).evaluate is Task.evaluate:
+        raise UserError(f"{type(task).__name__} has no `evaluate`. Add one, or drop this set.")
+
+
+def mismatches(config: Config, task: Task, held_out: list[str]) -> Iterator[str]:
+    """Names in the config that the task does not have. `check` calls it without a faulty `optim`."""
     ema_nets = config.ema.nets if config.ema else None
     named = {
-        "optim.nets": list(config.optim.nets),
+        "optim.nets": list(config.optim.nets) if config.optim else [],
         "ema.nets": ema_nets or [],
         "resume.reset_nets": config.resume.reset_nets,
         "init_from.nets": [net for source in config.init_from for net in source.nets or []],
     }
     for key, names in named.items():
-        for name in names:
-            if name not in task.nets:
-                raise UserError(f"{key}: the task has no network {name!r}. {suggest(name, task.nets)}")
-    check_rules(config.optim, task.nets)
+        for name in (name for name in names if name not in task.nets):
+            yield f"{key}: the task has no network {name!r}. {suggest(name, task.nets)}"
+    if config.optim:
+        yield from unmatched_rules(config.optim, task.nets)
     if best := config.evaluation.best:
-        held_out = [split for split in datasets if split != "train"]
         suffixes = ["", "_ema"] if config.ema and ema_nets != [] else [""]
         known = [f"{split}{end}/{name}" for split in held_out for end in suffixes for name in task.metrics]
         if best not in known:
             hint = (
                 suggest(best, known) if known else "It takes data.val and a task with metrics; else set None."
             )
-            raise UserError(f"evaluation.best={best!r} is not among this run's metrics. {hint}")
-    if config.engine.activation_checkpointing and not any(
-        marked(net, "checkpointable") for net in task.nets.values()
-    ):
-        log.warning("engine.activation_checkpointing has no effect: no module has `checkpointable = True`.")
+            yield f"evaluation.best={best!r} is not among this run's metrics. {hint}"
 
 
 def _plan_net(

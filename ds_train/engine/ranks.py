@@ -1,20 +1,24 @@
 """The processes of a job: who is who, how they meet, and the little that they tell each other."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ds_train.engine.failure import end_together
+from ds_train.engine.watchdog import pulse, watching
 from ds_train.errors import UserError
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
+NEVER_SECONDS = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,8 @@ class Ranks:
         return torch.device("cuda", self.local_rank)
 
     @contextmanager
-    def joined(self) -> Iterator[None]:
-        """Inside, the process group exists, and an error on one rank ends all of them."""
+    def joined(self, hang_timeout: float | None = None) -> Iterator[None]:
+        """Inside, the process group exists, and an error or a hang on one rank ends all of them."""
         device = self.device
         os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else self.local_rank)
         if self.size == 1 or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost"):
@@ -60,9 +64,11 @@ class Ranks:
             store=store,
             rank=self.rank,
             world_size=self.size,
+            # Later than ours, which tells more.
+            timeout=timedelta(seconds=min(hang_timeout or math.inf, NEVER_SECONDS) + 120),
             device_id=device if BACKENDS[device.type] == "nccl" else None,
         )
-        with end_together(store, self.rank, self.size):
+        with end_together(store, self.rank, self.size), watching(store, self.rank, self.size, hang_timeout):
             yield
             self.barrier()
         self.barrier()  # Rank 0 holds the store, and must outlast those who watch it.
@@ -73,6 +79,7 @@ class Ranks:
 
     def numbers(self, number: int) -> list[int]:
         """Every rank's number."""
+        pulse()
         if self.size == 1:
             return [number]
         return self._stack(torch.tensor([int(number)], device=self.device)).flatten().tolist()
@@ -84,6 +91,7 @@ class Ranks:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, sent as JSON where torch's own gather would pickle. Tensors become lists."""
         data = json.dumps(value, default=lambda array: array.tolist()).encode()
+        pulse()
         if self.size == 1:
             return [json.loads(data)]
         padded = bytearray(data.ljust(max(self.numbers(len(data)))))

@@ -12,7 +12,7 @@ from ds_train.checkpoint.manifest import Damaged
 from ds_train.checkpoint.read import Checkpoint
 from ds_train.checkpoint.sources import checkpoint_candidates
 from ds_train.config.component import to_json
-from ds_train.config.schema import Config, Resume
+from ds_train.config.schema import Config, Resume, Train
 from ds_train.engine.plan import DATA_FILE, NetPlan, Plan
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import UserError
@@ -92,6 +92,7 @@ def _newest_whole(candidates: list[Path], ranks: Ranks) -> Checkpoint:
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     """A key that an earlier release lacked is no change, if it is at its default."""
     defaults = {each.name: to_json(each.default) for each in fields(Config) if is_dataclass(each.default)}
+    defaults["train"] = {"hang_timeout": Train.hang_timeout}
     return config | {name: values | config[name] for name, values in defaults.items()}
 
 

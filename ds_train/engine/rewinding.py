@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 from datetime import datetime
 from pathlib import Path
@@ -11,6 +12,7 @@ from ds_train.checkpoint.folder import RunFolder, step_of
 from ds_train.checkpoint.manifest import Damaged, Progress, read_manifest
 from ds_train.errors import UserError
 from ds_train.monitor.history import cut_after
+from ds_train.stop import RESTARTED
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +25,20 @@ def check_is_ours(folder: RunFolder) -> None:
         )
 
 
-def rewind(folder: RunFolder, progress: Progress | None, config: dict[str, Any], *, chosen: bool) -> None:
-    """`chosen` says that the user picked the checkpoint, so that what followed it will not come again."""
+def still_chosen(folder: RunFolder, chosen: Path | None) -> Path | None:
+    """When a launcher repeats a command, its --resume must not undo what the job has done since."""
+    repeated = chosen and RESTARTED in os.environ and folder.resumed_from.exists()
+    obeyed = repeated and folder.resumed_from.read_bytes() == os.fsencode(chosen or "")
+    return None if obeyed and folder.checkpoints.newest_first() else chosen
+
+
+def first_unreported(progress: Progress | None) -> int:
+    """The first step whose line of metrics a job writes."""
+    return progress.step + progress.reported if progress else 0
+
+
+def rewind(folder: RunFolder, progress: Progress | None, config: dict[str, Any], chosen: Path | None) -> None:
+    """If the user has `chosen` the checkpoint, what followed it will not come again."""
     step = progress.step if progress else -1
     stale = [path for path in folder.checkpoints.newest_first() if step_of(path) > step]
     for path in folder.best.newest_first():
@@ -41,8 +55,12 @@ def rewind(folder: RunFolder, progress: Progress | None, config: dict[str, Any],
         log.info("What this job would replace is kept in %s", aside)
     folder.checkpoints.sweep()
     folder.best.sweep()
-    cut_after(folder.metrics, step if progress and progress.reported else step - 1)
+    cut_after(folder.metrics, first_unreported(progress) - 1)
     folder.config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    if chosen:
+        folder.resumed_from.write_bytes(os.fsencode(chosen))
+    elif RESTARTED not in os.environ:
+        folder.resumed_from.unlink(missing_ok=True)
 
 
 def _competes(best: Path, config: dict[str, Any]) -> bool:

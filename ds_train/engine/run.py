@@ -20,15 +20,17 @@ from ds_train.engine.hardware import prepare_process
 from ds_train.engine.plan import Plan, make_plan
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.resuming import find_resumption
-from ds_train.engine.rewinding import check_is_ours, rewind
+from ds_train.engine.rewinding import check_is_ours, first_unreported, rewind, still_chosen
 from ds_train.engine.stopping import Stop
 from ds_train.errors import RunError, UserError
+from ds_train.monitor.dashboards.feeding import feeding
 from ds_train.monitor.logs import log_to_file
 from ds_train.monitor.reporter import describe_parameters
 from ds_train.stop import StopListener
 
 log = logging.getLogger(__name__)
 
+OUT_OF_TIME = ("SIGUSR1", "train.time_limit")
 SHARING_TIMEOUT_SECONDS = 65  # NFS may remember for a minute that a folder did not exist.
 
 
@@ -39,12 +41,14 @@ def train(
     resume: Path | None,
     ranks: Ranks,
     listener: StopListener,
-) -> None:
+) -> bool:
+    """Returns whether the job ran out of time, so that another should follow."""
     config = load_config(name, options, ranks.size)
     if run_id is not None:
         config = dataclasses.replace(config, work_dir=config.work_dir / f"id{run_id}")
     folder = RunFolder(config.work_dir)
     check_is_ours(folder)
+    resume = still_chosen(folder, resume)
     with blame(name):
         prepare_process(config, ranks)
         plan = make_plan(config, cuda=ranks.device.type == "cuda")
@@ -53,7 +57,7 @@ def train(
 
     from ds_train.engine.loop import Loop  # It imports DeepSpeed, which `prepare_process` must precede.
 
-    with ExitStack() as held, ranks.joined(), _disk_errors_explained():
+    with ExitStack() as held, ranks.joined(config.train.hang_timeout), _disk_errors_explained():
         if ranks.is_first:
             held.enter_context(locked(folder.root, "--work-dir"))
             held.enter_context(log_to_file(folder.log))
@@ -63,17 +67,22 @@ def train(
         resumption = find_resumption(plan, folder, resume, ranks)
         if ranks.is_first:
             progress = resumption.checkpoint.manifest.progress if resumption else None
-            rewind(folder, progress, to_json(config), chosen=resume is not None)
+            rewind(folder, progress, to_json(config), resume)
+            held.enter_context(feeding(config.logging.dashboards, folder.root, first_unreported(progress)))
         stop = Stop(listener, ranks, folder.stop_file)
         loop = Loop(plan, resumption, ranks, stop)
+        began = loop.step, loop.reported
         loop.run()
         stop.acknowledge()
         if loop.step >= loop.length and loop.reported:
             log.info("The run is complete at step %d.", loop.step)
-        elif stop.reason:
+            return False
+        if stop.reason:
             log.info("Stopped at step %d by %s. The same command goes on from here.", loop.step, stop.reason)
         else:
             log.info("Stopped at step %d by train.stop_at. Raise or remove it to go on.", loop.step)
+        # A job that was too short to get anywhere would be requeued for ever.
+        return stop.reason in OUT_OF_TIME and (loop.step, loop.reported) != began
 
 
 @contextmanager

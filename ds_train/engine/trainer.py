@@ -17,7 +17,9 @@ from ds_train.engine.plan import NetPlan, Plan
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.resuming import Resumption
 from ds_train.engine.state import restore_shards, restore_unsharded
+from ds_train.engine.watchdog import pulse
 from ds_train.errors import RunError, UserError, some, suggest
+from ds_train.monitor.flops import Flops
 from ds_train.task import Batch
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,9 @@ class Trainer:
         for helper in self.task.helpers.values():
             prepare_blocks(helper.to(ranks.device).requires_grad_(False).eval(), plan.config.engine)
         self.active: Network | None = None
+        self.flops = Flops(
+            enabled=plan.config.logging.count_flops, warm_up=int(bool(plan.config.engine.compile))
+        )
 
     def _start(self, net: NetPlan, resumption: Resumption | None) -> Network:
         if resumption is None or net.name not in resumption.nets:
@@ -54,7 +59,9 @@ class Trainer:
         for micro_batch, batch in batches:
             seed_host(micro_batch.seed)
             seed_device(micro_batch.seed, self.ranks.device)
-            terms.append(network.accumulate(functools.partial(self.task.loss, net, batch, step)))
+            with self.flops.counting(f"{net} {micro_batch.shape}"):
+                terms.append(network.accumulate(functools.partial(self.task.loss, net, batch, step)))
+            pulse()
             micro_batches.append(micro_batch)
             self.buffers.end_micro_batch()
         update = network.step()

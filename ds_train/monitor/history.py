@@ -3,15 +3,43 @@
 import json
 import math
 import mmap
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from ds_train.task import Metrics
+
+class Line(NamedTuple):
+    step: int
+    metrics: dict[str, float]
+    """The finite ones."""
 
 
-def append(path: Path, step: int, metrics: Metrics) -> None:
+def append(path: Path, step: int, metrics: Mapping[str, float]) -> None:
     finite = {name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())}
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps({"step": step, **finite}) + "\n")
+
+
+def lines_from(path: Path, offset: int = 0) -> tuple[list[Line], int]:
+    """The whole lines from this byte on, and where they end. A job may be writing the last."""
+    lines = []
+    if path.exists():
+        with path.open("rb") as file:
+            file.seek(offset)
+            for text in file:
+                if not text.endswith(b"\n"):
+                    break
+                offset += len(text)
+                with suppress(AttributeError, KeyError, OverflowError, TypeError, ValueError):
+                    values = {
+                        key: each for key, each in json.loads(text).items() if isinstance(each, int | float)
+                    }
+                    step = int(values.pop("step"))
+                    lines.append(
+                        Line(step, {key: each for key, each in values.items() if math.isfinite(each)})
+                    )
+    return lines, offset
 
 
 def cut_after(path: Path, step: int) -> None:

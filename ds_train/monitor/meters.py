@@ -1,5 +1,6 @@
 """The figures of the steps between two lines of metrics.jsonl."""
 
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -71,17 +72,23 @@ class Speed:
             yield item
             start = time.perf_counter()
 
-    def take(self) -> Metrics:
-        metrics = (
-            {"samples_per_s": self.samples / self.seconds, "data_wait_s": self.waited} if self.samples else {}
-        )
+    def take(self, flops: int | None) -> Metrics:
+        metrics = {}
+        if self.samples:
+            metrics = {"samples_per_s": self.samples / self.seconds, "data_wait_s": self.waited}
+            metrics |= {} if flops is None else {"tflops": flops / self.seconds / 1e12}
         self.samples, self.seconds, self.waited = 0, 0.0, 0.0
         return metrics
 
     @staticmethod
-    def worst(ranks: list[Metrics]) -> Metrics:
+    def combined(ranks: list[Metrics], peak_tflops: float | None) -> Metrics:
         """The slowest rank sets the pace, and the fullest one the limit."""
-        return {
-            f"perf/{name}": (min if name == "samples_per_s" else max)(rank[name] for rank in ranks)
+        ways: dict[str, Callable[[list[float]], float]] = {"samples_per_s": min, "tflops": statistics.fmean}
+        metrics = {
+            f"perf/{name}": ways.get(name, max)([rank[name] for rank in ranks])
             for name in ranks[0]
+            if all(name in rank for rank in ranks)
         }
+        if peak_tflops and "perf/tflops" in metrics:
+            metrics["perf/utilisation"] = metrics["perf/tflops"] / peak_tflops
+        return metrics

@@ -6,8 +6,7 @@ from PIL import Image
 from torch import Tensor
 
 from ds_train.data.video_writer import write_video
-
-FRAMES_PER_SECOND = 12
+from ds_train.monitor.preview_files import FRAMES_PER_SECOND
 
 
 def write_previews(previews: dict[str, Tensor], stem: Path) -> None:

@@ -4,10 +4,14 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Generator, Mapping
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
+from rich.console import Group
+from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
 from torch import nn
 
 from ds_train.monitor import history
@@ -23,25 +27,26 @@ class Reporter:
     def __init__(self, metrics_path: Path | None) -> None:
         self.metrics_path = metrics_path
         self.losses: dict[str, float] = {}
-        self.pace = ""
+        self.pace = self.arithmetic = ""
 
     def progress(self, steps: range) -> Generator[int, None, None]:
         """Count through the steps, with a bar if there is a terminal to draw it on."""
-        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-        hidden = self.metrics_path is None or not console.is_terminal
-        with Progress(*columns, console=console, disable=hidden, transient=True, refresh_per_second=4) as bar:
-            row = bar.add_task("", total=steps.stop, completed=steps.start)
+        bar = Progress(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), console=console)
+        row = bar.add_task("", total=steps.stop, completed=steps.start)
+        live = Live(console=console, transient=True, get_renderable=lambda: Group(bar, Text(self._figures())))
+        with live if self.metrics_path and console.is_terminal else nullcontext():
             start = time.monotonic()
             for step in steps:
                 yield step
                 rate = (step + 1 - steps.start) / (time.monotonic() - start)
-                self.pace = (
-                    f"{rate:.3g} steps/s, {timedelta(seconds=round((steps.stop - step - 1) / rate))} left"
-                )
-                bar.update(row, completed=step + 1, description=self._status())
+                left = timedelta(seconds=round((steps.stop - step - 1) / rate))
+                self.pace = f"{rate:.3g} steps/s, {left} left"
+                bar.update(row, completed=step + 1, description=self.pace)
 
-    def _status(self) -> str:
-        return "  ".join([self.pace, *(f"{net} {loss:.5g}" for net, loss in self.losses.items())]).strip()
+    def _figures(self) -> str:
+        return "  ".join(
+            [*(f"{net} {loss:.5g}" for net, loss in self.losses.copy().items()), self.arithmetic]
+        ).strip()
 
     def report(self, step: int, metrics: Metrics) -> None:
         if not metrics or self.metrics_path is None:
@@ -54,9 +59,15 @@ class Reporter:
                 self.losses[name.removesuffix("/loss")] = value
             elif section not in ("train", "perf"):
                 sections[section].append(f"{name} {value:.4g}")
+        if "perf/tflops" in metrics:
+            share = f" ({metrics['perf/utilisation']:.0%} of peak)" if "perf/utilisation" in metrics else ""
+            self.arithmetic = f"{metrics['perf/tflops']:.3g} TFLOP/s{share}"
         if "perf/samples_per_s" in metrics:  # In a terminal the bar shows this already.
             log.log(
-                logging.DEBUG if console.is_terminal else logging.INFO, "step %d  %s", step, self._status()
+                logging.DEBUG if console.is_terminal else logging.INFO,
+                "step %d  %s",
+                step,
+                f"{self.pace}  {self._figures()}".strip(),
             )
         for section, values in sections.items():
             log.info("step %d  %s: %s", step, section, "  ".join(values))

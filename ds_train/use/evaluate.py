@@ -13,7 +13,7 @@ from ds_train.config.overrides import override
 from ds_train.config.schema import Config
 from ds_train.engine.evaluation import Evaluator
 from ds_train.engine.hardware import prepare_torch
-from ds_train.engine.plan import build_datasets, check_data
+from ds_train.engine.plan import build_datasets, check_batches
 from ds_train.engine.precision import autocast
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import RunError, UserError
@@ -31,7 +31,8 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str], output:
             "There is no data.val or data.test to evaluate on. Set one with --cfg-options or --config."
         )
     task, _ = build_task(config.task)
-    check_data(config, task, datasets, stored.clips)
+    check_batches(task, datasets)
+    task.survey_data(datasets, score=config.evaluation.score, known=stored.clips)
     for module in [*task.nets.values(), *task.helpers.values()]:
         module.to(ranks.device).eval()
     main = next(iter(task.nets))

@@ -29,16 +29,18 @@ class LPIPS(nn.Module):
 
         super().__init__()
         self.smallest_side = {"vgg": 16, "alex": 31}[net]
-        features = _download(net) if weights is None else _read(Path(weights))
         with warnings.catch_warnings(action="ignore"):  # It calls torchvision in a deprecated way.
             self.distance = lpips.LPIPS(net=net, pnet_rand=True, verbose=False)
+        self.requires_grad_(False).eval()
+        if next(self.parameters()).untyped_storage().device.type == "meta":  # Only its shapes are wanted.
+            return
+        features = _download(net) if weights is None else _read(Path(weights))
         # The package's keys are "slice2.5.weight" for torchvision's "features.5.weight".
         own = self.distance.net.state_dict()
         found = {key: features.get(f"features.{key.partition('.')[2]}", torch.empty(0)) for key in own}
         if any(found[key].shape != own[key].shape for key in own):
             raise UserError(f"{weights} is not torchvision's {_TORCHVISION[net]}, which net={net!r} needs.")
         self.distance.net.load_state_dict(found)
-        self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)  # Its heads contain dropout.

@@ -156,6 +156,10 @@ class Regression(Task):
                 extra = error * 1e6
             case "crash":
                 raise ZeroDivisionError("the task has a bug")
+            case "hang":
+                time.sleep(600)
+            case "crash once" if "DS_TRAIN_RESTARTED" not in os.environ:
+                signal.raise_signal(signal.SIGKILL)
             case str(name) if name.startswith("SIG"):
                 signal.raise_signal(getattr(signal, name))
         time.sleep(self.pause)

@@ -50,8 +50,9 @@ def look_over(collection: Collection, unit: float) -> None:
         agreeing, landed = np.sum([_agreement(*pair, unit) for pair in pairs], axis=0)
         if agreeing <= 0.3 * landed or agreeing < 0.01 * POINTS * len(pairs):
             log.warning(
-                "In %s, what one camera sees is not where another sees it. Unless their views hardly overlap, "
-                "check depth_unit, and that poses lead from camera to world, in metres, with x forward and z up.",
+                "In %s, what one camera sees is not where another sees it. Unless their views hardly "
+                "overlap, check depth_unit, and that poses lead from camera to world, in metres, with x "
+                "forward and z up.",
                 collection.root,
             )
     keypoints = np.concatenate(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
-from ds_train.engine.groups import check_rules, parameter_groups
+from ds_train.engine.groups import parameter_groups, unmatched_rules
 from ds_train.errors import UserError
 from ds_train.models.detection.networks.actionformer import Conv1DTransformerProj, attend_nearby
 from ds_train.models.detection.networks.tridet import TriDetProj
@@ -50,7 +50,7 @@ def test_sliced_inputs_and_average_pooling_have_the_originals_tensors():
 )
 def test_a_recipe_builds_and_decays_only_weights(model, data, adapter_rates):
     config, task = task_of(f"{model}_{data}")
-    check_rules(config.optim, task.nets)
+    assert not list(unmatched_rules(config.optim, task.nets))
     groups = {
         p: group for group in parameter_groups("detector", task.model, config.optim) for p in group["params"]
     }

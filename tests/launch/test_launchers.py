@@ -2,19 +2,18 @@
 
 import os
 import signal
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support.jobs import ROOT, checkpoints, free_port, lines, tensors, write_config
 from tests.support.plain import assert_same_state, train_plainly
+from tests.support.shell import BIN, finish, start
 from tests.support.toys import regression
 
-BIN, MAIN = Path(sys.executable).parent, ROOT / "ds_train/main.py"
+MAIN = ROOT / "ds_train/main.py"
 
 
 def launcher(name):
@@ -34,21 +33,6 @@ def launcher(name):
             MAIN,
         ],
     }[name]
-
-
-def start(*command, **settings):
-    return subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **settings
-    )
-
-
-def finish(process, timeout=200):
-    try:
-        return (*process.communicate(timeout=timeout), process.returncode)
-    except subprocess.TimeoutExpired:
-        for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-            each.kill()
-        raise
 
 
 @pytest.mark.slow

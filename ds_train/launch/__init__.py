@@ -1,0 +1,1 @@
+"""Starts the ranks of a job, on one machine or on several, and starts them again after a crash."""

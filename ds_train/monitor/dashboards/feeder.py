@@ -1,0 +1,51 @@
+"""The process that follows metrics.jsonl, and hands each line with its previews to one dashboard."""
+
+import fcntl
+import importlib
+import json
+import select
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from ds_train.monitor.history import Line, lines_from
+from ds_train.monitor.preview_files import Preview, previews_at
+
+SAYS = "> "
+"""In front of a line that the user should see."""
+POLL_SECONDS = 1.0
+
+
+class Dashboard(Protocol):
+    def write(self, line: Line, previews: list[Preview]) -> None: ...
+    def close(self) -> None: ...
+
+
+def feed(name: str, run: Path, first: int) -> None:
+    (folder := run / name).mkdir(exist_ok=True)
+    with (folder / ".next_step").open("a+", encoding="utf-8") as mark:
+        with suppress(OSError):  # A crashed job's feeder may still be at work.
+            fcntl.lockf(mark, fcntl.LOCK_EX)
+        mark.seek(0)
+        first = min(first, int(mark.read() or 0))
+        config = json.loads((run / "config.json").read_bytes())
+        dashboard: Dashboard = importlib.import_module(f"{__package__}.{name}_writer").Writer(
+            folder, config, first
+        )
+        offset, ending = 0, False
+        while not ending:
+            ending = bool(select.select([sys.stdin], [], [], POLL_SECONDS)[0])
+            lines, offset = lines_from(run / "metrics.jsonl", offset)
+            for line in lines:
+                if line.step >= first:
+                    scored = any(not key.startswith(("train/", "perf/")) for key in line.metrics)
+                    dashboard.write(line, previews_at(run, line.step) if scored else [])
+            if lines:
+                mark.truncate(0)
+                print(lines[-1].step + 1, file=mark, flush=True)
+        dashboard.close()
+
+
+if __name__ == "__main__":
+    feed(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

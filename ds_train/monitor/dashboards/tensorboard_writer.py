@@ -1,0 +1,61 @@
+"""TensorBoard's event files."""
+
+import io
+import json
+import textwrap
+import time
+from pathlib import Path
+from typing import Any
+
+import av
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.metadata import create_summary_metadata
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.util.tensor_util import make_tensor_proto
+
+from ds_train.monitor.history import Line
+from ds_train.monitor.preview_files import FRAMES_PER_SECOND, Preview
+
+
+class Writer:
+    def __init__(self, folder: Path, config: dict[str, Any], first: int) -> None:
+        self.file = EventFileWriter(str(folder), flush_secs=10)
+        self._add(
+            first, session_log=SessionLog(status=SessionLog.START)
+        )  # Readers drop what this job repeats.
+        text = textwrap.indent(json.dumps(config, indent=2), "    ")  # As code, it is not taken for Markdown.
+        value = Summary.Value(
+            tag="config", tensor=make_tensor_proto(text), metadata=create_summary_metadata("", "")
+        )
+        self._add(first, summary=Summary(value=[value]))
+
+    def _add(self, step: int, **content: Any) -> None:
+        self.file.add_event(Event(wall_time=time.time(), step=step, **content))
+
+    def write(self, line: Line, previews: list[Preview]) -> None:
+        values = [Summary.Value(tag=key, simple_value=value) for key, value in line.metrics.items()]
+        values += [Summary.Value(tag=each.tag, image=_image(each)) for each in previews]
+        self._add(line.step, summary=Summary(value=values))
+
+    def close(self) -> None:
+        self.file.close()
+
+
+def _image(preview: Preview) -> Any:
+    """TensorBoard plays a video only as a GIF."""
+    if preview.is_video:
+        with av.open(str(preview.path)) as video:
+            first, *rest = (frame.to_image() for frame in video.decode(video=0))
+        first.save(
+            gif := io.BytesIO(),
+            "GIF",
+            save_all=True,
+            append_images=rest,
+            duration=1000 // FRAMES_PER_SECOND,
+            loop=0,
+        )
+    content = gif.getvalue() if preview.is_video else preview.path.read_bytes()
+    width, height = Image.open(io.BytesIO(content)).size
+    return Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=content)

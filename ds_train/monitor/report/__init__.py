@@ -1,0 +1,1 @@
+"""`ds-train report`: one HTML page that needs no other file, no network and no script."""

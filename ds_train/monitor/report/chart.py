@@ -1,0 +1,88 @@
+"""Curves over steps, as SVG."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from html import escape
+
+Points = Sequence[tuple[int, float]]
+
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 200, 56, 342, 10, 178
+MOST_POINTS, MOST_DOTS = 300, 40
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6bb1", "#777777")
+"""Most are Okabe and Ito's, which colour-blind readers can tell apart."""
+
+
+def colour(run: int) -> str:
+    return COLOURS[run] if run < len(COLOURS) else f"hsl({run * 137 % 360} 55% 45%)"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:.4g}"
+
+
+def chart(title: str, curves: Mapping[int, Points]) -> str:
+    """`curves` by the number of their run. Values that span two powers of ten get a logarithmic axis."""
+    steps = [step for points in curves.values() for step, _ in points]
+    values = [value for points in curves.values() for _, value in points]
+    low, high = min(values), max(values)
+    logarithmic = low > 0 and high > 100 * low
+    warp = math.log10 if logarithmic else float
+    first, last = _span(min(steps), max(steps), least=1)
+    bottom, top = _span(
+        warp(low), warp(high), least=abs(warp(high)) * 1e-3 or 1e-9 if high > low else abs(high) or 1
+    )
+
+    def place(step: float, value: float) -> tuple[float, float]:
+        across, up = (step - first) / (last - first), (warp(value) - bottom) / (top - bottom)
+        return round(LEFT + across * (RIGHT - LEFT), 1), round(BOTTOM - 4 - up * (BOTTOM - TOP - 8), 1)
+
+    parts = []
+    for tick in _ticks(bottom, top, whole=logarithmic):
+        y = place(first, value := 10**tick if logarithmic else tick)[1]
+        parts.append(f'<path class="grid" d="M{LEFT} {y}H{RIGHT}"/>')
+        parts.append(f'<text x="{LEFT - 6}" y="{y + 4}" text-anchor="end">{number(value)}</text>')
+    for tick in _ticks(first, last, whole=True):
+        parts.append(
+            f'<text x="{place(tick, high)[0]}" y="{HEIGHT - 6}" text-anchor="middle">{number(tick)}</text>'
+        )
+    for run, points in curves.items():
+        bins, paint = _binned(points), colour(run)
+        line, upper, lower = ([place(each[0], each[column]) for each in bins] for column in (1, 2, 3))
+        if len(bins) < len(points):
+            parts.append(f'<polygon points="{_path(upper + lower[::-1])}" fill="{paint}" opacity=".2"/>')
+        parts.append(f'<polyline points="{_path(line)}" stroke="{paint}"/>')
+        for (x, y), (step, value) in zip(line, points, strict=False) if len(points) <= MOST_DOTS else []:
+            label = f"<title>step {step:,}: {value:.6g}</title>"
+            parts.append(f'<circle cx="{x}" cy="{y}" r="2.5" fill="{paint}">{label}</circle>')
+    caption = escape(title) + " <small>log scale</small>" * logarithmic
+    svg = (
+        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
+    )
+    return f"<figure><figcaption>{caption}</figcaption>{svg}</figure>"
+
+
+def _span(low: float, high: float, least: float) -> tuple[float, float]:
+    extra = max(0, least - (high - low)) / 2
+    return low - extra, high + extra
+
+
+def _ticks(low: float, high: float, *, whole: bool) -> list[float]:
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    gap = max(
+        next(factor * power for factor in (1, 2, 5, 10) if (high - low) / (factor * power) <= 5.5), whole
+    )
+    return [count * gap for count in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
+
+
+def _binned(points: Points) -> list[tuple[float, float, float, float]]:
+    """Step, mean, highest and lowest. A long run's spikes stay visible in the last two."""
+    size, bins = math.ceil(len(points) / MOST_POINTS), []
+    for start in range(0, len(points), size):
+        steps, values = zip(*points[start : start + size], strict=True)
+        bins.append((statistics.fmean(steps), statistics.fmean(values), max(values), min(values)))
+    return bins
+
+
+def _path(places: Sequence[tuple[float, float]]) -> str:
+    return " ".join(f"{x},{y}" for x, y in places)

@@ -1,0 +1,150 @@
+"""The page. Every name, key and value in it goes through `escape`."""
+
+import base64
+import json
+import logging
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from pathlib import Path
+
+from ds_train.data.writing import written
+from ds_train.errors import UserError
+from ds_train.monitor.preview_files import Preview
+from ds_train.monitor.report.chart import chart, colour, number
+from ds_train.monitor.report.runs import Run, read_runs
+
+log = logging.getLogger(__name__)
+
+MEDIA_BYTES = 30 * 2**20
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
+STYLE = """
+:root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif; }
+body { max-width: 1240px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere; }
+h2 { margin-top: 2.2rem; border-bottom: 1px solid #8884; }
+nav a { margin-right: 1rem; }
+.scroll { overflow-x: auto; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: .2rem 1.6rem .2rem 0; text-align: left; border-bottom: 1px solid #8882; min-width: 6rem; }
+.tiles { display: grid; gap: 1rem 1.5rem; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); }
+figure { margin: 0; }
+figcaption, small { font-size: .85rem; }
+small { opacity: .65; }
+svg text { font-size: 11px; fill: currentColor; opacity: .7; }
+polyline { fill: none; stroke-width: 1.6; }
+.grid { stroke: #8883; }
+img, video { width: 100%; max-height: 70vh; object-fit: contain; image-rendering: pixelated; }
+pre { white-space: pre-wrap; }
+"""
+
+
+def write_report(folders: Sequence[Path], output: Path | None) -> None:
+    runs = read_runs(folders)
+    output = output or Path(folders[0] if len(runs) == 1 else "", "report.html")
+    output = output / "report.html" if output.is_dir() else output
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"-o must name an .html file, and not {output}.")
+    try:
+        with written(output) as partial:
+            partial.write_text(_page(runs), encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UserError(f"{output} was not written: {error.strerror}. Name another place with -o.") from None
+    log.info("Wrote %s", output)
+
+
+def _page(runs: Sequence[Run]) -> str:
+    keys = sorted({key for run in runs for key in run.curves})
+    training = [key for key in keys if key.startswith("train/")]
+    speed = [key for key in keys if key.startswith("perf/")]
+    held_out = sorted(set(keys) - {*training, *speed}, key=lambda key: key.split("/")[::-1])
+    sections = {
+        "Summary": _summary(runs, held_out, [key for key in training if key.endswith("/loss")], speed),
+        "Held-out": _charts(runs, held_out),
+        "Previews": "".join(_previews(runs)),
+        "Training": _charts(runs, sorted(training, key=lambda key: not key.endswith("/loss"))),
+        "Throughput": _charts(runs, speed),
+        "Config": _configs(runs),
+    }
+    shown = [name for name in sections if sections[name]]
+    links = "".join(f'<a href="#{name}">{name}</a>' for name in shown)
+    body = "\n".join(f'<h2 id="{name}">{name}</h2>{sections[name]}' for name in shown)
+    title = escape(", ".join(run.name for run in runs))
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
+        f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1><nav>{links}</nav>\n{body}</html>\n"
+    )
+
+
+def _label(runs: Sequence[Run], index: int) -> str:
+    return f'<span style="color: {colour(index)}">&#9632;</span> {escape(runs[index].name)}'
+
+
+def _table(runs: Sequence[Run], rows: Iterable[Sequence[str]]) -> str:
+    head = "".join(f"<th>{_label(runs, index)}</th>" for index in range(len(runs)))
+    body = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
+    return f'<div class="scroll"><table><tr><th></th>{head}</tr>{body}</table></div>'
+
+
+def _summary(runs: Sequence[Run], held_out: list[str], losses: list[str], speed: list[str]) -> str:
+    def cell(run: Run, key: str) -> str:
+        values = [value for _, value in run.curves.get(key, [])]
+        return number(statistics.median(values) if key in speed else values[-1]) if values else ""
+
+    rows = [
+        ["task", *(run.settings.get("task.type", "") for run in runs)],
+        ["step", *(f"{run.step:,}" for run in runs)],
+    ]
+    rows += [
+        [key + ", median" * (key in speed), *(cell(run, key) for run in runs)]
+        for key in held_out + losses + speed
+    ]
+    return _table(runs, rows)
+
+
+def _charts(runs: Sequence[Run], keys: list[str]) -> str:
+    charts = (
+        chart(key, {index: run.curves[key] for index, run in enumerate(runs) if key in run.curves})
+        for key in keys
+    )
+    legend = " &emsp;".join(_label(runs, index) for index in range(len(runs))) if runs[1:] else ""
+    return f'<p>{legend}</p><div class="tiles">{"".join(charts)}</div>' if keys else ""
+
+
+def _previews(runs: Sequence[Run]) -> Iterator[str]:
+    """Of one run the first, a middle and the latest. Of several, the latest of each."""
+    room, left_out = MEDIA_BYTES, 0
+    for tag in sorted({each.tag for run in runs for each in run.previews}):
+        figures = []
+        for index, run in enumerate(runs):
+            own = [each for each in run.previews if each.tag == tag]
+            for each in own[-1:] if runs[1:] else dict.fromkeys([own[0], own[len(own) // 2], own[-1]]):
+                if (size := each.path.stat().st_size) > room:
+                    left_out += 1
+                    continue
+                room -= size
+                caption = f"{_label(runs, index)}, step {each.step:,}"
+                figures.append(f"<figure><figcaption>{caption}</figcaption>{_embedded(each)}</figure>")
+        yield f'<h3>{escape(tag)}</h3><div class="tiles">{"".join(figures)}</div>' if figures else ""
+    if left_out:
+        yield f"<p>{left_out} more are left out, to keep this page small. They are in previews/.</p>"
+
+
+def _embedded(preview: Preview) -> str:
+    content = base64.b64encode(preview.path.read_bytes()).decode()
+    if preview.is_video:
+        return f'<video autoplay loop muted playsinline src="data:video/mp4;base64,{content}"></video>'
+    return f'<img alt="{escape(preview.tag)}" src="data:image/png;base64,{content}">'
+
+
+def _configs(runs: Sequence[Run]) -> str:
+    settings = [run.settings for run in runs]
+    rows = [[key, *(each.get(key, "") for each in settings)] for key in sorted(set().union(*settings))]
+    differences = f"<p>Where they differ:</p>{_table(runs, (row for row in rows if len(set(row[1:])) > 1))}"
+    whole = (
+        f"<details{' open' * (len(runs) == 1)}><summary>{_label(runs, index)}</summary>"
+        f"<pre>{escape(json.dumps(run.config, indent=2, ensure_ascii=False))}</pre></details>"
+        for index, run in enumerate(runs)
+    )
+    return differences * (len(runs) > 1) + "".join(whole)

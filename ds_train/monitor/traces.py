@@ -1,0 +1,24 @@
+"""PyTorch profiler traces of chosen steps."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def traced(path: Path, device: torch.device) -> Iterator[None]:
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+        yield
+    try:
+        path.parent.mkdir(exist_ok=True)
+        profile.export_chrome_trace(str(path))
+        log.info("Wrote %s", path)
+    except (OSError, RuntimeError) as error:
+        log.warning("%s was not written: %s", path, error)

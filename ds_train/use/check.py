@@ -1,0 +1,167 @@
+"""`ds-train check`: all that would keep a job from starting, in one message."""
+
+import dataclasses
+import logging
+import os
+import shutil
+import traceback
+import typing
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.warm_start import start_weights
+from ds_train.config import deepspeed_json
+from ds_train.config.component import build_task
+from ds_train.config.deepspeed_settings import check_settings
+from ds_train.config.files import find_config
+from ds_train.config.load import blame, read_values, validate_config, validate_optim
+from ds_train.config.overrides import as_mapping
+from ds_train.config.schema import Config, Data
+from ds_train.config.validate import validate
+from ds_train.data.loader import Samples, read_batch
+from ds_train.data.order import Draw, MicroBatch
+from ds_train.engine.plan import Plan, build_datasets, check_batch, finish_plan, mismatches
+from ds_train.engine.ranks import Ranks
+from ds_train.engine.resuming import find_resumption
+from ds_train.engine.rewinding import check_is_ours
+from ds_train.errors import UserError
+from ds_train.task import Task
+from ds_train.use.planning.command import kept_at_once, size
+from ds_train.use.planning.state import checkpoint_bytes, count_nets
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+SPLITS = ("train", "val", "test")
+
+
+class Problems(list[str]):
+    def attempt(self, work: Callable[[], Result], where: str = "") -> Result | None:
+        try:
+            return work()
+        except UserError as error:
+            found = str(error)
+        except Exception as error:  # In a user's own code, most likely. The other checks can still run.
+            found = "".join(traceback.format_exception(error, limit=-2)).rstrip()
+        self.append(found if found.startswith(where) else f"{where}: {found}")
+        return None
+
+
+def check(name: str, options: Sequence[str], ranks: int) -> None:
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # A login node has no GPU, and the job's will.
+    path, problems = find_config(name), Problems()
+    with blame(name):
+        values = read_values(path, options)
+    claims = problems.attempt(partial(deepspeed_json.adopt, values)) or []
+    config = problems.attempt(partial(validate_config, values))
+    if is_whole := config is not None:
+        problems.attempt(
+            partial(deepspeed_json.check_agreement, claims, config, _accumulation(config, ranks))
+        )
+    config = config or _sound_parts(values)
+    problems.attempt(partial(config.data.accumulation, ranks))
+    problems.attempt(partial(check_settings, config.engine, cuda=True))
+    if config.work_dir:
+        problems.attempt(partial(_check_folder, config.work_dir), "work_dir")
+
+    built = problems.attempt(partial(build_task, config.task), "task") if config.task else None
+    task, arguments = built or (None, {})
+    datasets = {}
+    for split in (split for split in SPLITS if getattr(config.data, split)):
+        if dataset := problems.attempt(partial(_tried, config, task, split), f"data.{split}"):
+            datasets[split] = dataset
+    if task:
+        held_out = [
+            split for split in SPLITS[1:] if _section(values, "data").get(split) not in (None, "None")
+        ]
+        problems += mismatches(config, task, held_out)
+        if not (config.work_dir and RunFolder(config.work_dir).checkpoints.newest_first()):
+            problems.attempt(partial(start_weights, task, config.init_from))
+    if task and is_whole and not problems:  # What is left needs all the parts.
+        plan = problems.attempt(partial(finish_plan, config, task, arguments, datasets, cuda=False))
+        if plan:
+            problems.attempt(partial(find_resumption, plan, RunFolder(config.work_dir), None, Ranks()))
+            if not problems:
+                return _summarise(name, plan, ranks)
+    listed = ("- " + each.replace("\n", "\n  ") for each in dict.fromkeys(problems))
+    raise UserError("\n".join([f"{name} cannot start:", *listed]))
+
+
+def _accumulation(config: Config, ranks: int) -> int | None:
+    return None if config.data.micro_batches % ranks else config.data.accumulation(ranks)
+
+
+def _section(values: dict[str, Any], name: str) -> dict[str, Any]:
+    return section if isinstance(section := as_mapping(values.get(name)), dict) else {}
+
+
+def _sound_parts(values: dict[str, Any]) -> Config:
+    """A config for the checks that can still run. A faulty part is at its default, or else None."""
+
+    def sound(kind: type, given: dict[str, Any], prefix: str) -> dict[str, Any]:
+        hints, parts = typing.get_type_hints(kind, include_extras=True), dict[str, Any]()
+        for field in dataclasses.fields(kind):
+            if field.default is field.default_factory is dataclasses.MISSING:
+                parts[field.name] = None
+            with suppress(UserError, KeyError):
+                parts[field.name] = validate(hints[field.name], given[field.name], prefix + field.name)
+        return parts
+
+    data, parts = sound(Data, _section(values, "data"), "data."), sound(Config, values | {"optim": None}, "")
+    with suppress(UserError):
+        parts["optim"] = validate_optim(values.get("optim"))
+    if not data["batch_size"] or data["batch_size"] % data.get("micro_batch_size", 1):
+        data |= {"batch_size": 0}  # It divides over any ranks.
+    parts["data"] = Data(**data)
+    return Config(**parts)
+
+
+def _check_folder(root: Path) -> None:
+    nearest = _nearest(root)
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"{root} cannot be written, since {nearest} is no folder that you may write to.")
+    check_is_ours(RunFolder(root))
+
+
+def _nearest(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.lexists(each))
+
+
+def _tried(config: Config, task: Task | None, split: str) -> Samples:
+    """The data set, once a sample has gone through it and the task has accepted that."""
+    dataset = build_datasets(config, (split,))[split]
+    micro_batch, batch = read_batch(dataset, MicroBatch((Draw(0, 0),), 0))
+    for failure in micro_batch.replaced.get(0, []):
+        log.warning("data.%s: %s", split, failure)
+    if task:
+        check_batch(task, split, batch)
+    items = batch.items() if isinstance(batch, dict) else [("", batch)]
+    shapes = [
+        f"{key} {tuple(each.shape[1:])}".strip()
+        for key, each in items
+        if torch.is_tensor(each) and each.ndim > 1
+    ]
+    print(f"data.{split}: {len(dataset):,} samples. One has {', '.join(shapes) or 'no arrays'}.")
+    return dataset
+
+
+def _summarise(name: str, plan: Plan, ranks: int) -> None:
+    config, data = plan.config, plan.config.data
+    steps, each = plan.clock.steps(config.train.length), checkpoint_bytes(count_nets(config, plan.task))
+    epochs = float(steps / plan.order.steps_per_epoch)
+    print(
+        f"Batch {data.batch_size} = {ranks} (ranks) x {data.accumulation(ranks)} (accumulation) x "
+        f"{data.micro_batch_size}. {steps:,} steps are {epochs:,.1f} epochs."
+    )
+    free, needed = shutil.disk_usage(_nearest(config.work_dir)).free, each * (kept_at_once(config) or 2)
+    if needed > free + each * len(RunFolder(config.work_dir).checkpoints.newest_first()):
+        log.warning(
+            "Checkpoints will need %s, and %s has %s free.", size(needed), config.work_dir, size(free)
+        )
+    print(f"{name} is ready to run in {config.work_dir}.")

@@ -1,0 +1,94 @@
+"""What a micro-batch's forward and backward pass hold in memory."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ds_train.config.lengths import Clock
+from ds_train.config.schema import HALF_WEIGHTS, Config
+from ds_train.data.loader import Samples, read_batch
+from ds_train.data.order import MicroBatch, TrainingOrder
+from ds_train.engine import precision
+from ds_train.engine.blocks import prepare_blocks
+from ds_train.engine.plan import training_order
+from ds_train.task import Batch, Task
+from ds_train.use.planning.weightless import Weightless, autocast_as_on_cuda
+
+STEPS_SEARCHED = 1000
+
+
+@dataclass(frozen=True)
+class Activations:
+    saved: int
+    """At the end of the forward pass."""
+    peak: int
+    """With the batch, and with what either pass needs only for a moment."""
+
+
+def trace(
+    config: Config, task: Task, dataset: Samples, mode: Weightless, *, checkpointing: bool
+) -> Activations:
+    """The largest, over the networks and the shapes of micro-batches. It uses the task up."""
+    order = training_order(config, dataset)
+    engine = dataclasses.replace(config.engine, activation_checkpointing=checkpointing, compile=False)
+    for net in task.nets.values():
+        if engine.precision in HALF_WEIGHTS:
+            precision.widen_norms(net)
+            _halve(net, torch.float16 if engine.precision == "fp16" else torch.bfloat16)
+        prepare_blocks(net.train(), engine)
+    for helper in task.helpers.values():
+        prepare_blocks(helper.requires_grad_(False).eval(), engine)
+    trained = {
+        name: [each for each in net.parameters() if each.requires_grad] for name, net in task.nets.items()
+    }
+    for parameter in (each for parameters in trained.values() for each in parameters):
+        parameter.register_post_accumulate_grad_hook(_drop_gradient)
+
+    found = []
+    steps = latest_steps(task, Clock(order.steps_per_epoch).steps(config.train.length))
+    for micro_batch in one_of_each_shape(order):
+        batch = read_batch(dataset, micro_batch)[1]
+        for active, step in steps.items():
+            for name, parameters in trained.items():
+                for parameter in parameters:
+                    parameter.requires_grad_(name == active)
+            found.append(_one_pass(config, task, active, batch, step, mode))
+    return Activations(max(each.saved for each in found), max(each.peak for each in found))
+
+
+def latest_steps(task: Task, length: int) -> dict[str, int]:
+    """For each network. A loss may gain terms in the course of a run, as a GAN's does."""
+    steps = *range(min(max(length, 1), STEPS_SEARCHED)), *range(max(0, length - STEPS_SEARCHED), length)
+    return {task.active_net(step): step for step in steps}
+
+
+def one_of_each_shape(order: TrainingOrder) -> Iterator[MicroBatch]:
+    rounds = order.micro_batches(range(len(order.shapes)), rank=0, ranks=1)
+    return (micro_batch for _, micro_batch in zip(order.shapes, rounds, strict=False))
+
+
+def _one_pass(config: Config, task: Task, net: str, batch: Batch, step: int, mode: Weightless) -> Activations:
+    start = mode.peak = mode.bytes
+    with mode, autocast_as_on_cuda():
+        with precision.autocast(config.engine.precision, torch.device("cpu")):
+            loss = task.loss(net, batch, step).value
+        saved = mode.bytes - start
+        loss.backward()
+    inputs = sum(each.nbytes for each in tree_leaves(batch) if isinstance(each, Tensor))
+    return Activations(saved, mode.peak - start + 2 * inputs)  # The next batch is on its way already.
+
+
+def _drop_gradient(parameter: Tensor) -> None:
+    """It belongs to the model's state."""
+    parameter.grad = None
+
+
+def _halve(net: nn.Module, dtype: torch.dtype) -> None:
+    halved = {each: nn.Parameter(each.detach().to(dtype), each.requires_grad) for each in net.parameters()}
+    for module in net.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, halved[parameter])

@@ -1,0 +1,103 @@
+"""Crashes, hangs and requeues on one machine."""
+
+import shutil
+
+import pytest
+
+from tests.support.jobs import ROOT, checkpoints, lines, quick, tensors, train, write_config
+from tests.support.plain import assert_same_state, train_plainly
+from tests.support.shell import SCRIPTS, finish, start
+from tests.support.toys import regression
+
+
+def local(run, *words):
+    config = write_config(regression(checkpoint=dict(every=1)), run)
+    return finish(start(SCRIPTS / "local.sh", config, "--work-dir", run, *words))
+
+
+@pytest.mark.slow
+def test_a_killed_job_goes_on_from_its_newest_checkpoint_and_not_from_resume(run, tmp_path):
+    train(regression(), first := tmp_path / "first", "train.stop_at=1").ok()
+    out, err, status = local(
+        run, "--nproc", 2, "--resume", first, "--cfg-options", "task.mishap=crash once", "task.steps=[3]"
+    )
+    assert status == 0 and "ended by SIGKILL" in err and "Restart 1 of 3" in err, out + err
+    assert f"Resuming from {run / 'checkpoints/step_00000003'}" in out
+    assert_same_state(tensors(run), train_plainly(regression()).state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("option", "status", "starts"), [("task.mishap=crash", 1, 2), ("task.mishp=x", 2, 1)]
+)
+def test_restarts_are_limited_and_a_mistake_gets_none(run, option, status, starts):
+    out, err, ended = local(run, "--restarts", 1, "--cfg-options", option, "task.steps=[1]")
+    assert (ended, err.count("the task has a bug\n") + err.count("unknown key")) == (status, starts), (
+        out + err
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "spent", "status"),
+    [
+        (["task.mishap=SIGUSR1", "task.steps=[1]"], 0, 75),
+        (["task.mishap=SIGUSR1", "task.steps=[4]"], 0, 0),
+        (["task.mishap=SIGTERM", "task.steps=[1]"], 0, 0),
+        (["train.time_limit=1h"], 3600, 75),
+    ],
+)
+def test_only_a_job_that_ran_out_of_time_asks_for_a_requeue(run, options, spent, status):
+    result = train(
+        regression(),
+        run,
+        *options,
+        flags=["--ask-for-requeue"],
+        environment={"DS_TRAIN_RESTARTED": str(spent)},
+    )
+    assert result.statuses == [status] and checkpoints(run)
+
+
+@pytest.mark.parametrize("ranks", quick([(1,), (3,)], (3,)))
+def test_a_hang_ends_the_job_and_shows_its_place(run, ranks):
+    result = train(
+        regression(), run, "task.mishap=hang", "task.steps=[2]", "train.hang_timeout=8s", ranks=ranks
+    )
+    assert result.statuses == [1] * ranks and len(lines(run)) == 2
+    for text in (result.err, (run / "train.log").read_text()):
+        _, culprit, *waiting = text.partition("no progress for 8 seconds")[2].split("\nRank ")
+        assert culprit.startswith(f"{ranks - 1} is at:") and culprit.rstrip().endswith("time.sleep(600)")
+        assert [each.split(" is at")[0] for each in waiting] == ["0, 1"] * (ranks > 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("frozen", "words"), [(1, "Rank 1 does not answer"), (0, "Rank 0 does not answer")])
+def test_a_frozen_rank_is_named(run, frozen, words):
+    (run.parent / "freeze.py").write_text(
+        "import os\nfrom tests.support.toys import Regression\n"
+        f"Regression.befalls = lambda _, batch, step: step == 2 and os.environ['RANK'] == '{frozen}'"
+    )
+    options = "custom_imports=[freeze]", "task.mishap=SIGSTOP", "train.hang_timeout=15"
+    out, err, status = local(run, "--nproc", 2, "--restarts", 0, "--cfg-options", *options)
+    assert status == 1 and words in err and "in accumulate" in err, out + err
+
+
+@pytest.mark.slow
+def test_a_stuck_loader_worker_shows_its_place_too(run):
+    (run.parent / "stuck.py").write_text(
+        "import time, torch\nfrom tests.support.toys import Points\n"
+        "def read_for_ever(self, index, read=Points.__getitem__):\n"
+        "    time.sleep(600 * bool(torch.utils.data.get_worker_info()))\n    return read(self, index)\n"
+        "Points.__getitem__ = read_for_ever"
+    )
+    result = train(regression(custom_imports=["stuck"]), run, "data.num_workers=1", "train.hang_timeout=5")
+    assert result.statuses == [1] and "in read_for_ever" in result.err
+
+
+@pytest.mark.slow
+def test_slow_work_that_goes_on_is_no_hang(run):
+    train(regression(), run, "task.pause=1.5", "train.length=1", "train.hang_timeout=6").ok()
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
+def test_the_scripts_pass_shellcheck():
+    assert finish(start("shellcheck", *SCRIPTS.iterdir(), ROOT / ".ci/run")) == ("", "", 0)
