@@ -96,7 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not (ranks.local_rank and listener.signal):
             print(error, file=sys.stderr)
         return error.exit_status
-    return UNFINISHED if out_of_time and arguments.ask_for_requeue else 0
+    # From any other rank, it would make srun end the first while that finishes its dashboards.
+    return UNFINISHED if out_of_time and arguments.ask_for_requeue and ranks.is_first else 0
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 # Trains in a SLURM allocation, with one rank per assigned GPU. Five minutes before the time limit
 # the job saves and goes back into the queue, until the run is complete.
 #
-#   sbatch --nodes=2 --gpus-per-node=8 --time=4:00:00 scripts/slurm.sh CONFIG [--restarts N] [arguments of main.py]
+#   sbatch --nodes=2 --gpus-per-node=8 --cpus-per-gpu=8 --time=4:00:00 \
+#     scripts/slurm.sh CONFIG [--restarts N] [arguments of main.py]
 #
 #SBATCH --job-name=ds-train
 #SBATCH --requeue
@@ -31,18 +32,22 @@ while (($#)); do
 done
 [[ $restarts =~ ^(0|[1-9][0-9]{0,8})$ ]] || refuse "--restarts takes a whole number, and got '$restarts'."
 
-# Each rank sees all of its node's assigned GPUs, which NCCL needs, and takes the one of its number.
-layout=(--kill-on-bad-exit=1 --export=ALL --gpu-bind=none)
+# Of the GPUs that SLURM shows it, each rank takes the one of its number. With --gpu-bind=none,
+# SLURM 22.05 would show it those of other jobs too.
+layout=(--kill-on-bad-exit=1 --export=ALL)
 ranks_per_node=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
 if [[ ${SLURM_NTASKS-} && -z ${SLURM_NTASKS_PER_NODE-} ]]; then
   layout+=(--ntasks="$SLURM_NTASKS")
 else
   layout+=(--ntasks=$((SLURM_JOB_NUM_NODES * ranks_per_node)) --ntasks-per-node="$ranks_per_node")
 fi
-if [[ ${SLURM_CPUS_PER_TASK-} ]]; then # srun does not inherit it.
+if [[ ${SLURM_CPUS_PER_TASK-} && ${SLURM_NTASKS-}${SLURM_NTASKS_PER_NODE-} ]]; then # srun does not inherit it.
   layout+=(--cpus-per-task="$SLURM_CPUS_PER_TASK")
 else # Unbound, the ranks and their loaders share the job's cores.
   layout+=(--overcommit --cpu-bind=none)
+fi
+if ((${SLURM_CPUS_ON_NODE:-1} <= ranks_per_node)); then
+  echo "Warning: the job has no cores to spare for reading data. Ask sbatch for --cpus-per-gpu=8 or so." >&2
 fi
 
 step='' warned='' ending=''

@@ -141,7 +141,8 @@ class Network:
         def forward() -> Tensor:
             loss = compute()
             for name, term in {"loss": loss.value, **loss.terms}.items():
-                terms[name] = torch.as_tensor(term).detach()
+                # A copy: the mean from one of torch's losses holds on to the memory of all its elements.
+                terms[name] = torch.as_tensor(term).detach().clone()
             # A loss can be infinite and its gradient finite. This makes every rank skip then too.
             return loss.value.float() * torch.where(terms["loss"].isfinite(), 1.0, torch.nan)
 

@@ -66,7 +66,7 @@ def run_on(hosts: Sequence[Host], job: Job, exported: Sequence[str]) -> int:
             statuses[name] = int(news[2])
             processes.pop(name, None)
     # The job is done if any node saw it to its end: the others were lost on the way.
-    return next((each for each in (0, UNFINISHED, UserError.exit_status) if each in statuses.values()), 1)
+    return next((each for each in (UNFINISHED, 0, UserError.exit_status) if each in statuses.values()), 1)
 
 
 def _environment(exported: Sequence[str]) -> list[str]:

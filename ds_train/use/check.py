@@ -153,7 +153,10 @@ def _tried(config: Config, task: Task | None, split: str) -> Samples:
 
 def _summarise(name: str, plan: Plan, ranks: int) -> None:
     config, data = plan.config, plan.config.data
-    steps, each = plan.clock.steps(config.train.length), checkpoint_bytes(count_nets(config, plan.task))
+    steps, each = (
+        plan.clock.steps(config.train.length),
+        checkpoint_bytes(config, count_nets(config, plan.task), ranks),
+    )
     epochs = float(steps / plan.order.steps_per_epoch)
     print(
         f"Batch {data.batch_size} = {ranks} (ranks) x {data.accumulation(ranks)} (accumulation) x "

@@ -55,13 +55,13 @@ Regression.loss = loss
 @pytest.fixture
 def slurm(tmp_path):
     need("ip", "munged", "slurmctld", "slurmd", "sbatch")
-    (folder := tmp_path / "slurm").mkdir()
+    ((folder := tmp_path / "slurm") / "spool").mkdir(parents=True)
     (folder / "slurm.conf").write_text(
         SETTINGS.format(folder=folder, host=socket.gethostname().split(".")[0])
     )
-    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[1-3]\n")
-    for number in (1, 2, 3):
-        (folder / f"gpu{number}").touch()
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-2]\n")
+    for number, device in enumerate(["/dev/null", "/dev/zero", "/dev/full"]):
+        (folder / f"gpu{number}").symlink_to(device)
     (folder / "key").write_bytes(secrets.token_bytes(64))
     variables = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
     with network(0) as (machine,):
@@ -83,7 +83,7 @@ def slurm(tmp_path):
 
 
 def test_a_job_keeps_to_its_gpus_survives_a_crash_and_requeues_itself(slurm, tmp_path):
-    config, run = regression(train=dict(length=14), checkpoint=dict(every=2)), tmp_path / "My [run]"
+    config, run = regression(train=dict(length=20), checkpoint=dict(every=2)), tmp_path / "My [run]"
     (tmp_path / "probe.py").write_text(PROBE)
     write_config(config | dict(custom_imports=["probe"]), tmp_path / "job")
     slurm("sbatch", "--gpus-per-node=1", "--wrap", "sleep 600")
@@ -103,7 +103,7 @@ def test_a_job_keeps_to_its_gpus_survives_a_crash_and_requeues_itself(slurm, tmp
     started = sorted(map(json.loads, (tmp_path / "ranks.jsonl").read_text().splitlines()))
     assert started == [[rank, "1,2"] for rank in "000111"]
     assert_same_state(tensors(run), train_plainly(config).state)
-    assert [line["step"] for line in lines(run)] == list(range(1, 15)) and len(
+    assert [line["step"] for line in lines(run)] == list(range(1, 21)) and len(
         list(checkpoints(run)[-1].glob("rank_*"))
     ) == 2
 

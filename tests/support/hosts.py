@@ -30,7 +30,7 @@ def ip(text):
 class Machine:
     def __init__(self, address):
         self.name, self.address, self.daemons = f"ds{secrets.token_hex(4)}", address, []
-        self.shell = ["ip", "netns", "exec", self.name]
+        self.shell = ["nsenter", f"--net=/run/netns/{self.name}"]
         ip(f"netns add {self.name}")
         ip(f"-n {self.name} link set lo up")
 

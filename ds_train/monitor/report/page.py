@@ -27,6 +27,7 @@ nav a { margin-right: 1rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .2rem 1.6rem .2rem 0; text-align: left; border-bottom: 1px solid #8882; min-width: 6rem; }
 .tiles { display: grid; gap: 1rem 1.5rem; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); }
+.wide { grid-template-columns: repeat(auto-fit, minmax(280px, 1fr)); }
 figure { margin: 0; }
 figcaption, small { font-size: .85rem; }
 small { opacity: .65; }
@@ -60,9 +61,9 @@ def _page(runs: Sequence[Run]) -> str:
     sections = {
         "Summary": _summary(runs, held_out, [key for key in training if key.endswith("/loss")], speed),
         "Held-out": _charts(runs, held_out),
-        "Previews": "".join(_previews(runs)),
         "Training": _charts(runs, sorted(training, key=lambda key: not key.endswith("/loss"))),
         "Throughput": _charts(runs, speed),
+        "Previews": "".join(_previews(runs)),
         "Config": _configs(runs),
     }
     shown = [name for name in sections if sections[name]]
@@ -126,7 +127,7 @@ def _previews(runs: Sequence[Run]) -> Iterator[str]:
                 room -= size
                 caption = f"{_label(runs, index)}, step {each.step:,}"
                 figures.append(f"<figure><figcaption>{caption}</figcaption>{_embedded(each)}</figure>")
-        yield f'<h3>{escape(tag)}</h3><div class="tiles">{"".join(figures)}</div>' if figures else ""
+        yield f'<h3>{escape(tag)}</h3><div class="tiles wide">{"".join(figures)}</div>' if figures else ""
     if left_out:
         yield f"<p>{left_out} more are left out, to keep this page small. They are in previews/.</p>"
 

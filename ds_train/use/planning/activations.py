@@ -1,7 +1,7 @@
 """What a micro-batch's forward and backward pass hold in memory."""
 
 import dataclasses
-from collections.abc import Iterator
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from ds_train.config.lengths import Clock
 from ds_train.config.schema import HALF_WEIGHTS, Config
 from ds_train.data.loader import Samples, read_batch
-from ds_train.data.order import MicroBatch, TrainingOrder
+from ds_train.data.order import TrainingOrder
 from ds_train.engine import precision
 from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.plan import training_order
@@ -19,6 +19,7 @@ from ds_train.task import Batch, Task
 from ds_train.use.planning.weightless import Weightless, autocast_as_on_cuda
 
 STEPS_SEARCHED = 1000
+BATCHES_READ = 4
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Activations:
 def trace(
     config: Config, task: Task, dataset: Samples, mode: Weightless, *, checkpointing: bool
 ) -> Activations:
-    """The largest, over the networks and the shapes of micro-batches. It uses the task up."""
+    """The largest, over the networks. It uses the task up."""
     order = training_order(config, dataset)
     engine = dataclasses.replace(config.engine, activation_checkpointing=checkpointing, compile=False)
     for net in task.nets.values():
@@ -48,15 +49,13 @@ def trace(
     for parameter in (each for parameters in trained.values() for each in parameters):
         parameter.register_post_accumulate_grad_hook(_drop_gradient)
 
-    found = []
+    found, batch = [], _largest_batch(dataset, order)
     steps = latest_steps(task, Clock(order.steps_per_epoch).steps(config.train.length))
-    for micro_batch in one_of_each_shape(order):
-        batch = read_batch(dataset, micro_batch)[1]
-        for active, step in steps.items():
-            for name, parameters in trained.items():
-                for parameter in parameters:
-                    parameter.requires_grad_(name == active)
-            found.append(_one_pass(config, task, active, batch, step, mode))
+    for active, step in steps.items():
+        for name, parameters in trained.items():
+            for parameter in parameters:
+                parameter.requires_grad_(name == active)
+        found.append(_one_pass(config, task, active, batch, step, mode))
     return Activations(max(each.saved for each in found), max(each.peak for each in found))
 
 
@@ -66,9 +65,15 @@ def latest_steps(task: Task, length: int) -> dict[str, int]:
     return {task.active_net(step): step for step in steps}
 
 
-def one_of_each_shape(order: TrainingOrder) -> Iterator[MicroBatch]:
-    rounds = order.micro_batches(range(len(order.shapes)), rank=0, ranks=1)
-    return (micro_batch for _, micro_batch in zip(order.shapes, rounds, strict=False))
+def _largest_batch(dataset: Samples, order: TrainingOrder) -> Batch:
+    """Of the run's first ones, which have every shape that the data set plans."""
+    count = max(len(order.shapes), BATCHES_READ)
+    micro_batches = itertools.islice(order.micro_batches(range(count), rank=0, ranks=1), count)
+    return max((read_batch(dataset, each)[1] for each in micro_batches), key=_bytes_of)
+
+
+def _bytes_of(batch: Batch) -> int:
+    return sum(each.nbytes for each in tree_leaves(batch) if isinstance(each, Tensor))
 
 
 def _one_pass(config: Config, task: Task, net: str, batch: Batch, step: int, mode: Weightless) -> Activations:
@@ -78,8 +83,9 @@ def _one_pass(config: Config, task: Task, net: str, batch: Batch, step: int, mod
             loss = task.loss(net, batch, step).value
         saved = mode.bytes - start
         loss.backward()
-    inputs = sum(each.nbytes for each in tree_leaves(batch) if isinstance(each, Tensor))
-    return Activations(saved, mode.peak - start + 2 * inputs)  # The next batch is on its way already.
+    return Activations(
+        saved, mode.peak - start + 2 * _bytes_of(batch)
+    )  # The next batch is on its way already.
 
 
 def _drop_gradient(parameter: Tensor) -> None:

@@ -73,7 +73,7 @@ def estimate(config: Config, ranks: int) -> Estimate:
         for engine in _settings(config.engine)
         for state in [state_of(dataclasses.replace(config, engine=engine), nets, helper_bytes(task), ranks)]
     ]
-    return Estimate(nets, rows, checkpoint_bytes(nets), unknown)
+    return Estimate(nets, rows, checkpoint_bytes(config, nets, ranks), unknown)
 
 
 def _passes(config: Config, dataset: Samples, checkpointing: bool) -> Activations:

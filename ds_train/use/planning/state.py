@@ -14,9 +14,6 @@ from ds_train.engine.groups import parameter_groups
 from ds_train.engine.muon import Muon
 from ds_train.task import Task
 
-HEADER_BYTES = 250
-"""Of a checkpoint, for each tensor: its entries in a rank's file and in the manifest."""
-
 
 @dataclass(frozen=True)
 class Net:
@@ -29,7 +26,9 @@ class Net:
     averaged: int
     buffer_bytes: int
     saved_buffer_bytes: int
-    tensors: int
+    name_bytes: int
+    sizes: list[int]
+    """Of each parameter."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,8 @@ def count_nets(config: Config, task: Task) -> list[Net]:
                 averaged=trained if has_ema else 0,
                 buffer_bytes=sum(each.nbytes for each in module.buffers()),
                 saved_buffer_bytes=sum(getattr(owner, own).nbytes for _, owner, own in saved_buffers(module)),
-                tensors=len(list(module.parameters())),
+                name_bytes=sum(len(f"{name}/weights/{own}") for own, _ in module.named_parameters()),
+                sizes=[each.numel() for each in module.parameters()],
             )
         )
     return nets
@@ -89,15 +89,14 @@ def helper_bytes(task: Task) -> int:
     return sum(each.nbytes for each in tensors)
 
 
-def checkpoint_bytes(nets: Sequence[Net]) -> int:
+def checkpoint_bytes(config: Config, nets: Sequence[Net], ranks: int) -> int:
+    """With the entries of each tensor in the manifest, and in the file of each rank that has a part of it."""
     total = 0
     for net in nets:
         elements = net.trained + net.frozen + net.moments + net.averaged
-        total += (
-            4 * elements
-            + net.saved_buffer_bytes
-            + HEADER_BYTES * net.tensors * elements // (net.trained + net.frozen)
-        )
+        files = 1 if config.engine.zero_stage in (1, 2) and not net.frozen else ranks
+        entries = len(net.sizes) * (100 + 80 * files) + net.name_bytes * (1 + 2 * files)
+        total += 4 * elements + net.saved_buffer_bytes + entries * elements // (net.trained + net.frozen)
     return total
 
 
@@ -128,7 +127,7 @@ def _state_of_net(config: Config, net: Net, ranks: int) -> State:
     sharing, offloaded = ranks if stage else 1, engine.offload in ("optimizer", "all")
     share, bucket = net.trained // sharing, width * zero("reduce_bucket_size")
     weights = width * (net.trained + net.frozen) // (ranks if stage == 3 else 1)
-    weights_are_masters = stage == 0 or (stage == 3 and width == 4 and engine.offload in (None, "all"))
+    weights_are_masters = stage == 0 or (stage == 3 and width == 4 and not offloaded)
     optimizer = 4 * (net.moments // sharing + (0 if weights_are_masters else share))
     ema, host = (
         4 * net.averaged // sharing,
@@ -137,20 +136,29 @@ def _state_of_net(config: Config, net: Net, ranks: int) -> State:
 
     whole, own = (width * net.trained, 0) if stage < 2 else (0, summed * share)
     in_passes, in_step = 0, 4 * min(share, zero("sub_group_size") if stage == 3 else share)
+    kept = 0
     if stage == 2:
         in_passes = bucket * (1 + zero("overlap_comm"))
-    elif stage == 3:  # A weight stays gathered if it is needed again soon.
-        in_passes = width * min(
-            net.trained + net.frozen, zero("max_reuse_distance") + zero("prefetch_bucket_size")
-        )
+    elif stage == 3:  # Small weights stay gathered, and others if they are needed again soon.
+        small = sum(size for size in net.sizes if size <= zero("param_persistence_threshold", 1e5))
+        reused = max(zero("max_reuse_distance"), *net.sizes) + zero("prefetch_bucket_size")
+        kept, in_passes = width * small, width * min(sum(net.sizes) - small, reused)
     if offloaded:
-        staged = own if stage == 3 else width * share + summed * share * (config.data.accumulation(ranks) > 1)
+        staged = own if stage == 3 else width * share + summed * share * (stage == 2)
         host += optimizer + ema + 4 * share + staged
-        optimizer = ema = own = in_step = 0
+        passage = width * max(net.sizes) * (stage < 3)  # Gradients cross in a buffer on each side.
+        host, own = host + passage, passage
+        optimizer = ema = in_step = 0
     if engine.offload in ("parameters", "all"):
         host, weights = host + weights, 0
     # `StepBuffers` keeps the saved buffers once as they are and three times in fp64.
     buffers = net.buffer_bytes + 7 * net.saved_buffer_bytes
     return State(
-        weights + buffers, whole + own + bucket * (stage in (1, 3)), optimizer, ema, host, in_passes, in_step
+        weights + kept + buffers,
+        whole + own + bucket * (stage in (1, 3)),
+        optimizer,
+        ema,
+        host,
+        in_passes,
+        in_step,
     )

@@ -1,0 +1,115 @@
+"""W&B, offline, and TensorBoard: what their own formats hold after a run."""
+
+import io
+import json
+import os
+import signal
+import struct
+
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+from ds_train.data import probe
+from tests.support.jobs import lines, results, start, tensors, train
+from tests.support.toys import gan, regression
+
+BOTH = "logging.wandb=True", "logging.wandb.project=my project", "logging.tensorboard=True"
+
+
+@pytest.fixture
+def offline(tmp_path):
+    folders = {f"WANDB_{kind}_DIR": str(tmp_path / "home") for kind in ("CACHE", "CONFIG", "DATA")}
+    return {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **folders}
+
+
+def wandb_records(folder):
+    """A LevelDB log: blocks of 32 KiB with pieces of records, each behind seven bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, place, record = next(folder.glob("*.wandb")).read_bytes(), 7, b""
+    while place + 7 <= len(content):
+        if -place % 2**15 in range(1, 7):
+            place += -place % 2**15
+            continue
+        _, length, kind = struct.unpack_from("<IHB", content, place)
+        record, place = record + content[place + 7 : place + 7 + length], place + 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(record)
+            record = b""
+
+
+def wandb_rows(folder):
+    histories = [each.history.item for each in wandb_records(folder) if each.HasField("history")]
+    return [
+        {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row}
+        for row in histories
+    ]
+
+
+def tensorboard_events(run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return EventAccumulator(str(run / "tensorboard"), size_guidance={"scalars": 0, "images": 0}).Reload()
+
+
+@pytest.mark.slow
+def test_both_hold_one_run_with_its_scalars_previews_and_config_across_a_resume(run, offline):
+    config = gan(evaluation=dict(every=2, previews=1), ema=None)
+    config["data"]["val"] = dict(type="Noise", size=1)
+    assert "wandb: offline, in" in train(config, run, *BOTH, "train.stop_at=2", environment=offline).ok().out
+    train(config, run, *BOTH, environment=offline, ranks=2).ok()
+
+    jobs = sorted((run / "wandb").glob("offline-run-*"))
+    runs = [each.run for job in jobs for each in wandb_records(job) if each.HasField("run")]
+    assert len(jobs) == 2 and {(each.run_id, each.project) for each in runs} == {
+        (runs[0].run_id, "my project")
+    }
+    rows = [row for job in jobs for row in wandb_rows(job)]
+    assert [{key: row[key] for key in line} for row, line in zip(rows, lines(run), strict=True)] == lines(run)
+    updates = {
+        each.key: each.value_json for record in wandb_records(jobs[0]) for each in record.config.update
+    }
+    assert json.loads(updates["task"])["type"] == "VideoVAE"
+    assert probe(jobs[1] / "files" / rows[-1]["val_previews/video_0.path"]).frames == 5
+    assert Image.open(jobs[1] / "files" / rows[-1]["val_previews/frames_0.path"]).size == (80, 32)
+
+    events = tensorboard_events(run)
+    for key in ("val/psnr", "train/generator/loss", "perf/tflops"):
+        expected = {line["step"]: line[key] for line in lines(run) if key in line}
+        assert {each.step: each.value for each in events.Scalars(key)} == pytest.approx(expected)
+    videos = events.Images("val_previews/video_0")
+    assert [each.step for each in videos] == [0, 2, 4] and Image.open(
+        io.BytesIO(videos[-1].encoded_image_string)
+    ).n_frames == 5
+    assert b"VideoVAE" in events.Tensors("config")[-1].tensor_proto.string_val[0]
+
+
+def test_tensorboard_catches_up_when_turned_on_and_forgets_what_a_rewind_drops(run):
+    config = regression(checkpoint=dict(every=1, keep=None))
+    train(config, run, "train.stop_at=2").ok()
+    assert not (run / "wandb").exists() and not (run / "tensorboard").exists()
+    train(config, run, "logging.tensorboard=True").ok()
+    flags = ["--resume", run / "checkpoints/step_00000003"]
+    train(config, run, "logging.tensorboard=True", "optim.lr=0.5", flags=flags).ok()
+    rates = [(each.step, round(each.value, 3)) for each in tensorboard_events(run).Scalars("train/main/lr")]
+    assert rates == [(1, 0.05), (2, 0.05), (3, 0.05), (4, 0.5), (5, 0.5)]
+
+
+@pytest.mark.slow
+def test_a_logger_that_fails_or_freezes_leaves_training_alone(run, tmp_path, offline):
+    train(regression(), quiet := tmp_path / "quiet").ok()
+    run.mkdir()
+    (run / "wandb").touch()
+    job = start(regression(), run, *BOTH, "task.pause=0.1", environment=offline)
+    job.wait_until((run / "metrics.jsonl").exists)
+    frozen = next(
+        each for each in psutil.Process(job.processes[0].pid).children() if "tensorboard" in each.cmdline()
+    )
+    os.kill(frozen.pid, signal.SIGSTOP)
+    job.wait_until(lambda: "complete" in (run / "train.log").read_text())
+    frozen.kill()
+    out = job.finish().ok().out
+    assert "wandb has failed" in out and "tensorboard has failed" in out and results(run) == results(quiet)
+    torch.testing.assert_close(tensors(run), tensors(quiet), rtol=0, atol=0)

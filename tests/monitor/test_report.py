@@ -1,0 +1,104 @@
+import base64
+import json
+import math
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from ds_train.monitor import history
+from ds_train.monitor.report.chart import BOTTOM, LEFT, RIGHT, TOP, chart
+from tests.support.commands import command
+
+MARKUP = '<img src=x onerror="alert(1)"> & more'
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def values(self, tag, attribute):
+        return [attributes[attribute] for name, attributes in self.tags if name == tag]
+
+    def places(self, tag):
+        return [
+            [tuple(map(float, pair.split(","))) for pair in each.split()]
+            for each in self.values(tag, "points")
+        ]
+
+
+def a_run(folder, lr, key="val/psnr"):
+    (folder / "previews").mkdir(parents=True)
+    (folder / "config.json").write_text(
+        json.dumps(dict(task=dict(type=MARKUP), optim={"lr": lr, MARKUP: lr}, seed=0))
+    )
+    for step in (0, 10, 20):
+        history.append(
+            folder / "metrics.jsonl", step, {key: step * lr, "train/a/loss": math.nan, "perf/tflops": 3}
+        )
+        Image.new("RGB", (4, 4), (step, 0, 0)).save(folder / f"previews/step_{step:08d}_val_0_{MARKUP}.png")
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('\0\0\n{"step": 30, "val/p')
+    return folder
+
+
+def test_one_run_becomes_one_file_in_which_names_stay_text(tmp_path):
+    run = a_run(tmp_path / MARKUP, 0.5, f"val/{MARKUP}")
+    assert command("report", run) == 0
+    page = Page((run / "report.html").read_text())
+    assert not [attributes for _, attributes in page.tags if "onerror" in attributes]
+    assert {MARKUP, f"val/{MARKUP}", f"val_previews/{MARKUP}_0", "perf/tflops"} <= set(page.texts)
+    assert [base64.b64decode(each.partition(",")[2]) for each in page.values("img", "src")] == [
+        path.read_bytes() for path in sorted((run / "previews").iterdir())
+    ]
+    assert all(each.startswith("#") for each in page.values("a", "href"))
+    assert not {"script", "link"} & {tag for tag, _ in page.tags}
+
+
+def test_runs_share_their_charts_and_show_where_their_configs_differ(tmp_path):
+    runs = a_run(tmp_path / "a/run", 1), a_run(tmp_path / "b/run", 2)
+    assert command("report", *runs, "-o", tmp_path / "new/both.html") == 0
+    page = Page((tmp_path / "new/both.html").read_text())
+    slow, fast, *_ = page.places("polyline")
+    assert slow[0] == fast[0] and slow[2][1] == fast[1][1] < slow[1][1]
+    assert "a/run, b/run" in page.texts and "optim.lr" in page.texts and "seed" not in page.texts
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "words"),
+    [
+        (".", "a.html", "It holds runs"),
+        ("none", "a.html", "is no run's folder"),
+        ("run", "run/config.json", "an .html file"),
+    ],
+)
+def test_a_mistake_is_one_message(tmp_path, capsys, source, output, words):
+    a_run(tmp_path / "run", 1)
+    assert (
+        command("report", tmp_path / source, "-o", tmp_path / output) == 2
+        and words in capsys.readouterr().err
+    )
+
+
+@given(
+    st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1, max_size=8),
+    st.integers(0, 10**7),
+)
+def test_any_curve_stays_inside_its_frame(values, first):
+    (line,) = Page(chart("", {0: list(enumerate(values, first))})).places("polyline")
+    assert len(line) == len(values) and all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y in line)
+
+
+def test_a_long_curve_is_small_and_keeps_its_spike():
+    svg = chart("", {0: [(step, 1.0 + (step == 54_321)) for step in range(100_000)]})
+    assert len(svg) < 20_000 and min(y for _, y in Page(svg).places("polygon")[0]) == TOP + 4
