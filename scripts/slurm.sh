@@ -34,7 +34,8 @@ done
 
 # Of the GPUs that SLURM shows it, each rank takes the one of its number. With --gpu-bind=none,
 # SLURM 22.05 would show it those of other jobs too.
-layout=(--kill-on-bad-exit=1 --export=ALL)
+# The ranks end each other. Killing them at the first failure would hide its status behind theirs.
+layout=(--kill-on-bad-exit=0 --wait=150 --export=ALL)
 ranks_per_node=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
 if [[ ${SLURM_NTASKS-} && -z ${SLURM_NTASKS_PER_NODE-} ]]; then
   layout+=(--ntasks="$SLURM_NTASKS")
