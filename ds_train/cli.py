@@ -29,6 +29,13 @@ def _plan(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _verify(arguments: argparse.Namespace) -> int:
+    from ds_train.use.verifying.command import verify
+
+    verify(arguments.config, arguments.cfg_options, arguments.steps)
+    return 0
+
+
 def _report(arguments: argparse.Namespace) -> int:
     from ds_train.monitor.report.page import write_report
 
@@ -170,12 +177,16 @@ def _add_run_commands(commands: Any) -> None:
     plan.add_argument("--card", help="what it must fit: GiB, or a name such as H100")
     plan.add_argument("--json", action="store_true", help="print bytes as JSON")
     plan.set_defaults(run=_plan)
-    for command in (check, plan):
+    verify = commands.add_parser("verify", help="find out whether a task is safe to shard and to resume")
+    verify.add_argument("--steps", type=_count, default=4, help="in each run (default: 4)")
+    verify.set_defaults(run=_verify)
+    for command in (check, plan, verify):
         command.add_argument("config", help="a config file, or a built-in one such as video_vae/tiny")
+        command.add_argument("--cfg-options", help="override config keys", **PAIRS)
+    for command in (check, plan):
         command.add_argument(
             "--gpus", "--nproc", type=_count, default=1, help="on all nodes together (default: 1)"
         )
-        command.add_argument("--cfg-options", help="override config keys", **PAIRS)
 
     report = commands.add_parser("report", help="write one HTML page on a run, or on several side by side")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN")

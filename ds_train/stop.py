@@ -4,12 +4,13 @@ import ctypes
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 REASONS = (
     *(each.name for each in SIGNALS),
     "the STOP file",
@@ -33,16 +34,27 @@ LAUNCHERS = {
 }
 
 
+def on_stop_signals(react: Callable[[int], None]) -> None:
+    def handle(number: int, _: object) -> None:
+        for descriptor in terminals if number == signal.SIGHUP else []:  # Writing there would now fail.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        react(number)
+
+    terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
+    for number in SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As `nohup` asks.
+            signal.signal(number, handle)
+
+
 class StopListener:
     def __init__(self) -> None:
         self.started = time.monotonic() - float(os.getenv(RESTARTED, 0))
         self.signal: str | None = None
         self.interrupted_at: float | None = None
         self.launchers = _launchers()
-        for number in SIGNALS:
-            signal.signal(number, self._note)
+        on_stop_signals(self._note)
 
-    def _note(self, number: int, _: object) -> None:
+    def _note(self, number: int) -> None:
         self.signal = signal.Signals(number).name
         if number == signal.SIGINT:
             # A second Ctrl-C means "now". One that follows at once is only the launcher's echo.

@@ -73,6 +73,14 @@ class Original:
     """What is known of the training clips, as `VideoFolder`'s arguments."""
 
 
+@dataclass(frozen=True)
+class ForeignExport:
+    """An export in the layout of the library that the network comes from."""
+
+    config: dict[str, Any]
+    weights_stem: str
+
+
 class Task(ABC):
     """Named networks, and the losses that train them, in plain PyTorch.
 
@@ -152,4 +160,9 @@ class Task(ABC):
     @staticmethod
     def read_original(file: ForeignFile) -> Original | None:
         """Translate a file of the family's original project, if it is one."""
+        return None
+
+    @staticmethod
+    def foreign_export(section: Mapping[str, Any], net: str) -> ForeignExport | None:
+        """How to export this network, given the config's `task`. None is our own layout."""
         return None

@@ -33,7 +33,7 @@ def test_the_reference_lists_exactly_the_keys_of_the_schema():
 
 
 def test_the_example_task_learns(run, tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/engine.md").read_text(), re.DOTALL)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/own_task.md").read_text(), re.DOTALL)[1]
     (tmp_path / "forecast.py").write_text(code)
     config = dict(
         custom_imports=["forecast"],

@@ -14,15 +14,22 @@ from ds_train.checkpoint.stored import UNNAMED, StoredModel, Weights
 from ds_train.checkpoint.write import commit, write_synced
 from ds_train.data.tensor_files import Layout, blocks, file_order, header
 from ds_train.errors import RunError, UserError
+from ds_train.task import ForeignExport
 
 FORMAT = "ds-train export"
 VERSION = 1
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
+BESIDE_FOREIGN = "ds_train.json"
+"""Where ours goes if config.json is another library's."""
 
 
 def write_export(
-    folder: Path, weights: Weights, about: dict[str, Any], dtype: torch.dtype, max_file_bytes: int
+    folder: Path,
+    weights: Weights,
+    about: dict[str, Any],
+    dtype: torch.dtype,
+    max_file_bytes: int,
+    foreign: ForeignExport | None = None,
 ) -> None:
     """One tensor is in memory at a time, and the folder appears only when it is whole."""
     folder = folder.resolve()
@@ -33,11 +40,13 @@ def write_export(
         for name, each in weights.items()
     }
     parts = _split(layouts, max_file_bytes)
-    names = [f"model-{number + 1:05d}-of-{len(parts):05d}.safetensors" for number in range(len(parts))]
-    files = dict(zip(names if len(parts) > 1 else [WEIGHTS], parts, strict=True))
-    documents: dict[str, Any] = {CONFIG: {"format": FORMAT, "version": VERSION, **about}}
+    stem = foreign.weights_stem if foreign else "model"
+    names = [f"{stem}-{number + 1:05d}-of-{len(parts):05d}.safetensors" for number in range(len(parts))]
+    files = dict(zip(names if len(parts) > 1 else [f"{stem}.safetensors"], parts, strict=True))
+    ours = {"format": FORMAT, "version": VERSION, **about}
+    documents: dict[str, Any] = {CONFIG: foreign.config, BESIDE_FOREIGN: ours} if foreign else {CONFIG: ours}
     if len(files) > 1:  # The index is that of Hugging Face's libraries.
-        documents[f"{WEIGHTS}.index.json"] = {
+        documents[f"{stem}.safetensors.index.json"] = {
             "metadata": {"total_size": sum(layout.bytes for layout in layouts.values())},
             "weight_map": {name: file for file, part in files.items() for name in part},
         }

@@ -1,17 +1,17 @@
 """Finds out what a path or name stands for, and opens it."""
 
 import logging
-import re
 from functools import partial
 from pathlib import Path
 
 from ds_train.checkpoint import export, manifest
 from ds_train.checkpoint.folder import RunFolder, Shelf
-from ds_train.checkpoint.foreign import SUFFIXES, from_weights, read_files, read_json, weight_files
+from ds_train.checkpoint.foreign import from_weights, read_files, read_json, weight_files
 from ds_train.checkpoint.manifest import Damaged
 from ds_train.checkpoint.native import find_native, read_native
 from ds_train.checkpoint.read import Checkpoint
 from ds_train.checkpoint.stored import StoredModel, StoredTensor, Weights, clips_of, in_safetensors
+from ds_train.data.hub import fetch
 from ds_train.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,8 @@ def open_model(name: str | Path) -> StoredModel:
         path = _download(str(name))
     if candidates := _candidates(path):
         return _from_checkpoint(_newest_whole(candidates))
-    config = read_json((path if path.is_dir() else path.parent) / export.CONFIG)
+    folder = path if path.is_dir() else path.parent
+    config = read_json(folder / export.BESIDE_FOREIGN) or read_json(folder / export.CONFIG)
     if path.is_dir() and (native := find_native(path)):
         return from_weights(native, read_native(native))
     files = weight_files(path) if path.is_dir() else [path]
@@ -79,23 +80,8 @@ def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
 
 
 def _download(name: str) -> Path:
-    """A mistyped path should not be sent to the hub, so a name must not look like one."""
-    owner, _, model = name.partition("/")
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(owner).exists() or model.endswith(SUFFIXES):
-        raise UserError(f"{name} does not exist.")
-    import huggingface_hub
-
-    try:
-        for wanted in (["*.safetensors"], ["*.ckpt", "*.bin", "*.pt", "*.pth"]):
-            patterns = [export.CONFIG, "*.index.json", *wanted]
-            folder = Path(
-                huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
-            )
-            if any(any(folder.glob(pattern)) for pattern in wanted):
-                break
-    except Exception as error:  # The client raises its own errors and those of its HTTP library.
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{name} is no path, and Hugging Face did not serve a model of that name: {reason}"
-        ) from None
+    for wanted in (["*.safetensors"], ["*.ckpt", "*.bin", "*.pt", "*.pth"]):
+        folder = fetch(name, [export.CONFIG, export.BESIDE_FOREIGN, "*.index.json", *wanted])
+        if any(any(folder.glob(pattern)) for pattern in wanted):
+            break
     return folder

@@ -75,3 +75,11 @@ def to_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [to_json(item) for item in value]
     return value if value is None or isinstance(value, str | int | float) else repr(value)
+
+
+def flattened(value: Any, key: str = "") -> dict[str, str]:
+    """A JSON config by dotted keys, with each value as text."""
+    if not (isinstance(value, dict) and value):
+        return {key: str(value)}
+    parts = (flattened(item, f"{key}.{name}" if key else name) for name, item in value.items())
+    return {name: text for part in parts for name, text in part.items()}

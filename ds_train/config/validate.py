@@ -158,7 +158,11 @@ def _find(catalog: Catalog, given: dict[str, Any], key: str) -> tuple[str, Calla
 def _component(catalog: Catalog, value: Any, key: str) -> Component:
     given = _mapping(value, key)
     name, factory = _find(catalog, given, key)
-    return Component(key, name, factory, _arguments(_parameters(factory, catalog.supplied), given, key))
+    arguments = _arguments(_parameters(factory, catalog.supplied), given, key)
+    try:  # What a factory would look up elsewhere, it may put into the resolved config.
+        return Component(key, name, factory, getattr(factory, "complete_arguments", dict)(arguments))
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
 
 
 def _section(section: type, value: Any, key: str) -> Any:

@@ -6,8 +6,9 @@ import json
 import logging
 import os
 import socket
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def write_json(path: Path, document: Any) -> None:
 
 
 @contextmanager
-def locked(folder: Path, called: str) -> Iterator[None]:
+def locked(folder: Path, called: str, patience: float = 0) -> Iterator[None]:
     """A POSIX lock: the kernel drops it when we die, forked workers do not inherit it, and NFS has it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -45,7 +46,7 @@ def locked(folder: Path, called: str) -> Iterator[None]:
         raise UserError(f"{folder} cannot be written: {error.strerror}. Choose another {called}.") from None
     with file:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(file.fileno(), time.monotonic() + patience)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 file.seek(0)
@@ -57,3 +58,20 @@ def locked(folder: Path, called: str) -> Iterator[None]:
         file.truncate(0)
         print(f"process {os.getpid()} on {socket.gethostname()}", file=file, flush=True)
         yield
+
+
+def _lock(descriptor: int, deadline: float) -> None:
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError, PermissionError):
+            return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(1)
+    return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def lock_holder(folder: Path) -> str | None:
+    with suppress(OSError), (folder / ".lock").open("r+", encoding="utf-8") as file:
+        try:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return file.read().strip()
+    return None

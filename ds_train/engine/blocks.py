@@ -1,12 +1,14 @@
 """Activation checkpointing and compilation of the blocks that a model marks."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from ds_train.config.schema import Engine
@@ -42,8 +44,28 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **k
         before = [(owner, name, getattr(owner, name).clone()) for _, owner, name in saved_buffers(block)]
         return nullcontext(), _bound(before)
 
+    # A block may change a list or dict that it is given, as a cache. Its second run gets them as they were.
+    given, runs = _copied((args, kwargs)), itertools.count()
+
+    def run(*_: Tensor) -> Any:
+        own_args, own_kwargs = _copied(given) if next(runs) else first.pop()
+        return forward(*own_args, **own_kwargs)
+
+    first = [(args, kwargs)]
     # The reentrant form, and DeepSpeed's own, never train a block whose input needs no gradient.
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+    return checkpoint(
+        run,
+        *(each for each in tree_leaves(given) if isinstance(each, Tensor)),
+        use_reentrant=False,
+        context_fn=contexts,
+    )
+
+
+def _copied(value: Any) -> Any:
+    """New lists and dicts around the same tensors."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from ds_train.engine.batch_norm import synchronise_batch_norm
 from ds_train.engine.blocks import marked
 from ds_train.engine.groups import parameter_groups, unmatched_rules
 from ds_train.engine.schedules import Schedule, Timeline, constant
+from ds_train.engine.watchdog import bounded
 from ds_train.errors import UserError, suggest
 from ds_train.task import Batch, Task
 
@@ -60,7 +61,8 @@ def make_plan(config: Config, *, cuda: bool) -> Plan:
     datasets = build_datasets(config, ("train", "val", "test"))
     seed_host(mix(config.seed, "task"))
     task, arguments = build_task(config.task)
-    check_batches(task, datasets)
+    with bounded(config.train.hang_timeout):
+        check_batches(task, datasets)
     return finish_plan(config, task, arguments, datasets, cuda=cuda)
 
 

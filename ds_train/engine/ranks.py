@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ds_train.engine.failure import end_together
-from ds_train.engine.watchdog import pulse, watching
+from ds_train.engine.watchdog import bounded, pulse, watching
 from ds_train.errors import UserError
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
@@ -59,15 +59,16 @@ class Ranks:
         if self.size == 1 or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # The host's own name need not resolve.
         store = dist.HashStore() if self.size == 1 else next(dist.rendezvous("env://"))[0]
-        dist.init_process_group(
-            BACKENDS[device.type],
-            store=store,
-            rank=self.rank,
-            world_size=self.size,
-            # Later than ours, which tells more.
-            timeout=timedelta(seconds=min(hang_timeout or math.inf, NEVER_SECONDS) + 120),
-            device_id=device if BACKENDS[device.type] == "nccl" else None,
-        )
+        with bounded(hang_timeout):
+            dist.init_process_group(
+                BACKENDS[device.type],
+                store=store,
+                rank=self.rank,
+                world_size=self.size,
+                # Later than ours, which tells more.
+                timeout=timedelta(seconds=min(hang_timeout or math.inf, NEVER_SECONDS) + 120),
+                device_id=device if BACKENDS[device.type] == "nccl" else None,
+            )
         with end_together(store, self.rank, self.size), watching(store, self.rank, self.size, hang_timeout):
             yield
             self.barrier()

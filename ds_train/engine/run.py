@@ -3,8 +3,7 @@
 import dataclasses
 import errno
 import logging
-import secrets
-import time
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,24 +13,25 @@ from ds_train.checkpoint.sources import checkpoint_candidates
 from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config.component import to_json
 from ds_train.config.load import blame, load_config
-from ds_train.data.order import mix
 from ds_train.data.writing import locked
+from ds_train.engine.agreement import check_same_config, check_same_data, check_shared
 from ds_train.engine.hardware import prepare_process
 from ds_train.engine.plan import Plan, make_plan
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.resuming import find_resumption
 from ds_train.engine.rewinding import check_is_ours, first_unreported, rewind, still_chosen
 from ds_train.engine.stopping import Stop
-from ds_train.errors import RunError, UserError
+from ds_train.errors import RunError
 from ds_train.monitor.dashboards.feeding import feeding
 from ds_train.monitor.logs import log_to_file
 from ds_train.monitor.reporter import describe_parameters
-from ds_train.stop import StopListener
+from ds_train.stop import RESTARTED, StopListener
 
 log = logging.getLogger(__name__)
 
 OUT_OF_TIME = ("SIGUSR1", "train.time_limit")
-SHARING_TIMEOUT_SECONDS = 65  # NFS may remember for a minute that a folder did not exist.
+LOCK_SECONDS = 180
+"""A restart waits so long for the lock of a dead node, which NFS keeps until its lease ends."""
 
 
 def train(
@@ -59,10 +59,11 @@ def train(
 
     with ExitStack() as held, ranks.joined(config.train.hang_timeout), _disk_errors_explained():
         if ranks.is_first:
-            held.enter_context(locked(folder.root, "--work-dir"))
+            held.enter_context(locked(folder.root, "--work-dir", LOCK_SECONDS * (RESTARTED in os.environ)))
             held.enter_context(log_to_file(folder.log))
-        _check_shared(folder, ranks)
-        _check_same_data(plan, ranks)
+        check_shared(folder, ranks)
+        check_same_data(plan, ranks)
+        check_same_config(plan, ranks)
         log.info(_describe(plan, ranks))
         resumption = find_resumption(plan, folder, resume, ranks)
         if ranks.is_first:
@@ -96,36 +97,6 @@ def _disk_errors_explained() -> Iterator[None]:
             f"The run cannot write {error.filename or 'to its folder'}: {error.strerror}. Its checkpoints "
             "are whole. Free some space, and run the same command to go on from the newest."
         ) from None
-
-
-def _check_shared(folder: RunFolder, ranks: Ranks) -> None:
-    """Rank 0 leaves a file, which all must see: a checkpoint is the files of all ranks in one folder."""
-    token = folder.root / f".job_{ranks.gather(secrets.token_hex(4))[0]}"
-    if ranks.is_first:
-        token.touch()
-    ranks.barrier()
-    deadline = time.monotonic() + SHARING_TIMEOUT_SECONDS
-    while not token.exists() and time.monotonic() < deadline:
-        time.sleep(0.5)
-    blind = [str(rank) for rank, sees in enumerate(ranks.numbers(token.exists())) if not sees]
-    if ranks.is_first:
-        token.unlink()
-    if blind:
-        raise UserError(
-            f"Rank {', '.join(blind)} cannot see rank 0's files in work_dir. Put it on a file system that "
-            "all nodes share, such as a folder that one of them exports over NFS. Code and data may be local."
-        )
-
-
-def _check_same_data(plan: Plan, ranks: Ranks) -> None:
-    """Each rank finds the data for itself, and a position must mean the same sample to all."""
-    for split, dataset in plan.datasets.items():
-        found = ranks.gather([len(dataset), mix(str(plan.listing(split)))])
-        if other := next((rank for rank, each in enumerate(found) if each != found[0]), None):
-            raise UserError(
-                f"data.{split}: rank {other} finds other files than rank 0 ({found[other][0]:,} and "
-                f"{found[0][0]:,} samples). Give all nodes the same data, and add none while a job starts."
-            )
 
 
 def _describe(plan: Plan, ranks: Ranks) -> str:

@@ -35,6 +35,17 @@ def pulse() -> None:
 
 
 @contextmanager
+def bounded(timeout: float | None) -> Iterator[None]:
+    """For what a rank does before it has met the others. It can only print its own stack, and exit."""
+    if timeout:
+        faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@contextmanager
 def watching(store: dist.Store, rank: int, size: int, timeout: float | None) -> Iterator[None]:
     if timeout is None:
         yield
@@ -109,5 +120,7 @@ def _report(store: dist.Store, size: int, timeout: float) -> str:
     for rank, key in enumerate(keys):
         silent = "does not answer: it is frozen, its node is lost, or it is inside a call that holds the GIL."
         places[f"is at:\n{store.get(key).decode()}" if store.check([key]) else silent].append(str(rank))
-    rarest = sorted(places, key=lambda place: (place.startswith("is at"), len(places[place])))
+    rarest = sorted(
+        places, key=lambda place: (place.startswith("is at"), len(places[place]), "/distributed/" in place)
+    )
     return "\n".join([_headline(timeout), *(f"Rank {some(places[place], 16)} {place}" for place in rarest)])

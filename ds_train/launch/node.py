@@ -2,9 +2,10 @@
 
 import logging
 import os
+import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import psutil
 
@@ -26,22 +27,34 @@ ABSENT_CALLS = 3
 class Node:
     def __init__(self, job: Job, hosts: Sequence[Host], own: int) -> None:
         self.job, self.hosts, self.own = job, hosts, own
-        self.processes, self.roll = Processes(job), RollCall(hosts, own, job.port)
+        self.processes = Processes(job)
+        self.status: int | None = None
+        self.roll = RollCall(hosts, own, job.port, self._state)
         self.heard: dict[int, float] = {}
         """When each of the nodes that this one watches last answered."""
         self.asked = 0.0
         self.news: int | None = None
 
+    def _state(self) -> State:
+        return State(self.processes.restarts, self.status, stopping=self.processes.signal is not None)
+
+    def _ask(self, nodes: Iterable[int]) -> dict[int, State]:
+        """A request to stop one node is a request to stop all."""
+        states = self.roll.ask([node for node in nodes if node != self.own])
+        if not self.processes.signal and any(state.stopping for state in states.values()):
+            self.processes.stop(signal.SIGTERM)
+        return states
+
     def run(self) -> int:
         status = 1
         try:
             while self.processes.try_again(status := self._attempt()):
-                self.roll.state = State(self.processes.restarts, None)
+                pass
         except RunError as error:
             status = error.exit_status
             raise
         finally:
-            self.roll.state = State(self.processes.restarts, status)
+            self.status = status
             time.sleep(3 * ASK_EVERY_SECONDS if self.hosts[1:] else 0)  # For the others to hear it.
         return status
 
@@ -63,44 +76,42 @@ class Node:
         return self.processes.run(range(first, first + counts[self.own]), variables, self._verdict)
 
     def _gather(self) -> list[int]:
-        """The first start needs all nodes. A restart takes those that answer, once their ranks are gone."""
-        restarts, everyone, start = self.processes.restarts, range(len(self.hosts)), time.monotonic()
+        """The nodes of the next attempt, or none if the job is to stop."""
+        everyone, start = range(len(self.hosts)), time.monotonic()
         missed, announced = dict.fromkeys(everyone, 0), False
-        while not self.processes.signal:
-            states = self.roll.ask([node for node in everyone if node != self.own]) | {
-                self.own: self.roll.state
-            }
+        while (states := self._ask(everyone) | {self.own: self._state()}) and not self.processes.signal:
             missed = {node: 0 if node in states else missed[node] + 1 for node in everyone}
-            ready = sorted(node for node, state in states.items() if state == (restarts, None))
-            if not restarts:
-                if any(state != (0, None) for state in states.values()):
-                    ready = list(everyone)  # One is ahead, and the watch will tell why.
-            else:
-                self._follow_those_that_left(states)
-            gone = [
-                node
-                for node in everyone
-                if restarts and (missed[node] >= ABSENT_CALLS or (node in states and states[node].status))
-            ]
-            if not (awaited := [self.hosts[node].name for node in everyone if node not in ready + gone]):
+            ready, gone = self._sort(states, missed)
+            if not (
+                awaited := some([self.hosts[node].name for node in everyone if node not in ready + gone])
+            ):
                 if gone:
                     log.warning("Going on without %s.", some([self.hosts[node].name for node in gone]))
                 return ready
             if time.monotonic() - start > ARRIVAL_SECONDS:
                 raise UserError(
-                    f"No answer from {some(awaited)}. Start the same command there, and open its ports."
+                    f"No answer from {awaited}. Start the same command there, and open its ports."
                 )
             if time.monotonic() - start > 10 and not announced:
                 announced = True
-                log.info("Waiting for %s.", some(awaited))
+                log.info("Waiting for %s.", awaited)
             time.sleep(ASK_EVERY_SECONDS)
         return []
 
-    def _follow_those_that_left(self, states: dict[int, State]) -> None:
-        """A node that is ahead has counted this one out, and may be training without it."""
+    def _sort(self, states: dict[int, State], missed: dict[int, int]) -> tuple[list[int], list[int]]:
+        """Who is ready, and who is gone. The first start needs all, and a restart waits for their ranks."""
+        ended = [node for node, state in states.items() if state.status is not None]
+        if not (restarts := self.processes.restarts):
+            if ended:
+                raise UserError(
+                    f"{self.hosts[ended[0]].name} has given up before the start. Its output says why."
+                )
+            return sorted(states), []
         for node, state in states.items():
-            if state.restarts > self.processes.restarts:
+            if state.restarts > restarts:
                 raise RunError(f"{self.hosts[node].name} has gone on without this node.")
+        ready = sorted(node for node in states if states[node].restarts == restarts and node not in ended)
+        return ready, ended + [node for node in missed if missed[node] >= ABSENT_CALLS]
 
     def _counts(self, present: list[int]) -> dict[int, int]:
         """Ranks for each node. Fewer nodes get as many as the batch divides over."""
@@ -117,7 +128,7 @@ class Node:
         """How this attempt has ended on another node. It comes a call late, so that ours can end first."""
         if time.monotonic() - self.asked < ASK_EVERY_SECONDS:
             return None
-        verdict, states = self.news, self.roll.ask(list(self.heard))
+        verdict, states = self.news, self._ask(self.heard)
         self.asked = time.monotonic()
         for node in list(self.heard) if verdict is None else []:
             name, state = self.hosts[node].name, states.get(node)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 from ds_train.errors import UserError
 from ds_train.launch.job import Job
-from ds_train.stop import RESTARTED, SIGNALS, UNFINISHED
+from ds_train.stop import RESTARTED, UNFINISHED, on_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,9 @@ class Processes:
         self.running: list[subprocess.Popen[bytes]] = []
         self.signal: int | None = None
         self.restarts = 0
-        for number in SIGNALS:
-            signal.signal(number, self._forward)
+        on_stop_signals(self.stop)
 
-    def _forward(self, number: int, _: object) -> None:
+    def stop(self, number: int) -> None:
         self.signal = number
         for process in self.running:
             process.send_signal(number)

@@ -21,7 +21,7 @@ from pathlib import Path
 from ds_train.errors import UserError, explained
 from ds_train.launch.job import Host, Job
 from ds_train.launch.node import Node
-from ds_train.stop import SIGNALS, UNFINISHED, die_with_parent
+from ds_train.stop import UNFINISHED, die_with_parent, on_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +49,11 @@ def run_on(hosts: Sequence[Host], job: Job, exported: Sequence[str]) -> int:
             cases = "".join(f"{shlex.quote(name)}) kill -{number} {processes[name]};;" for name in names)
             list(_pdsh(names, ["sh", "-c", f'case "$0" in {cases} esac'], "%h"))
 
-    def forward(number: int, _: object) -> None:
+    def forward(number: int) -> None:
         signals.append(number)
         send(number, list(processes))
 
-    for number in SIGNALS:
-        signal.signal(number, forward)
+    on_stop_signals(forward)
     for name, line in _pdsh([host.name for host in hosts], words, "%h"):
         if not (news := re.fullmatch(rf"{MARK} (started|ended) (\d+)", line)):
             print(f"{name}: {line}" if name else line, flush=True)

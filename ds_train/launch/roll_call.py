@@ -4,7 +4,7 @@ import json
 import socket
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
@@ -19,14 +19,15 @@ class State(NamedTuple):
     restarts: int
     status: int | None
     """Once its job has ended for good."""
+    stopping: bool
 
 
 class RollCall:
     """Tells its state to whoever connects, and reads nothing from them."""
 
-    def __init__(self, hosts: Sequence[Host], own: int, port: int) -> None:
+    def __init__(self, hosts: Sequence[Host], own: int, port: int, state: Callable[[], State]) -> None:
         self.hosts, self.first_port = hosts, port + 1
-        self.state = State(0, None)
+        self.state = state
         self.mark = zlib.crc32(repr([(host.name.lower(), host.slots) for host in hosts]).encode())
         try:
             self.server = socket.create_server(("", self.first_port + own), backlog=len(hosts) + 128)
@@ -40,7 +41,7 @@ class RollCall:
     def _answer(self) -> None:
         while True:
             with suppress(OSError), self.server.accept()[0] as caller:
-                caller.sendall(json.dumps([self.mark, *self.state]).encode())
+                caller.sendall(json.dumps([self.mark, *self.state()]).encode())
 
     def ask(self, nodes: Sequence[int]) -> dict[int, State]:
         """Those that answer."""
@@ -53,9 +54,9 @@ class RollCall:
         host = self.hosts[node]
         try:
             with socket.create_connection((host.address, self.first_port + node), ANSWER_SECONDS) as line:
-                mark, restarts, status = json.loads(line.recv(256))
+                mark, restarts, status, stopping = json.loads(line.recv(256))
         except (OSError, TypeError, ValueError):
             return None
         if mark != self.mark:
             raise UserError(f"{host.name} was started with another hostfile. Give all nodes the same.")
-        return State(restarts, status)
+        return State(restarts, status, stopping)

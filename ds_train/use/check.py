@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.warm_start import start_weights
@@ -26,6 +27,7 @@ from ds_train.config.schema import Config, Data
 from ds_train.config.validate import validate
 from ds_train.data.loader import Samples, read_batch
 from ds_train.data.order import Draw, MicroBatch
+from ds_train.data.writing import lock_holder
 from ds_train.engine.plan import Plan, build_datasets, check_batch, finish_plan, mismatches
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.resuming import find_resumption
@@ -33,6 +35,7 @@ from ds_train.engine.rewinding import check_is_ours
 from ds_train.errors import UserError
 from ds_train.task import Task
 from ds_train.use.planning.command import kept_at_once, size
+from ds_train.use.planning.estimate import trace_passes
 from ds_train.use.planning.state import checkpoint_bytes, count_nets
 
 log = logging.getLogger(__name__)
@@ -141,7 +144,7 @@ def _tried(config: Config, task: Task | None, split: str) -> Samples:
         log.warning("data.%s: %s", split, failure)
     if task:
         check_batch(task, split, batch)
-    items = batch.items() if isinstance(batch, dict) else [("", batch)]
+    items = batch.items() if isinstance(batch, dict) else [("", each) for each in tree_leaves(batch)]
     shapes = [
         f"{key} {tuple(each.shape[1:])}".strip()
         for key, each in items
@@ -165,6 +168,27 @@ def _summarise(name: str, plan: Plan, ranks: int) -> None:
     free, needed = shutil.disk_usage(_nearest(config.work_dir)).free, each * (kept_at_once(config) or 2)
     if needed > free + each * len(RunFolder(config.work_dir).checkpoints.newest_first()):
         log.warning(
-            "Checkpoints will need %s, and %s has %s free.", size(needed), config.work_dir, size(free)
+            "Warning: checkpoints will need %s, and %s has %s free.",
+            size(needed),
+            config.work_dir,
+            size(free),
         )
+    _warn(plan, ranks, steps)
     print(f"{name} is ready to run in {config.work_dir}.")
+
+
+def _warn(plan: Plan, ranks: int, steps: int) -> None:
+    """Of what may be no fault."""
+    config, settings = plan.config, plan.config.logging
+    try:
+        trace_passes(config, plan.datasets["train"], checkpointing=False)
+    except UserError as error:
+        log.warning("Warning: %s", error)
+    if holder := lock_holder(config.work_dir):
+        log.warning("Warning: %s is in use by %s, which must end first.", config.work_dir, holder)
+    if settings.profile_steps and (
+        max(settings.profile_steps) > steps or max(settings.profile_ranks, default=0) >= ranks
+    ):
+        log.warning(
+            "Warning: logging.profile_steps or .profile_ranks names a step or a rank that the job lacks."
+        )

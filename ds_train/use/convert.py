@@ -10,6 +10,7 @@ import torch
 from ds_train.checkpoint.export import write_export
 from ds_train.checkpoint.overlay import laid_over
 from ds_train.checkpoint.sources import open_model
+from ds_train.registry import TASKS
 from ds_train.use.loading import build_for, with_config
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,9 @@ def convert(
     about: dict[str, Any] = {"net": name or None, "ema": averaged, "step": stored.step, "dtype": dtype}
     about |= {"custom_imports": stored.config.get("custom_imports", []), "task": stored.config.get("task")}
     about["clips"] = stored.clips
-    write_export(destination, weights, about, DTYPES[dtype], max_file_bytes)
+    task = TASKS.everything().get(about["task"]["type"]) if about["task"] else None
+    foreign = task.foreign_export(about["task"], name) if task and hasattr(task, "foreign_export") else None
+    write_export(destination, weights, about, DTYPES[dtype], max_file_bytes, foreign)
     count = sum(each.layout.elements for each in weights.values())
     kind = "EMA" if averaged else "stored"
     log.info(

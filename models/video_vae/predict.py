@@ -41,15 +41,14 @@ Encoded = tuple[Extent, Iterator[Tensor]]
 
 
 class Codec:
-    def __init__(self, model: WFVAE, short_side: int | None, chunk_frames: int) -> None:
+    def __init__(self, model: WFVAE, device: torch.device, short_side: int | None, chunk_frames: int) -> None:
         self.model, self.short_side, self.chunk_frames = model, short_side, chunk_frames
-        self.device = next(model.parameters()).device
+        self.device, self.side = device, getattr(model, "spatial_compression", SPATIAL_COMPRESSION)
+        self.frame_step = getattr(model, "frame_step", model.temporal_compression)
         if model.can_chunk:
             model.check_chunk_frames(chunk_frames)
         else:
-            log.warning(
-                "This model has group norm, which cannot run in chunks: each video must fit in memory."
-            )
+            log.warning("Only WFVAE with layer norm runs in chunks here, so each video must fit in memory.")
 
     def run(self, source: Path, destination: Path, suffix: str) -> None:
         """The endings of the two names say what to do. `suffix` is that of the files written to a folder."""
@@ -70,9 +69,12 @@ class Codec:
 
     def latent_shape(self, extent: Extent) -> tuple[int, ...]:
         """(T, Z, H, W): with time first, a file can be written and read a chunk at a time."""
-        sides = (math.ceil(side / SPATIAL_COMPRESSION) for side in (extent.height, extent.width))
+        sides = (math.ceil(side / self.side) for side in (extent.height, extent.width))
         return (
-            1 + math.ceil((extent.frames - 1) / self.model.temporal_compression),
+            1
+            + math.ceil((extent.frames - 1) / self.frame_step)
+            * self.frame_step
+            // self.model.temporal_compression,
             self.model.latent_dim,
             *sides,
         )
@@ -92,8 +94,8 @@ class Codec:
         while chunk := list(
             itertools.islice(frames, first + self.chunk_frames if self.model.can_chunk else None)
         ):
-            late = (first - len(chunk)) % self.model.temporal_compression
-            padding = 0, -extent.width % SPATIAL_COMPRESSION, 0, -extent.height % SPATIAL_COMPRESSION, 0, late
+            late = (first - len(chunk)) % self.frame_step
+            padding = 0, -extent.width % self.side, 0, -extent.height % self.side, 0, late
             yield F.pad(
                 to_signal(torch.from_numpy(np.stack(chunk))[None].to(self.device)), padding, mode="replicate"
             )
@@ -128,8 +130,8 @@ class Codec:
         # Latents from elsewhere have no metadata, and decode to their full size.
         full = {
             "frames": 1 + (shape[0] - 1) * step,
-            "height": shape[2] * SPATIAL_COMPRESSION,
-            "width": shape[3] * SPATIAL_COMPRESSION,
+            "height": shape[2] * self.side,
+            "width": shape[3] * self.side,
         }
         try:
             sizes = {name: min(size, int(file.metadata.get(name, size))) for name, size in full.items()}

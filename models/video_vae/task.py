@@ -2,20 +2,24 @@
 
 import logging
 import math
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, cast
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+from ds_train.errors import UserError
 from ds_train.models.layers import quality, scoring
 from ds_train.models.layers.pixels import side_by_side, to_frames, to_signal
 from ds_train.models.layers.sizes import check_smallest_side, clip_size
-from ds_train.models.video_vae import losses, original, predict
+from ds_train.models.video_vae import diffusers_models, losses, original, predict
+from ds_train.models.video_vae.adapter import Adapter
 from ds_train.models.video_vae.wfvae import WFVAE, Reconstruction
 from ds_train.registry import TASKS
-from ds_train.task import Batch, ForeignFile, Loss, Original, Record, Task
+from ds_train.task import Batch, ForeignExport, ForeignFile, Loss, Original, Pretrained, Record, Task
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +30,7 @@ class VideoVAE(Task):
 
     def __init__(
         self,
-        model: WFVAE,
+        model: nn.Module,
         discriminator: nn.Module | None = None,
         perceptual: nn.Module | None = None,
         lpips_metric: nn.Module | None = None,
@@ -41,11 +45,13 @@ class VideoVAE(Task):
         freeze_encoder: bool = False,
         chunk_frames: PositiveInt | None = None,
     ) -> None:
+        # A user's own model may have WF-VAE's methods without being one.
+        self.model = Adapter(model) if hasattr(model, "starts_from") else cast(WFVAE, model)
         if chunk_frames is not None:
-            model.check_chunk_frames(chunk_frames)
-        if freeze_encoder:
-            model.encoder.requires_grad_(False)
-        self.model = model
+            self.model.check_chunk_frames(chunk_frames)
+        for part in ("encoder", "quant_conv") if freeze_encoder else ():
+            if (module := getattr(model, part, None)) is not None:
+                module.requires_grad_(False)
         self.nets = _present(generator=model, discriminator=discriminator)
         self.helpers = _present(
             perceptual=perceptual if perceptual_weight else None, lpips_metric=lpips_metric
@@ -99,10 +105,13 @@ class VideoVAE(Task):
             )
             value, gradient = value + weight * terms["adversarial"], gradient + weight * pull
         terms["kl"] = losses.kl_divergence(output.posterior)
-        terms["wavelet"] = losses.wavelet_error(output)
+        if output.bands:
+            terms["wavelet"] = losses.wavelet_error(output)
         terms["latent_std"] = output.latent.detach().std(correction=0)
         value = losses.with_gradient(value, output.video, gradient)
-        return Loss(value + self.kl_weight * terms["kl"] + self.wavelet_weight * terms["wavelet"], terms)
+        return Loss(
+            value + self.kl_weight * terms["kl"] + self.wavelet_weight * terms.get("wavelet", 0), terms
+        )
 
     def _reconstruction_terms(self, video: Tensor, reconstruction: Tensor) -> dict[str, Tensor]:
         difference = reconstruction - video
@@ -144,6 +153,14 @@ class VideoVAE(Task):
         else:
             log.info("LPIPS is off in the loss. task.perceptual turns it on, and needs a download.")
 
+    def pretrained_parts(self) -> Sequence[Pretrained]:
+        if not isinstance(self.model, Adapter) or self.model.vae.starts_from is None:
+            return []
+        vae = self.model.vae
+        return [
+            Pretrained("task.model.pretrained", vae.starts_from, vae, partial(diffusers_models.whole, vae))
+        ]
+
     def predict(
         self,
         source: Path,
@@ -151,12 +168,22 @@ class VideoVAE(Task):
         size: PositiveInt | None = None,
         chunk_frames: PositiveInt = 16,
         suffix: Literal[".mp4", ".safetensors"] = ".mp4",
+        tiling: bool = False,
     ) -> None:
-        predict.Codec(self.model, size, chunk_frames).run(source, destination, suffix)
+        if tiling and not isinstance(self.model, Adapter):
+            raise UserError("tiling is for diffusers' models. WFVAE runs in chunks of chunk_frames.")
+        if tiling:
+            cast(Adapter, self.model).vae.enable_tiling()
+        device = next(self.nets["generator"].parameters()).device
+        predict.Codec(cast(WFVAE, self.model), device, size, chunk_frames).run(source, destination, suffix)
 
     @staticmethod
     def read_original(file: ForeignFile) -> Original | None:
-        return original.read(file)
+        return original.read(file) or diffusers_models.read(file)
+
+    @staticmethod
+    def foreign_export(section: Mapping[str, Any], net: str) -> ForeignExport | None:
+        return diffusers_models.export_of(section["model"]) if net == "generator" else None
 
 
 def _present(**modules: nn.Module | None) -> dict[str, nn.Module]:

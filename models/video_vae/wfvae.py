@@ -25,6 +25,11 @@ class Posterior(NamedTuple):
     logvar: Tensor
 
 
+def drawn_from(posterior: Posterior, noise: Tensor | None = None) -> Tensor:
+    noise = torch.randn(posterior.mean.shape, device=posterior.mean.device) if noise is None else noise
+    return posterior.mean + (posterior.logvar / 2).exp() * noise
+
+
 class Reconstruction(NamedTuple):
     video: Tensor
     posterior: Posterior
@@ -82,11 +87,7 @@ class WFVAE(nn.Module):
     def forward(self, video: Tensor, noise: Tensor | None = None) -> Reconstruction:
         """Decodes a sample of the posterior in training mode or with `noise`, and else its mean."""
         posterior, bands = self._encode(video, WHOLE)
-        latent = posterior.mean
-        if noise is None and self.training:
-            noise = torch.randn(latent.shape, device=latent.device)
-        if noise is not None:
-            latent = latent + (posterior.logvar / 2).exp() * noise
+        latent = drawn_from(posterior, noise) if self.training or noise is not None else posterior.mean
         output, *predicted, features = self.decoder(latent.movedim(1, -1), WHOLE)
         return Reconstruction(
             output.movedim(-1, 1), posterior, latent, bands, tuple(predicted), features.detach()

@@ -338,9 +338,9 @@ def test_two_jobs_cannot_share_a_folder_and_a_killed_one_frees_it(run):
 def in_a_folder_of_its_own(config, folder):
     import os
 
-    from ds_train.engine import run
+    from ds_train.engine import agreement
 
-    run.SHARING_TIMEOUT_SECONDS = 1
+    agreement.SHARING_TIMEOUT_SECONDS = 1
     return run_main([config, "--work-dir", f"{folder}/node{os.environ['RANK']}"])
 
 

@@ -129,3 +129,17 @@ def test_a_node_that_is_down_is_named_before_any_starts(cluster):
     assert (
         status == 2 and "node-1: ssh: connect" in err and "node-0" not in err and not cluster.run.exists()
     ), out + err
+
+
+def test_stopping_a_node_that_waits_stops_the_other_too(cluster):
+    names = [*(node.address for node in cluster.nodes), cluster.head.address]
+    (cluster.folder / "three").write_text("".join(f"{name} slots=1\n" for name in names))
+    first, second = (
+        start(*node.shell, SCRIPTS / "node.sh", "three", "job.json", cwd=cluster.folder)
+        for node in cluster.nodes
+    )
+    assert f"Waiting for {names[2]}." in second.stderr.readline()
+    second.terminate()
+    assert [finish(each, 30)[2] for each in (first, second)] == [143, 143] and not (
+        cluster.folder / "runs"
+    ).exists()

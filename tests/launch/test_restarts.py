@@ -1,10 +1,15 @@
 """Crashes, hangs and requeues on one machine."""
 
+import os
 import shutil
+import subprocess
 
 import pytest
 
-from tests.support.jobs import ROOT, checkpoints, lines, quick, tensors, train, write_config
+from ds_train.cli import main
+from ds_train.data.writing import locked
+from tests.support.jobs import ROOT, Job, checkpoints, lines, quick, tensors, train, write_config
+from tests.support.jobs import start as start_job
 from tests.support.plain import assert_same_state, train_plainly
 from tests.support.shell import SCRIPTS, finish, start
 from tests.support.toys import regression
@@ -101,3 +106,53 @@ def test_slow_work_that_goes_on_is_no_hang(run):
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
 def test_the_scripts_pass_shellcheck():
     assert finish(start("shellcheck", *SCRIPTS.iterdir(), ROOT / ".ci/run")) == ("", "", 0)
+
+
+def test_ranks_with_different_configs_do_not_train(run):
+    keys = "".join(f"{key} = {value}\n" for key, value in regression().items())
+    (run.parent / "stale.py").write_text(f"import os\n{keys}seed = int(os.environ['RANK'])")
+    result = train(run.parent / "stale.py", run, ranks=2)
+    assert (
+        result.statuses == [2, 2]
+        and "Rank 1 has another config than rank 0: seed is 1 and not 0" in result.err
+    )
+
+
+def test_a_restart_waits_for_the_lock_of_the_job_before(run):
+    config = str(write_config(regression(), run))
+    with locked(run, ""):
+        job = start_job(config, run, environment={"DS_TRAIN_RESTARTED": "0"})
+        assert train(config, run).statuses == [2]
+        assert "must end first" in Job(main, ["check", config, "--work-dir", str(run)]).finish().err
+    job.finish().ok()
+
+
+def test_a_first_sample_that_never_comes_is_a_hang_too(run):
+    (run.parent / "dead_mount.py").write_text(
+        "import time\nfrom tests.support.toys import Points\nPoints.__getitem__ = lambda *_: time.sleep(600)"
+    )
+    result = train(regression(custom_imports=["dead_mount"]), run, "train.hang_timeout=1")
+    assert result.statuses == [1] and "dead_mount.py" in result.err
+
+
+@pytest.mark.slow
+def test_closing_the_terminal_saves(run):
+    words = (
+        write_config(regression(), run),
+        "--work-dir",
+        run,
+        "--cfg-options",
+        "train.length=9000",
+        "checkpoint.every=None",
+    )
+    ours, theirs = os.openpty()
+    command = ["setsid", "--ctty", SCRIPTS / "local.sh", *words]
+    job = subprocess.Popen(
+        command, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    )
+    os.close(theirs)
+    shown = b""
+    while b"steps/s" not in shown:
+        shown += os.read(ours, 4096)
+    os.close(ours)
+    assert job.wait(60) == 0 and checkpoints(run) and "by SIGHUP" in (run / "train.log").read_text()

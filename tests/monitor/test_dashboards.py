@@ -90,7 +90,11 @@ def test_tensorboard_catches_up_when_turned_on_and_forgets_what_a_rewind_drops(r
     config = regression(checkpoint=dict(every=1, keep=None))
     train(config, run, "train.stop_at=2").ok()
     assert not (run / "wandb").exists() and not (run / "tensorboard").exists()
-    train(config, run, "logging.tensorboard=True").ok()
+    metrics = run / "metrics.jsonl"  # It gets a line whose preview a kill has cut off.
+    metrics.write_text(json.dumps({"step": 0, "val/error": 1}) + "\n" + metrics.read_text())
+    (run / "previews").mkdir()
+    (run / "previews/step_00000000_val_0_video.mp4").touch()
+    assert "step 0 goes without its previews" in train(config, run, "logging.tensorboard=True").ok().out
     flags = ["--resume", run / "checkpoints/step_00000003"]
     train(config, run, "logging.tensorboard=True", "optim.lr=0.5", flags=flags).ok()
     rates = [(each.step, round(each.value, 3)) for each in tensorboard_events(run).Scalars("train/main/lr")]

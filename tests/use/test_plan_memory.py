@@ -20,6 +20,9 @@ from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.plan import make_plan
 from ds_train.engine.precision import autocast
 from ds_train.models.reconstruction import write_scenes
+from ds_train.registry import TASKS
+from ds_train.task import Loss, Task
+from ds_train.use.planning.command import _memory_of
 from ds_train.use.planning.weightless import autocast_as_on_cuda
 from tests.support.commands import command
 from tests.support.jobs import Job, checkpoints, quick, run_main, write_config
@@ -200,3 +203,26 @@ def test_without_the_data_it_gives_the_state_and_promises_nothing(capsys):
     assert command("plan", "tokenizer/tiny", "--card", 80, "--cfg-options", "data.train.root=nowhere") == 0
     out, err = capsys.readouterr()
     assert "depends on the activations" in out and "cheapest" not in out and "nowhere does not exist" in err
+
+
+@pytest.mark.parametrize(
+    ("card", "gib"), [("A100-80", 80), ("RTX 4090 48GB", 48), ("RTX4090", 24), ("h100", 79.6)]
+)
+def test_a_size_in_a_cards_name_counts(card, gib):
+    assert _memory_of(card) == gib
+
+
+@TASKS.register_module()
+class Moved(Task):
+    def __init__(self, inputs: int = 7):
+        self.nets = {"main": torch.nn.Linear(inputs, 3).to(torch.float32)}
+
+    def loss(self, net, batch, step):
+        return Loss(self.nets[net](batch["x"]).square().mean())
+
+
+def test_a_users_model_is_planned_and_a_bug_in_its_loss_is_named(run, planned, capsys):
+    config = write_config(regression(task=dict(type="Moved"), optim=dict(type="SGD", lr=1)), run)
+    assert planned(config)["settings"][0]["weights"] == 4 * (7 + 1) * 3
+    assert command("check", config, "--cfg-options", "task.inputs=5") == 0
+    assert "loss fails on a trial run" in capsys.readouterr().err

@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+import av
+
 from ds_train.monitor.history import Line, lines_from
 from ds_train.monitor.preview_files import Preview, previews_at
 
@@ -33,18 +35,26 @@ def feed(name: str, run: Path, first: int) -> None:
         dashboard: Dashboard = importlib.import_module(f"{__package__}.{name}_writer").Writer(
             folder, config, first
         )
-        offset, ending = 0, False
+        offset, ending, following = 0, False, first
         while not ending:
             ending = bool(select.select([sys.stdin], [], [], POLL_SECONDS)[0])
             lines, offset = lines_from(run / "metrics.jsonl", offset)
             for line in lines:
                 if line.step >= first:
-                    scored = any(not key.startswith(("train/", "perf/")) for key in line.metrics)
-                    dashboard.write(line, previews_at(run, line.step) if scored else [])
-            if lines:
-                mark.truncate(0)
-                print(lines[-1].step + 1, file=mark, flush=True)
+                    _send(dashboard, line, run)
+                    following = line.step + 1
         dashboard.close()
+        mark.truncate(0)  # Only now is it delivered.
+        print(following, file=mark)
+
+
+def _send(dashboard: Dashboard, line: Line, run: Path) -> None:
+    scored = any(not key.startswith(("train/", "perf/")) for key in line.metrics)
+    try:
+        dashboard.write(line, previews_at(run, line.step) if scored else [])
+    except (OSError, ValueError, av.FFmpegError) as error:
+        print(f"{SAYS}step {line.step} goes without its previews: {error}", flush=True)
+        dashboard.write(line, [])
 
 
 if __name__ == "__main__":

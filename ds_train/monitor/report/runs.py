@@ -3,11 +3,12 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ds_train.config.component import flattened
 from ds_train.errors import UserError, some
 from ds_train.monitor.history import lines_from
 from ds_train.monitor.preview_files import Preview, previews_at
@@ -24,7 +25,7 @@ class Run:
     @property
     def settings(self) -> dict[str, str]:
         """The config by dotted keys."""
-        return dict(_flattened(self.config, ""))
+        return flattened(self.config)
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -53,11 +54,3 @@ def _read(folder: Path, name: str) -> Run:
     step = lines[-1].step if lines else 0
     # Later ones are from before the run went back to an earlier checkpoint.
     return Run(name, config, step, dict(curves), [each for each in previews_at(folder) if each.step <= step])
-
-
-def _flattened(value: Any, key: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict) and value:
-        for name, item in value.items():
-            yield from _flattened(item, f"{key}.{name}" if key else name)
-    else:
-        yield key, str(value)

@@ -39,17 +39,24 @@ def plan(name: str, options: Sequence[str], ranks: int, card: str | None, *, as_
     else:
         print(_table(config, found, ranks, gib))
         print(f"A checkpoint takes {size(found.checkpoint)}{_on_disk(config, found.checkpoint)}.")
+        if cheapest and gib:
+            fits = any(_is_own(row, config) and row.fits(gib) for row in found.rows)
+            print(f"The config's own setting {'fits' if fits else 'does not fit'}.")
         print(_advice(found, cheapest, gib))
 
 
 def _memory_of(card: str) -> float:
-    if known := find_card(re.sub(r"(?i)(?<=\d)\s*gi?b?\b", "gb", re.sub("(?i)^rtx", "", card))):
-        return known.gib
-    if (match := re.fullmatch(r"(\d{1,3}(?:[.,]\d+)?) ?(gi?b?)?", card.strip().lower())) and (
-        gib := float(match[1].replace(",", "."))
-    ):
+    """A size that is given wins over that of the name's usual card."""
+    sized = re.fullmatch(r"(?:.*[ _-])?(\d{1,3}(?:[.,]\d+)?) ?(?:gi?b?)?", card.strip().lower())
+    if sized and (gib := float(sized[1].replace(",", "."))):
         return gib
+    if known := find_card(re.sub("(?i)rtx", " ", card)):
+        return known.gib
     raise UserError(f"--card={card!r}: give its memory in GiB, or one of {', '.join(CARDS)}.")
+
+
+def _is_own(row: Row, config: Config) -> bool:
+    return all(getattr(row, key) == getattr(config.engine, key) for key in SETTINGS)
 
 
 def size(count: float) -> str:
@@ -69,9 +76,8 @@ def _table(config: Config, found: Estimate, ranks: int, gib: float | None) -> st
     unit, scale = ("GiB", GIB) if max(row.total for row in found.rows) >= GIB else ("MiB", 2**20)
     cells = [["", "ZeRO", "recompute", "offload", *PARTS, *(["fits"] if gib else [])]]
     for row in found.rows:
-        is_own = all(getattr(row, key) == getattr(config.engine, key) for key in SETTINGS)
         setting = [
-            "*" * is_own,
+            "*" * _is_own(row, config),
             str(row.zero_stage),
             "yes" if row.activation_checkpointing else "no",
             row.offload or "no",

@@ -65,7 +65,7 @@ def estimate(config: Config, ranks: int) -> Estimate:
     try:
         datasets = build_datasets(config, ("train",))
         check_batches(task, datasets)
-        passes = {each: _passes(config, datasets["train"], each) for each in (False, True)}
+        passes = {each: trace_passes(config, datasets["train"], each) for each in (False, True)}
     except UserError as error:
         unknown = str(error)
     rows = [
@@ -76,13 +76,15 @@ def estimate(config: Config, ranks: int) -> Estimate:
     return Estimate(nets, rows, checkpoint_bytes(config, nets, ranks), unknown)
 
 
-def _passes(config: Config, dataset: Samples, checkpointing: bool) -> Activations:
+def trace_passes(config: Config, dataset: Samples, checkpointing: bool) -> Activations:
     task, _, mode = weightless_task(config)
     try:
         return trace(config, task, dataset, mode, checkpointing=checkpointing)
-    except (NotImplementedError, RuntimeError) as error:
+    except Exception as error:  # It is the task's own code that runs.
         reason = str(error).partition("\n")[0]
-        raise UserError(f"The task's loss cannot run without its weights' values: {reason}") from None
+        raise UserError(
+            f"The task's loss fails on a trial run, from a bug or because the weights had no values: {reason}"
+        ) from None
 
 
 def _settings(engine: Engine) -> Iterator[Engine]:

@@ -4,10 +4,13 @@ Whatever follows from a parameter is a fake tensor too. What follows from the ba
 loss may still look at its labels.
 """
 
+import logging
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
+logging.getLogger(FakeTensor.__module__).disabled = True  # It prints each error before it raises it.
 
 _WIDE_ON_CUDA = [
     *("group_norm", "layer_norm", "softmax.int", "log_softmax.int", "softplus", "exp", "log", "rsqrt"),
@@ -45,7 +49,10 @@ class Weightless(TorchDispatchMode):
                 fake = torch.empty(parameter.shape, dtype=parameter.dtype)
             return nn.Parameter(fake, parameter.requires_grad)
 
-        with register_module_parameter_registration_hook(cast(Any, emptied)), self:
+        # `module.to(...)` cannot swap fake tensors, and the engine decides on device and precision anyway.
+        unmoved = patch.object(nn.Module, "_apply", lambda module, *_, **__: module)
+        hook = register_module_parameter_registration_hook(cast(Any, emptied))
+        with hook, unmoved, warnings.catch_warnings(action="ignore"), self:
             yield
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,0 +1,108 @@
+"""The yardstick: a PyTorch loop in one process, without DeepSpeed. It also watches for the usual causes."""
+
+import json
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ds_train.checkpoint.warm_start import start_weights
+from ds_train.config.schema import Config
+from ds_train.data.loader import read_batch
+from ds_train.data.order import seed_host
+from ds_train.engine.buffers import saved_buffers
+from ds_train.engine.plan import make_plan
+from ds_train.task import Task
+from ds_train.use.verifying.causes import Observer
+
+FIRST, LAST, FINDINGS = "first.safetensors", "last.safetensors", "findings.json"
+
+
+def train_plainly(config: Config, folder: Path) -> None:
+    plan = make_plan(config, cuda=False)
+    task, dataset = plan.task, plan.datasets["train"]
+    start_weights(task, config.init_from)
+    for helper in task.helpers.values():
+        helper.requires_grad_(False).eval()
+    trained = {
+        net.name: [each for each in net.module.train().parameters() if each.requires_grad]
+        for net in plan.nets
+    }
+    optimizers = {net.name: net.optimizer for net in plan.nets}
+    save_file(_state(task), folder / FIRST)
+
+    observer, start, steps = (
+        Observer(task, dataset),
+        time.monotonic(),
+        range(plan.clock.steps(config.train.length)),
+    )
+    for step in steps:
+        net, before, after = task.active_net(step), _buffers(task), []
+        for name, parameters in trained.items():
+            for parameter in parameters:
+                parameter.requires_grad_(name == net).grad = (
+                    torch.zeros_like(parameter) if name == net else None
+                )
+        for micro_batch in plan.order.micro_batches(range(step, step + 1), rank=0, ranks=1):
+            batch = read_batch(dataset, micro_batch)[1]
+            seed_host(micro_batch.seed)
+            with observer.watching(step):
+                loss = task.loss(net, batch, step).value
+            (loss / config.data.micro_batches).backward()
+            after.append(_buffers(task))
+            _set_buffers(task, before)
+        if torch.nn.utils.clip_grad_norm_(trained[net], config.optim.clip_grad_norm or torch.inf).isfinite():
+            optimizers[net].step()
+            _set_buffers(task, [_mean(values) for values in zip(*after, strict=True)])
+        observer.note_attributes()
+    seconds = (time.monotonic() - start) / len(steps)
+    save_file(_state(task), folder / LAST)
+
+    def same_loss_again() -> tuple[object, Tensor]:
+        _set_buffers(task, before)
+        batch = read_batch(dataset, micro_batch)[1]
+        seed_host(micro_batch.seed)
+        return batch, task.loss(net, batch, step).value.detach()
+
+    observer.try_repeating(same_loss_again)
+    findings = {
+        "seconds": seconds,
+        "active": sorted({task.active_net(step) for step in steps}),
+        "nets": list(task.nets),
+    }
+    findings["buffers"] = [
+        f"{net}/{name}" for net, module in task.nets.items() for name, _, _ in saved_buffers(module)
+    ]
+    (folder / FINDINGS).write_text(json.dumps(findings | observer.findings()), encoding="utf-8")
+
+
+def _state(task: Task) -> dict[str, Tensor]:
+    return {
+        f"{net}/{name}": tensor.detach().contiguous().clone()
+        for net, module in task.nets.items()
+        for name, tensor in [
+            *module.named_parameters(),
+            *((name, getattr(owner, own)) for name, owner, own in saved_buffers(module)),
+        ]
+    }
+
+
+def _buffers(task: Task) -> list[Tensor]:
+    return [
+        getattr(owner, own).detach().clone()
+        for net in task.nets.values()
+        for _, owner, own in saved_buffers(net)
+    ]
+
+
+def _set_buffers(task: Task, values: list[Tensor]) -> None:
+    places = (place for net in task.nets.values() for place in saved_buffers(net))
+    for (_, owner, own), value in zip(places, values, strict=True):
+        getattr(owner, own).data.copy_(value)
+
+
+def _mean(values: tuple[Tensor, ...]) -> Tensor:
+    mean = torch.stack(values).double().mean(0)
+    return mean if values[0].is_floating_point() else mean.round()

@@ -1,0 +1,104 @@
+"""The video autoencoders of Hugging Face's diffusers: how a config names one, and how its files look."""
+
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+from torch import Tensor, nn
+
+from ds_train.data.hub import fetch
+from ds_train.errors import UserError, either, some, suggest
+from ds_train.registry import MODELS
+from ds_train.task import ForeignExport, ForeignFile, Original
+
+Architecture = Literal[
+    "AutoencoderKLWan", "AutoencoderKLCogVideoX", "AutoencoderKLLTXVideo", "AutoencoderKLHunyuanVideo"
+]
+TYPE = "DiffusersVAE"
+
+
+@MODELS.register_module(name=TYPE)
+def diffusers_vae(
+    pretrained: str | None = None,
+    architecture: Architecture | None = None,
+    config: dict[str, Any] | None = None,
+) -> nn.Module:
+    """diffusers' own module, so tensors keep their names and `load_model` returns what its users know."""
+    if architecture is None:
+        raise UserError("give `pretrained` alone, or `architecture` with its `config`.")
+    kind, arguments = _class(architecture), config or {}
+    for key in arguments.keys() - (known := inspect.signature(kind).parameters.keys()):
+        raise UserError(f"config.{key}: {architecture} has no such argument. {suggest(key, known)}")
+    try:
+        model = kind(**arguments)
+    except (IndexError, TypeError) as error:
+        raise UserError(
+            f"{architecture} cannot be built from this config: {error}. Are its lists equally long?"
+        ) from None
+    for module in model.modules():
+        if re.search("Res(net|idual)Block", type(module).__name__):
+            module.checkpointable = True
+    model.starts_from = pretrained
+    return model
+
+
+def _complete(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The architecture goes into the run's config, whose checkpoints then open without the source."""
+    if (source := arguments["pretrained"]) is None or arguments["config"] is not None:
+        return arguments
+    for name in (source, f"{source.rstrip('/')}/vae"):  # A pipeline keeps it in a subfolder.
+        path = fetch(name, ["*.json"])
+        if (file := path / "config.json" if path.is_dir() else path).is_file():
+            try:
+                found = _arguments(dict(json.loads(file.read_bytes())))
+            except (TypeError, ValueError):
+                raise UserError(f"{file} is no JSON config. Name the folder that holds one.") from None
+            if found:
+                return arguments | found | {"pretrained": name if path.is_dir() else None}
+        if not (path / "model_index.json").exists():
+            break
+    raise UserError(f"{source} has no config.json of {either(get_args(Architecture))}.")
+
+
+diffusers_vae.complete_arguments = _complete
+
+
+def _class(architecture: str) -> Any:
+    try:
+        import diffusers
+    except ImportError:
+        raise UserError(f"{architecture} needs diffusers. Install it: pip install diffusers") from None
+    return getattr(diffusers, architecture)
+
+
+def _arguments(stored: Mapping[str, Any]) -> dict[str, Any] | None:
+    """As diffusers does, it passes over keys that the class no longer has."""
+    if (architecture := stored.get("_class_name", "")) not in get_args(Architecture):
+        return None
+    known = inspect.signature(_class(architecture)).parameters
+    return {"architecture": architecture, "config": {key: stored[key] for key in stored if key in known}}
+
+
+def read(file: ForeignFile) -> Original | None:
+    if not any(str(name).startswith("decoder.") for name in file.content):
+        return None
+    if not (arguments := _arguments(file.beside("config.json"))):
+        return None
+    return Original(
+        {"generator": dict(file.content)}, task={"type": "VideoVAE", "model": {"type": TYPE, **arguments}}
+    )
+
+
+def whole(model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    if lacking := [name for name in model.state_dict() if name not in weights]:
+        raise UserError(f"it lacks {some(lacking)}. Leave `config` out, so that the model's own is used.")
+    return weights
+
+
+def export_of(model: Mapping[str, Any]) -> ForeignExport | None:
+    if model.get("type") != TYPE:
+        return None
+    config = {"_class_name": model["architecture"], **(model.get("config") or {})}
+    return ForeignExport(config, weights_stem="diffusion_pytorch_model")

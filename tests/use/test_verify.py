@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+import ds_train
+from ds_train.cli import main
+from tests.support.jobs import Job, lines, quick, train, write_config
+from tests.support.toys import regression
+
+CAUSES = {
+    "branch": "A branch that only some ranks take: main.fork.",
+    "weight": "A weight read outside its module: main.head.weight, main.head.bias.",
+    "generator": "Randomness not drawn from torch: Faulty.noise.",
+    "entropy": "Randomness not drawn from torch: the same seed gave another loss.",
+    "state": "State that is not saved: Faulty.level changed",
+}
+
+
+def verify(config, *words):
+    return Job(main, ["verify", str(config), *words]).finish(timeout=600)
+
+
+@pytest.mark.parametrize("fault", quick([(each,) for each in [*CAUSES, "marked branch"]], ("state",)))
+def test_a_faulty_task_fails_with_its_cause_and_no_other(run, fault):
+    config = regression(custom_imports=["tests.support.faulty"], task=dict(type="Faulty", fault=fault))
+    result = verify(write_config(config | dict(optim=dict(type="AdamW", lr=1)), run))
+    named = [line for line in result.err.splitlines() if line.startswith("- ")]
+    if fault in CAUSES:
+        assert result.statuses == [1] and len(named) == 1 and CAUSES[fault] in named[0], result
+    assert result.out.count("the same") == {"branch": 3, "weight": 3, "marked branch": 4}.get(fault, 0), (
+        result
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["video_vae", "tokenizer", "diffusion", "detection", "reconstruction"])
+def test_every_family_is_safe_to_shard(family):
+    sooner = ["--cfg-options", "task.disc_start=0"] if family == "video_vae" else []
+    out = verify(f"{family}/tiny", "--steps=2", *sooner).ok().out
+    assert out.count("the same") == 4 and "Not verified" not in out and "is safe to shard" in out
+
+
+@pytest.mark.slow
+def test_a_pretrained_resnet_passes_and_fine_tunes(run):
+    config = dict(
+        custom_imports=["tests.support.faulty"],
+        task=dict(type="Classifier"),
+        init_from=dict(path="timm/resnet18.a1_in1k", skip_mismatched=True),
+        data=dict(
+            train=dict(type="Tints"), val=dict(type="Tints"), batch_size=16, micro_batch_size=8, num_workers=0
+        ),
+        optim=dict(type="AdamW", lr=1e-3, groups=[dict(match="conv1", frozen=True)]),
+        engine=dict(precision="fp32", zero_stage=3),
+        train=dict(length=20),
+        evaluation=dict(max_samples=31, micro_batch_size=16),
+    )
+    assert "is safe to shard" in verify(write_config(config, run), "--steps=2").ok().out
+    assert "loaded 120 of 122 tensors" in train(config, run, ranks=2).ok().out
+    assert lines(run)[0]["val/accuracy"] < 0.6 and lines(run)[-1]["val/accuracy"] > 0.9
+
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    import tests.support.faulty  # noqa: F401
+
+    theirs, ours = (
+        load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")),
+        ds_train.load_model(run),
+    )
+    assert torch.equal(ours.conv1.weight, theirs["conv1.weight"]) and not ours.bn1.weight.equal(
+        theirs["bn1.weight"]
+    )
