@@ -16,6 +16,8 @@ from ds_train.errors import UserError
 
 log = logging.getLogger(__name__)
 
+PIPELINE = "model_index.json"
+
 
 def checkpoint_candidates(path: Path) -> list[Path]:
     """Our checkpoints that a path stands for, newest first. It is one, a folder of them, or a run."""
@@ -37,6 +39,10 @@ def _candidates(path: Path) -> list[Path]:
 def open_model(name: str | Path) -> StoredModel:
     """A run, a checkpoint of ours or DeepSpeed's, an export, a file of weights, or a Hugging Face name."""
     path = Path(name).expanduser()
+    if (
+        fetch(str(name), [export.CONFIG, PIPELINE]) / PIPELINE
+    ).is_file():  # Before its many gigabytes are downloaded.
+        raise UserError(f"{name} is a pipeline of several models. Name one, such as {name}/vae.")
     if not path.exists():
         path = _download(str(name))
     if candidates := _candidates(path):

@@ -21,6 +21,8 @@ def prepare_torch(config: Config, ranks: Ranks) -> None:
     if engine.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+    # In evaluation it would read other weights than in training, which ZeRO-3's prefetching cannot follow.
+    torch.backends.mha.set_fastpath_enabled(False)
     torch.backends.cudnn.benchmark = not engine.deterministic
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = engine.tf32
     if "OMP_NUM_THREADS" not in os.environ:

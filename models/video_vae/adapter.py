@@ -16,16 +16,7 @@ class Adapter:
     def __init__(self, vae: Any) -> None:
         self.vae, self.name, config = vae, type(vae).__name__, vae.config
         self.latent_dim: int = config.get("latent_channels") or config.z_dim
-        self.spatial_compression: int = getattr(vae, "spatial_compression_ratio", 0) or 2 ** (
-            len(config.block_out_channels) - 1
-        )
-        self.temporal_compression = int(
-            vars(vae).get("temporal_compression_ratio")
-            or config.get("temporal_compression_ratio")
-            or config.scale_factor_temporal
-        )
-        # CogVideoX decodes latent frames in pairs. The first gives a single frame only if it is left over.
-        self.frame_step: int = self.temporal_compression * (2 if self.name == "AutoencoderKLCogVideoX" else 1)
+        self.spatial_compression, self.temporal_compression, self.frame_step = _factors(vae)
 
     def __call__(self, video: Tensor) -> Reconstruction:
         posterior = self.encode(video)
@@ -59,3 +50,16 @@ class Adapter:
         raise UserError(
             f"chunk_frames is for WFVAE, and {self.name} has its own way of chunking. Set it to None."
         )
+
+
+def _factors(vae: Any) -> tuple[int, int, int]:
+    """Its compression in space and in time, and the k of the 1 + k frames that come back whole."""
+    config = vae.config
+    if type(vae).__name__ == "AutoencoderKLWan":  # It encodes four frames at a time.
+        time = 2 ** sum(config.temperal_downsample)
+        return 2 ** (len(config.dim_mult) - 1) * (config.patch_size or 1), time, max(4, time)
+    if type(vae).__name__ == "AutoencoderKLCogVideoX":
+        # It decodes latent frames in pairs. The first gives a single frame only if it is left over.
+        time = int(config.temporal_compression_ratio)
+        return 2 ** (len(config.block_out_channels) - 1), time, 2 * time
+    return vae.spatial_compression_ratio, vae.temporal_compression_ratio, vae.temporal_compression_ratio

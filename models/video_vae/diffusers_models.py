@@ -17,6 +17,8 @@ Architecture = Literal[
     "AutoencoderKLWan", "AutoencoderKLCogVideoX", "AutoencoderKLLTXVideo", "AutoencoderKLHunyuanVideo"
 ]
 TYPE = "DiffusersVAE"
+CLASS = "_class_name"
+"""A `config` that has this key is a whole one, as diffusers stores it."""
 
 
 @MODELS.register_module(name=TYPE)
@@ -28,7 +30,10 @@ def diffusers_vae(
     """diffusers' own module, so tensors keep their names and `load_model` returns what its users know."""
     if architecture is None:
         raise UserError("give `pretrained` alone, or `architecture` with its `config`.")
-    kind, arguments = _class(architecture), config or {}
+    kind, arguments = (
+        _class(architecture),
+        {key: value for key, value in (config or {}).items() if key != CLASS},
+    )
     for key in arguments.keys() - (known := inspect.signature(kind).parameters.keys()):
         raise UserError(f"config.{key}: {architecture} has no such argument. {suggest(key, known)}")
     try:
@@ -46,7 +51,7 @@ def diffusers_vae(
 
 def _complete(arguments: dict[str, Any]) -> dict[str, Any]:
     """The architecture goes into the run's config, whose checkpoints then open without the source."""
-    if (source := arguments["pretrained"]) is None or arguments["config"] is not None:
+    if (source := arguments["pretrained"]) is None or CLASS in (changes := arguments["config"] or {}):
         return arguments
     for name in (source, f"{source.rstrip('/')}/vae"):  # A pipeline keeps it in a subfolder.
         path = fetch(name, ["*.json"])
@@ -56,6 +61,7 @@ def _complete(arguments: dict[str, Any]) -> dict[str, Any]:
             except (TypeError, ValueError):
                 raise UserError(f"{file} is no JSON config. Name the folder that holds one.") from None
             if found:
+                found["config"] |= changes
                 return arguments | found | {"pretrained": name if path.is_dir() else None}
         if not (path / "model_index.json").exists():
             break
@@ -75,10 +81,13 @@ def _class(architecture: str) -> Any:
 
 def _arguments(stored: Mapping[str, Any]) -> dict[str, Any] | None:
     """As diffusers does, it passes over keys that the class no longer has."""
-    if (architecture := stored.get("_class_name", "")) not in get_args(Architecture):
+    if (architecture := stored.get(CLASS, "")) not in get_args(Architecture):
         return None
     known = inspect.signature(_class(architecture)).parameters
-    return {"architecture": architecture, "config": {key: stored[key] for key in stored if key in known}}
+    return {
+        "architecture": architecture,
+        "config": {key: stored[key] for key in stored if key in (CLASS, *known)},
+    }
 
 
 def read(file: ForeignFile) -> Original | None:
@@ -93,12 +102,12 @@ def read(file: ForeignFile) -> Original | None:
 
 def whole(model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     if lacking := [name for name in model.state_dict() if name not in weights]:
-        raise UserError(f"it lacks {some(lacking)}. Leave `config` out, so that the model's own is used.")
+        raise UserError(f"it lacks {some(lacking)}. Does `config` change the architecture?")
     return weights
 
 
 def export_of(model: Mapping[str, Any]) -> ForeignExport | None:
     if model.get("type") != TYPE:
         return None
-    config = {"_class_name": model["architecture"], **(model.get("config") or {})}
+    config = {CLASS: model["architecture"], **(model.get("config") or {})}
     return ForeignExport(config, weights_stem="diffusion_pytorch_model")

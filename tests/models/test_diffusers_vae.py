@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 import ds_train
 from ds_train.config.component import build_task
@@ -130,12 +131,15 @@ def test_a_pipelines_decoder_is_fine_tuned_and_the_run_outlives_its_source(run, 
         tmp_path / "wan/vae"
     )
     (tmp_path / "wan/model_index.json").write_text("{}")
+    with pytest.raises(UserError, match="is a pipeline of several models"):
+        ds_train.load_model(tmp_path / "wan")
     assert ds_train.load_model(tmp_path / "wan/vae").decoder.conv_out.weight.equal(
         source.decoder.conv_out.weight
     )
     config = config_of("AutoencoderKLWan") | dict(evaluation=dict(previews=1))
     config["task"] |= dict(
-        model=dict(type="DiffusersVAE", pretrained=str(tmp_path / "wan")), freeze_encoder=True
+        model=dict(type="DiffusersVAE", pretrained=str(tmp_path / "wan"), config=dict(dropout=0.1)),
+        freeze_encoder=True,
     )
     config["data"]["val"] = dict(type="Noise", size=1)
     train(config, run, "engine.zero_stage=3", "engine.precision=bf16", ranks=2).ok()
@@ -144,7 +148,8 @@ def test_a_pipelines_decoder_is_fine_tuned_and_the_run_outlives_its_source(run, 
 
     export = tmp_path / "export"
     assert command("convert", run, export) == 0
-    assert json.loads((export / "config.json").read_text())["latents_mean"] == [0.25, 0.5]
+    stored = json.loads((export / "config.json").read_text())
+    assert (stored["latents_mean"], stored["dropout"]) == ([0.25, 0.5], 0.1)
     for key, tensor in AutoencoderKLWan.from_pretrained(export).state_dict().items():
         if key.startswith(("encoder.", "quant_conv.", "decoder.conv_out.")):
             assert tensor.equal(source.state_dict()[key]) != key.startswith("decoder."), key
@@ -155,9 +160,15 @@ def test_a_pipelines_decoder_is_fine_tuned_and_the_run_outlives_its_source(run, 
     )
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_predict_takes_any_length_and_size_through_a_latent_file(run, tmp_path, name):
-    build_task(load_config(str(write_config(config_of(name), run))).task)[0].nets[
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *((name, {}) for name in MODELS),
+        ("AutoencoderKLWan", dict(dim_mult=[1, 1, 1], temperal_downsample=[False, True])),
+    ],
+)
+def test_predict_takes_any_length_and_size_through_a_latent_file(run, tmp_path, name, changes):
+    build_task(load_config(str(write_config(config_of(name, **changes), run))).task)[0].nets[
         "generator"
     ].save_pretrained(model := tmp_path / "vae")
     write_video(clip := tmp_path / "clip.mp4", read_frames(BUNNY, range(11), size=(36, 50)), fps=25)
@@ -167,6 +178,7 @@ def test_predict_takes_any_length_and_size_through_a_latent_file(run, tmp_path, 
         (tmp_path / "z.safetensors", "via.mp4"),
     ]:
         assert predict(model, source, tmp_path / output, "tiling=True") == 0
+    assert load_file(tmp_path / "z.safetensors")["latent"].isfinite().all()
     video = probe(tmp_path / "direct.mp4")
     assert (video.frames, video.height, video.width) == (11, 36, 50)
     assert (tmp_path / "direct.mp4").read_bytes() == (tmp_path / "via.mp4").read_bytes()

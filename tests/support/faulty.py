@@ -10,18 +10,27 @@ from ds_train.task import Loss, Task
 from tests.support.toys import Fork
 
 
+class Meter:
+    level = 1.0
+
+
 @TASKS.register_module()
 class Faulty(Task):
     def __init__(self, fault: str):
         self.fault, self.level, self.noise, self.cache = fault, 1.0, np.random.default_rng(0), {}
         parts = dict(
-            fork=Fork(7, marked=fault == "marked branch"), body=nn.Linear(7, 9), head=nn.Linear(9, 3)
+            fork=Fork(7, marked=fault == "marked branch"), body=nn.Linear(7, 8), head=nn.Linear(8, 3)
         )
-        self.nets = {"main": nn.ModuleDict(parts)}
+        parts["attention"] = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+        self.nets, self.meter, self.sparse = {"main": nn.ModuleDict(parts)}, Meter(), torch.eye(2).to_sparse()
+
+    def evaluate(self, batch):
+        return [{"loss": self.loss("main", batch, 0).value}]
 
     def loss(self, net, batch, step):
         model, x = self.nets["main"], batch["x"] * self.cache.setdefault("gain", torch.tensor(2.0))
         x = model.body(model.fork(x, int(batch["index"][0]) if "branch" in self.fault else 0)).tanh()
+        x = model.attention(x[:, None])[:, 0]
         if self.fault == "generator":
             x = x + torch.from_numpy(self.noise.normal(size=x.shape)).float()
         if self.fault == "entropy":
@@ -31,7 +40,11 @@ class Faulty(Task):
             y = y + sum(each.square().sum() for each in model.head.parameters())
         if self.fault == "state":
             self.level = 0.7 * self.level + 0.3 * y.detach().mean().item()
-        return Loss(F.mse_loss(y - self.level, batch["y"]))
+        if self.fault == "helper":
+            self.meter.level = 0.7 * self.meter.level + 0.3 * y.detach().mean().item()
+        if self.fault in ("entropy", "harmless"):
+            self.latest = y.detach()
+        return Loss(F.mse_loss(y - self.level * self.meter.level, batch["y"]))
 
 
 @DATASETS.register_module()

@@ -6,29 +6,40 @@ from ds_train.cli import main
 from tests.support.jobs import Job, lines, quick, train, write_config
 from tests.support.toys import regression
 
-CAUSES = {
-    "branch": "A branch that only some ranks take: main.fork.",
-    "weight": "A weight read outside its module: main.head.weight, main.head.bias.",
-    "generator": "Randomness not drawn from torch: Faulty.noise.",
-    "entropy": "Randomness not drawn from torch: the same seed gave another loss.",
-    "state": "State that is not saved: Faulty.level changed",
+UNSAVED = "State that is not saved: Faulty."
+FAULTS = {
+    "branch": (3, ["A branch that only some ranks take: main.fork."]),
+    "weight": (3, ["A weight read outside its module: main.head.weight, main.head.bias."]),
+    "generator": (0, ["Randomness not drawn from torch: Faulty.noise."]),
+    "entropy": (0, ["Randomness not drawn from torch: the same seed gave another loss.", f"{UNSAVED}latest"]),
+    "state": (0, [f"{UNSAVED}level changed"]),
+    "helper": (0, [f"{UNSAVED}meter.level changed"]),
+    "marked branch": (4, []),
+    "harmless": (4, []),
 }
+"""How many stages still match, and what is named."""
 
 
 def verify(config, *words):
     return Job(main, ["verify", str(config), *words]).finish(timeout=600)
 
 
-@pytest.mark.parametrize("fault", quick([(each,) for each in [*CAUSES, "marked branch"]], ("state",)))
-def test_a_faulty_task_fails_with_its_cause_and_no_other(run, fault):
+@pytest.mark.parametrize("fault", quick([(each,) for each in FAULTS], ("state",)))
+def test_a_faulty_task_fails_with_its_cause(run, fault):
     config = regression(custom_imports=["tests.support.faulty"], task=dict(type="Faulty", fault=fault))
+    config["data"]["val"] = dict(type="Points")
     result = verify(write_config(config | dict(optim=dict(type="AdamW", lr=1)), run))
-    named = [line for line in result.err.splitlines() if line.startswith("- ")]
-    if fault in CAUSES:
-        assert result.statuses == [1] and len(named) == 1 and CAUSES[fault] in named[0], result
-    assert result.out.count("the same") == {"branch": 3, "weight": 3, "marked branch": 4}.get(fault, 0), (
-        result
+    (matching, causes), named = (
+        FAULTS[fault],
+        [line for line in result.err.splitlines() if line.startswith("- ")],
     )
+    assert (result.statuses, result.out.count("the same"), len(named)) == (
+        [bool(causes)],
+        matching,
+        len(causes),
+    ), result.out + result.err
+    assert all(cause in line for cause, line in zip(causes, named, strict=True)), named
+    assert ("no difference in these steps: Faulty.latest" in result.out) == (fault == "harmless")
 
 
 @pytest.mark.slow
@@ -36,7 +47,7 @@ def test_a_faulty_task_fails_with_its_cause_and_no_other(run, fault):
 def test_every_family_is_safe_to_shard(family):
     sooner = ["--cfg-options", "task.disc_start=0"] if family == "video_vae" else []
     out = verify(f"{family}/tiny", "--steps=2", *sooner).ok().out
-    assert out.count("the same") == 4 and "Not verified" not in out and "is safe to shard" in out
+    assert out.count("the same") == 4 and out.endswith("is safe to shard.\n")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Looks for the four usual reasons why a task does not survive sharding or a resume."""
 
 import itertools
+import os
 import random
 import sys
 import zlib
@@ -19,6 +20,7 @@ from ds_train.engine.blocks import marked
 from ds_train.task import Task
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+HELPER_DEPTH = 2
 MOST_ITEMS, MOST_ELEMENTS = 10_000, 2**24
 
 
@@ -35,7 +37,9 @@ class Observer(TorchDispatchMode):
         self.names: dict[int, str] = {}
         self.owners: dict[int, set[nn.Module]] = defaultdict(set)
         for name, module in self.modules.items():
-            for own, parameter in module.named_parameters(recurse=module in whole):
+            for own, parameter in module.named_parameters(
+                recurse=module in whole or isinstance(module, nn.MultiheadAttention)
+            ):
                 self.names.setdefault(id(parameter), f"{name}.{own}")
                 self.owners[id(parameter)].add(module)
         self.gathering = set().union(*self.owners.values()) - self.hidden
@@ -43,11 +47,20 @@ class Observer(TorchDispatchMode):
         for code in {type(each).__module__ for each in self.holders.values()} & sys.modules.keys():
             if code.partition(".")[0] not in ("torch", "ds_train"):
                 self.holders[code] = sys.modules[code]
+        for _ in range(HELPER_DEPTH):
+            known = set(map(id, self.holders.values()))
+            for holder, each in list(self.holders.items()):
+                self.holders |= {
+                    f"{holder}.{name}": value
+                    for name, value in vars(each).items()
+                    if _is_helper(value) and id(value) not in known
+                }
         self.open: list[nn.Module] = []
         self.calls: dict[int, list[list[str]]] = defaultdict(list)
         self.outside: dict[str, None] = {}
         self.snapshots: list[dict[str, tuple[bool, int]]] = []
         self.unrepeatable: str | None = None
+        self.entropy = False
 
     @contextmanager
     def watching(self, step: int) -> Iterator[None]:
@@ -91,12 +104,17 @@ class Observer(TorchDispatchMode):
         self.snapshots.append(found)
 
     def try_repeating(self, compute: Callable[[], tuple[object, Tensor]]) -> None:
-        """With the same seeds, weights and buffers, the same sample and the same loss must come out."""
-        (batch, loss), (other_batch, other_loss) = compute(), compute()
-        if _fingerprint(batch) != _fingerprint(other_batch):
-            self.unrepeatable = "sample"
-        elif _fingerprint(loss) != _fingerprint(other_loss):
-            self.unrepeatable = "loss"
+        """With the same seeds, weights and buffers, the same sample and the same loss must come out.
+
+        If they differ even between two copies of this process, no state can be the reason.
+        """
+
+        def result() -> list[int]:
+            return [_fingerprint(each) for each in compute()]
+
+        self.entropy = _in_a_copy(result) != _in_a_copy(result)
+        pairs = zip(("sample", "loss"), result(), result(), strict=True)
+        self.unrepeatable = next((name for name, first, second in pairs if first != second), None)
 
     def findings(self) -> dict[str, Any]:
         """What changes only at first is a cache."""
@@ -110,7 +128,28 @@ class Observer(TorchDispatchMode):
             "generators": [name for name in changing if last[name][0]],
             "state": [name for name in changing if not last[name][0]],
             "unrepeatable": self.unrepeatable,
+            "entropy": self.entropy,
         }
+
+
+def _is_helper(value: object) -> bool:
+    """An object of the user's own, such as a running mean or a transform."""
+    package = type(value).__module__.partition(".")[0]
+    foreign = package in sys.stdlib_module_names or package in ("torch", "numpy", "ds_train")
+    return hasattr(value, "__dict__") and not foreign and not isinstance(value, nn.Module | type)
+
+
+def _in_a_copy(work: Callable[[], object]) -> bytes:
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.write(writing, repr(work()).encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    os.waitpid(child, 0)
+    with os.fdopen(reading, "rb") as pipe:
+        return pipe.read()
 
 
 def _uneven(passes: list[list[str]]) -> Iterator[str]:
@@ -123,7 +162,9 @@ def _uneven(passes: list[list[str]]) -> Iterator[str]:
 
 
 def _fingerprint(value: Any, depth: int = 4) -> int:
-    if isinstance(value, nn.Module | nn.Parameter):
+    if isinstance(value, nn.Module | nn.Parameter) or (
+        isinstance(value, Tensor) and value.layout != torch.strided
+    ):
         return 0
     if isinstance(value, Tensor):
         value = value.detach().flatten()[:MOST_ELEMENTS].double().numpy()

@@ -56,20 +56,28 @@ def verify(name: str, options: Sequence[str], steps: int) -> None:
                 f"{name}: the plain loop fails.\n{said}"
             )
         findings = json.loads((folder / FINDINGS).read_bytes())
-        if idle := [net for net in findings["nets"] if net not in findings["active"]]:
-            print(f"Not verified: {some(idle)}, which these steps do not update. Start it sooner.")
         failures: dict[int, str] = {}
         for stage in range(4):
             outcome, failure = _try_stage(stage, steps, path, findings)
             print(f"ZeRO-{stage} on two ranks, resumed after step {steps // 2}: {outcome}", flush=True)
             failures |= {} if failure is None else {stage: failure}
+    if findings["unrepeatable"]:
+        print(f"One micro-batch, repeated in the plain loop: DIFFERENT {findings['unrepeatable']}")
     if failures or findings["unrepeatable"]:
         causes = list(_causes(findings, failures)) or ["None of the usual causes was seen."]
         said = next(filter(None, failures.values()), "")
         raise RunError(
             "\n".join([f"{name} is not safe to shard.", *(f"- {each}" for each in causes), said]).strip()
         )
-    print(f"{name} is safe to shard.")
+    seen = {
+        "Read outside its module": "outside",
+        "Changing, and not saved": "state",
+        "Not seeded": "generators",
+    }
+    for what in (what for what in seen if findings[seen[what]]):
+        print(f"{what}, which made no difference in these steps: {some(findings[seen[what]])}.")
+    idle = some([net for net in findings["nets"] if net not in findings["active"]])
+    print(f"{name} is safe to shard{f', as far as it ran: no step updated {idle}' if idle else ''}.")
 
 
 def _shortened(config: Config, steps: int) -> dict[str, Any]:
@@ -155,17 +163,18 @@ def _causes(findings: dict[str, Any], failures: dict[int, str]) -> Iterator[str]
         if findings["outside"]:
             yield (
                 f"A weight read outside its module: {some(findings['outside'])}. ZeRO-3 has it only "
-                "while its own module is being called, so move that code into the module's forward."
+                "while its own module is being called, so move that code into the module's forward. "
+                "Do not write to a weight at all."
             )
     state = findings["state"] if everywhere else []
-    if (everywhere and findings["generators"]) or (unrepeatable and not state):
+    if (everywhere and findings["generators"]) or findings["entropy"]:
         seen = some(findings["generators"]) or f"the same seed gave another {unrepeatable}"
         yield (
             f"Randomness not drawn from torch: {seen}. Only the global generators of torch, NumPy and "
             "Python are seeded for each sample and micro-batch."
         )
-    if state:
+    if state or (unrepeatable and not findings["entropy"] and not findings["generators"]):
         yield (
-            f"State that is not saved: {some(state)} changed in training. Keep it in a buffer of a network, "
-            "with register_buffer, or compute it from `step`."
+            f"State that is not saved: {some(state) or 'something'} changed in training. Keep it in a "
+            "buffer of a network, with register_buffer, or compute it from `step`."
         )
