@@ -206,7 +206,10 @@ def test_a_bad_file_gets_a_clear_message(tmp_path, name, text, words):
 
 @pytest.mark.parametrize("path", sorted(BUILT_IN.glob("[!_]*/*.py")), ids=lambda path: path.stem)
 def test_a_built_in_config_is_valid_and_its_resolved_form_reads_back(tmp_path, path):
-    ranks = 2 if path.stem.startswith("tinyworlds") else 4  # Its published batch is 350.
-    first = to_json(load_config(str(path), ranks=ranks))
+    # Their published batches are 350 and 2.
+    ranks = 2 if path.stem.startswith("tinyworlds") or path.stem.endswith("thumos") else 4
+    (tmp_path / "vae.json").write_text('{"_class_name": "AutoencoderKLWan"}')
+    offline = [f"task.model.pretrained={tmp_path / 'vae.json'}"] if path.stem == "wan_finetune" else []
+    first = to_json(load_config(str(path), offline, ranks=ranks))
     (tmp_path / "config.json").write_text(json.dumps(first))
     assert to_json(load_config(str(tmp_path / "config.json"))) == first
