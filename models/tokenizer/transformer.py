@@ -5,7 +5,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from ds_train.models.layers.recompute import recomputed
+
 MOST_HEADS = 65_535  # What CUDA's attention kernels take in one call.
+FEW_FRAMES = 8
 
 
 def sinusoids(count: int, width: int, device: torch.device) -> Tensor:
@@ -48,6 +51,14 @@ class AddAndNorm(nn.Module):
             return F.rms_norm((x + branch).to(self.weight.dtype), x.shape[-1:], self.weight, eps=1e-5)
 
 
+def _attend_briefly(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Causal attention on (T, size, heads). A fused kernel would spend a whole tile on each tiny head."""
+    frames, size, _ = query.shape
+    later = query.new_full((frames, frames), -torch.inf).triu(1)[..., None]
+    weights = ((query[:, None] * key).sum(dim=2) * size**-0.5 + later).softmax(dim=1).to(value.dtype)
+    return (weights[:, :, None] * value).sum(dim=1).to(value.dtype)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, *, temporal: bool) -> None:
         super().__init__()
@@ -56,14 +67,16 @@ class Attention(nn.Module):
         self.heads, self.temporal = heads, temporal
 
     def forward(self, x: Tensor) -> Tensor:
-        # In time, each patch counts as further heads. Both layouts are then views, and nothing is copied.
-        layout = "b (p a) t d" if self.temporal else "(b t) a p d"
-        sizes = {"t": x.shape[1], "a": self.heads}
+        # In time, each patch counts as further heads. The fused kernels then get views, without a copy.
+        layout, attend = "b (p a) t d" if self.temporal else "(b t) a p d", self._attend
+        if self.temporal and x.shape[1] <= FEW_FRAMES:
+            layout, attend = "t d (b p a)", _attend_briefly
+        sizes = {"b": len(x), "t": x.shape[1], "a": self.heads}
         parts = (
             rearrange(project(x), f"b t p (a d) -> {layout}", **sizes)
             for project in (self.query, self.key, self.value)
         )
-        mixed = rearrange(self._attend(*parts), f"{layout} -> b t p (a d)", **sizes)
+        mixed = rearrange(attend(*parts), f"{layout} -> b t p (a d)", **sizes)
         return self.norm(x, self.out(mixed))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -81,7 +94,11 @@ class FeedForward(nn.Module):
         self.norm = AddAndNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(x, self.out(F.silu(self.gate(x)) * self.value(x)))
+        return self.norm(x, self._gated(self.gate(x), self.value(x)))
+
+    @recomputed
+    def _gated(self, gate: Tensor, value: Tensor) -> Tensor:
+        return self.out(F.silu(gate) * value)
 
 
 class Block(nn.Module):

@@ -12,9 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ds_train.models.layers.norm import LayerNorm
+from ds_train.models.layers.recompute import recomputed
 from ds_train.models.video_vae.stream import WHOLE, Stream
 
 NORM_GROUPS = 32
+TOO_SMALL_FOR_ONEDNN = 20_480
+"""Up to this T * H * C, torch gives a lone clip a far slower CPU kernel. So its frames go in as a batch."""
 
 
 class Chain(nn.ModuleList):
@@ -52,6 +55,11 @@ class CausalConv(nn.Conv3d):
         past = stream.recall(self)
         x = torch.cat([x[:, :1].expand(-1, 2, -1, -1, -1) if past is None else past, x], dim=1)
         stream.remember(self, x[:, self.stride[0] - 3 :])
+        if x.is_cpu and len(x) == 1 and x[0, :, :, 0].numel() <= TOO_SMALL_FOR_ONEDNN:
+            windows = torch.stack(
+                [x[0, lag : x.shape[1] - 2 + lag : self.stride[0]] for lag in range(3)], dim=1
+            )
+            return super().forward(windows.permute(0, 4, 1, 2, 3)).permute(2, 0, 3, 4, 1)
         return super().forward(x.permute(0, 4, 1, 2, 3)).permute(0, 2, 3, 4, 1)
 
 
@@ -96,9 +104,16 @@ class Residual(nn.Module):
         self.dropout = style.dropout
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        hidden = self.conv1(F.silu(self.norm1(x)), stream)
-        hidden = self.conv2(F.dropout(F.silu(self.norm2(hidden)), self.dropout, self.training), stream)
+        unit = self._unit if stream.memory is not None else self._lean_unit  # A chunk's past is used up.
+        hidden = unit(
+            unit(x, self.norm1, 0.0, self.conv1, stream), self.norm2, self.dropout, self.conv2, stream
+        )
         return hidden + (x if self.shortcut is None else self.shortcut(x))
+
+    def _unit(self, x: Tensor, norm: nn.Module, dropout: float, conv: nn.Module, stream: Stream) -> Tensor:
+        return conv(F.dropout(F.silu(norm(x)), dropout, self.training), stream)
+
+    _lean_unit = recomputed(_unit)
 
 
 class Attention(nn.Module):

@@ -21,6 +21,7 @@ from ds_train.models.detection.networks.layers import (
     pooled,
 )
 from ds_train.models.detection.networks.pyramid import Levels, Pyramid, per_level
+from ds_train.models.layers.recompute import recomputed
 from ds_train.registry import MODELS
 
 QUERIES_PER_BLOCK = 32
@@ -74,6 +75,7 @@ class Attention(nn.Module):
             self.add_module(name, Conv(width, width))
         self.proj = Conv(width, width)
 
+    @recomputed
     def _projected(self, name: str, x: Tensor, mask: Tensor) -> Tensor:
         conv, norm, linear = (self.get_submodule(name + part) for part in ("_conv", "_norm", ""))
         return rearrange(linear(norm(conv(x, mask))), "b (h d) t -> b t h d", h=self.heads)

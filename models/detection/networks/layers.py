@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.models.layers.norm import LayerNorm
+from ds_train.models.layers.recompute import recomputed
 
 
 def _odd(size: int) -> int:
@@ -34,7 +35,7 @@ LAYER_NORM = NormConfig()
 
 
 class Conv(nn.Conv1d):
-    """Padded to keep the length. It runs as a 2D convolution, since only that has channels-last kernels."""
+    """Padded to keep the length."""
 
     def __init__(
         self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1, bias: bool = True
@@ -44,10 +45,22 @@ class Conv(nn.Conv1d):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        dense = self.groups == self.stride[0] == 1
+        if dense and self.kernel_size == (1,):
+            return F.linear(x.mT, self.weight.flatten(1), self.bias).mT
+        if dense and x.is_cpu:  # There, wide channels-last convolutions take twice as long.
+            return self._as_product(x)
+        # Only 2D convolutions have channels-last kernels.
         stride, padding = (1, self.stride[0]), (0, self.kernel_size[0] // 2)
-        return F.conv2d(_as_row(x), self.weight[:, :, None], self.bias, stride, padding, 1, self.groups)[
-            :, :, 0
-        ]
+        rows = F.conv2d(_as_row(x), self.weight[:, :, None], self.bias, stride, padding, 1, self.groups)
+        return rows.squeeze(2)
+
+    @recomputed
+    def _as_product(self, x: Tensor) -> Tensor:
+        kernel, steps = self.kernel_size[0], x.shape[2]
+        padded = F.pad(x.mT, (0, 0, kernel // 2, kernel // 2))
+        windows = torch.cat([padded[:, lag : lag + steps] for lag in range(kernel)], dim=2)
+        return F.linear(windows, self.weight.mT.flatten(1), self.bias).mT
 
 
 def _as_row(x: Tensor) -> Tensor:
@@ -103,7 +116,7 @@ def dropped_paths(x: Tensor, drop: float) -> Tensor:
 
 
 def pooled(x: Tensor) -> Tensor:
-    return F.max_pool2d(_as_row(x), (1, 3), (1, 2), (0, 1))[:, :, 0]
+    return F.max_pool2d(_as_row(x), (1, 3), (1, 2), (0, 1)).squeeze(2)
 
 
 def sinusoid(steps: int, channels: int) -> Tensor:

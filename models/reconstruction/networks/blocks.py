@@ -21,10 +21,9 @@ def with_unturned(tokens: int, angles: Tensor) -> Tensor:
     return F.pad(angles, (0, 0, 0, 0, tokens, 0))
 
 
-def _turned(x: Tensor, angles: Tensor) -> Tensor:
-    a, b = x.unflatten(-1, (2, 2, -1)).unbind(-2)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-2).flatten(-3).to(x.dtype)
+def _turned(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    pairs = x.unflatten(-1, (2, 2, -1))
+    return (pairs * cos).addcmul(pairs.flip(-2), signed_sin).flatten(-3).to(x.dtype)
 
 
 class Attention(nn.Module):
@@ -39,7 +38,8 @@ class Attention(nn.Module):
         query, key, value = rearrange(self.qkv(x), "b l (three h d) -> three b h l d", three=3, h=self.heads)
         query, key = self.q_norm(query), self.k_norm(key)
         if angles is not None:
-            query, key = _turned(query, angles), _turned(key, angles)
+            cos, signed_sin = angles.cos().unsqueeze(-2), torch.stack([-angles, angles], dim=-2).sin()
+            query, key = _turned(query, cos, signed_sin), _turned(key, cos, signed_sin)
         return self.proj(rearrange(F.scaled_dot_product_attention(query, key, value), "b h l d -> b l (h d)"))
 
 
