@@ -19,7 +19,7 @@ import av
 import numpy as np
 import psutil
 import torch
-import torch.nn.functional as F
+from usual_reader import read_usually
 
 from ds_train import cli
 from ds_train.data.clips import VideoFolder
@@ -70,17 +70,7 @@ def ours(root: Path) -> Callable[[float], object]:
 
 
 def usual(path: Path) -> Callable[[float], object]:
-    import decord
-
-    def read(place: float) -> torch.Tensor:
-        reader = decord.VideoReader(str(path), num_threads=1)
-        start = int(place * (len(reader) - (FRAMES - 1) * STRIDE))
-        video = torch.from_numpy(reader.get_batch(range(start, start + FRAMES * STRIDE, STRIDE)).asnumpy())
-        video = video.permute(0, 3, 1, 2).float() / 255
-        video = F.interpolate(video, (SIZE, 455), mode="bilinear", antialias=True)
-        return video[..., 99 : 99 + SIZE]
-
-    return read
+    return lambda place: read_usually(path, place, FRAMES, STRIDE, SIZE)
 
 
 def cpu_times(readers: dict[str, Callable[[float], object]], places: list[float]) -> dict[str, float]:

@@ -162,14 +162,18 @@ def _check_section(model: type[BaseModel], values: Any, key: str) -> None:
 def derive_settings(config: Config, net: str, *, parameters: int, ranks: int, cuda: bool) -> dict[str, Any]:
     """The settings of one network, which has this many trained `parameters`."""
     engine, stage = config.engine, config.engine.zero_stage
-    # DeepSpeed's default bucket is 2 GB. An eighth of the model lets reduction overlap with backward.
-    bucket = min(parameters, max(2**22, min(parameters // 8, 2**26)))
+    # DeepSpeed's default bucket is 2 GB. Small ones cost little memory, and overlap with the backward pass.
+    bucket = min(parameters, max(2**22, min(parameters // 32, 2**26)))
     bucket += -bucket % 8
+    # By itself, stage 3 would hold up to a billion weights gathered, just when the activations peak.
+    gathered = max(2 * bucket, 2**25)
     defaults: dict[str, Any] = {
         "zero_optimization": {
             "reduce_bucket_size": bucket,
-            "allgather_bucket_size": bucket * 8,
+            "allgather_bucket_size": min(bucket * 32, 2**29),
             "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_live_parameters": gathered,
+            "stage3_max_reuse_distance": gathered,
             "overlap_comm": cuda and ranks > 1,
             "parameter_alignment": cuda and stage in (1, 2),  # The fastest kernels need aligned weights.
         },
@@ -199,8 +203,8 @@ def derive_settings(config: Config, net: str, *, parameters: int, ranks: int, cu
     if engine.precision not in HALF_WEIGHTS:
         required["data_types"] = {"grad_accum_dtype": "fp32"}
     user = {name: value for name, value in stated(engine.deepspeed or {}).items() if name in _PASSED}
-    if "prefetch_bucket_size" in user.get("zero_optimization", {}):  # The same key, without its prefix.
-        del defaults["zero_optimization"]["stage3_prefetch_bucket_size"]
+    for name in user.get("zero_optimization", {}):  # Stage 3's keys may come without their prefix.
+        defaults["zero_optimization"].pop(f"stage3_{name}", None)
     return _merge(_merge(defaults, copy.deepcopy(user)), required)
 
 

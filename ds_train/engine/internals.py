@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ds_train.engine.shards import Piece, Shards
@@ -28,6 +29,17 @@ def find_shards(engine: Any, names: dict[Tensor, str], rank: int) -> Shards:
 
     masters = list(zero.fp32_partitioned_groups_flat)
     return Shards(masters, list(_pieces_of_split_parameters(zero, names, rank)), publish)
+
+
+def merge_masters(engine: Any, rank: int) -> None:
+    """Stages 1 and 2 keep a master copy even of fp32 weights on the same device. This drops the copy."""
+    zero = engine.optimizer
+    if engine.zero_optimization_stage() not in (1, 2) or zero.cpu_offload or zero.dtype != torch.float32:
+        return
+    groups = zip(zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups, strict=True)
+    for master, shares in groups:
+        master.data = shares[rank].data
+    zero._link_all_hp_params()  # Its old views would keep the copies alive.
 
 
 def _pieces_of_flat_groups(zero: Any, names: dict[Tensor, str], rank: int) -> Iterator[Piece]:

@@ -110,6 +110,7 @@ class Network:
         count, cuda = sum(each.numel() for each in self.trained.values()), self.device.type == "cuda"
         settings = derive_settings(config, self.name, parameters=count, ranks=ranks.size, cuda=cuda)
         engine = deepspeed.initialize(model=_Entry(self.module), optimizer=self.optimizer, config=settings)[0]
+        internals.merge_masters(engine, ranks.rank)
         if self.precision == "fp16":
             floor_is_set = lookup(settings, "fp16.min_loss_scale") not in (None, 1)  # 1 is boilerplate.
             internals.let_loss_scale_fall(engine, floor_is_set=floor_is_set)

@@ -141,7 +141,7 @@ def test_buckets_follow_the_model_unless_the_json_sets_them(load):
         settings_of(load({}), count)["zero_optimization"]["reduce_bucket_size"]
         for count in (800, 320 * 10**6, 10**10)
     ]
-    assert sizes == [800, 40 * 10**6, 2**26]
+    assert sizes == [800, 10**7, 2**26]
     assert (
         settings_of(load({"zero_optimization": {"reduce_bucket_size": 64}}))["zero_optimization"][
             "reduce_bucket_size"

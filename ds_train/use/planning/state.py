@@ -127,7 +127,7 @@ def _state_of_net(config: Config, net: Net, ranks: int) -> State:
     sharing, offloaded = ranks if stage else 1, engine.offload in ("optimizer", "all")
     share, bucket = net.trained // sharing, width * zero("reduce_bucket_size")
     weights = width * (net.trained + net.frozen) // (ranks if stage == 3 else 1)
-    weights_are_masters = stage == 0 or (stage == 3 and width == 4 and not offloaded)
+    weights_are_masters = width == 4 and not offloaded
     optimizer = 4 * (net.moments // sharing + (0 if weights_are_masters else share))
     ema, host = (
         4 * net.averaged // sharing,
@@ -141,7 +141,7 @@ def _state_of_net(config: Config, net: Net, ranks: int) -> State:
         in_passes = bucket * (1 + zero("overlap_comm"))
     elif stage == 3:  # Small weights stay gathered, and others if they are needed again soon.
         small = sum(size for size in net.sizes if size <= zero("param_persistence_threshold", 1e5))
-        reused = max(zero("max_reuse_distance"), *net.sizes) + zero("prefetch_bucket_size")
+        reused = max(zero("max_reuse_distance"), zero("max_live_parameters")) + max(net.sizes)
         kept, in_passes = width * small, width * min(sum(net.sizes) - small, reused)
     if offloaded:
         staged = own if stage == 3 else width * share + summed * share * (stage == 2)

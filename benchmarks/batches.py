@@ -1,0 +1,53 @@
+"""Made-up batches of each family, whose contents do not affect the time."""
+
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ds_train.models.reconstruction import RobotScenes, write_scenes
+from ds_train.registry import DATASETS
+
+Batch = dict[str, Tensor]
+
+
+def clips(samples: int, frames: int, side: int) -> Batch:
+    return {"video": torch.randint(256, (samples, frames, side, side, 3), dtype=torch.uint8)}
+
+
+def features(samples: int, channels: int, steps: int) -> Batch:
+    """With eight actions each."""
+    starts = torch.arange(8) * steps / 8
+    return {
+        "inputs": torch.randn(samples, steps, channels).mT,
+        "mask": torch.ones(samples, steps, dtype=torch.bool),
+        "segments": torch.stack([starts, starts + steps / 20], dim=1).repeat(samples, 1, 1),
+        "labels": torch.arange(8).repeat(samples, 1) % 2,
+    }
+
+
+def scenes(samples: int, views: int, height: int, width: int) -> Batch:
+    with tempfile.TemporaryDirectory() as folder:
+        write_scenes(folder, 1, frames=1, cameras=views)
+        sample = RobotScenes([Path(folder)], views=views, size=(height, width))[0]
+    return torch.utils.data.default_collate([sample] * samples)
+
+
+@DATASETS.register_module()
+class MadeUp:
+    """Always the same sample, from one of the functions above."""
+
+    def __init__(self, maker: Literal["clips", "features", "scenes"], sides: list[int]) -> None:
+        self.batch = {each.__name__: each for each in (clips, features, scenes)}[maker](1, *sides)
+
+    def __len__(self) -> int:
+        return 10_000
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.batch
+
+    def collate(self, samples: list[Batch]) -> Batch:
+        """It keeps the order of each tensor's axes in memory."""
+        return {key: each.expand(len(samples), *each.shape[1:]).clone() for key, each in self.batch.items()}

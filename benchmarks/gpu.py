@@ -1,0 +1,143 @@
+"""Every family at its published size on one GPU, in bf16: ds-train beside the usual loop of `timed.py`.
+
+    python benchmarks/gpu.py [FAMILY ...] [--cfg-options engine.compile=True ...]
+
+The options are for ds-train's side alone. Without a GPU it runs the tiny configs in fp32.
+The share is the arithmetic of ds-train's loss and gradient, with nothing recomputed, over the rate of a large
+matrix product on the same device. Batches are made up, so reading them costs nothing.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import batches
+import torch
+from jobs import FOLDER, Failed, Job, config_file, training
+from timed import Timed, timed_config
+from usual_gan import random_lpips
+
+from ds_train.engine.ranks import Ranks
+from ds_train.monitor.flops import Flops
+
+WINDOW = 4
+LAPS = 5
+"""After one for tuning and compiling."""
+
+
+@dataclass(frozen=True)
+class Size:
+    config: str
+    samples: int
+    maker: str
+    """A function of `batches.py`."""
+    sides: tuple[int, ...]
+    options: tuple[str, ...] = ()
+
+
+NO_LPIPS = "task.lpips_metric=None"
+PUBLISHED = {
+    "video_vae": Size("wfvae_l", 1, "clips", (25, 256), (NO_LPIPS,)),
+    "tokenizer": Size("tinyworlds", 175, "clips", (4, 64)),
+    "diffusion": Size("rvd_64", 2, "clips", (8, 64), (NO_LPIPS,)),
+    "detection": Size("actionformer_thumos", 2, "features", (2048, 2304)),
+    "reconstruction": Size("robo3r", 6, "scenes", (2, 476, 630)),
+}
+TINY = {
+    "video_vae": Size("tiny", 1, "clips", (5, 32), ("task.disc_start=0",)),
+    "tokenizer": Size("tiny", 4, "clips", (4, 32)),
+    "diffusion": Size("tiny", 1, "clips", (4, 32)),
+    "detection": Size("tiny", 1, "features", (16, 128)),
+    "reconstruction": Size("tiny", 3, "scenes", (2, 42, 56)),
+}
+
+
+def matmul_rate(device: torch.device) -> float:
+    """FLOP/s over a second, since a card that is hot runs slower."""
+    side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (1024, torch.float32)
+    a, b = torch.randn(2, side, side, device=device, dtype=dtype)
+    (a @ b).sum().item()
+    start, products = time.perf_counter(), 0
+    while time.perf_counter() - start < 1:
+        for _ in range(20):
+            product = a @ b
+        product[0, 0].item()
+        products += 20
+    return 2 * side**3 * products / (time.perf_counter() - start)
+
+
+def flops_per_sample(config: dict[str, Any], size: Size, device: torch.device) -> float:
+    """The mean over two steps, since a GAN's differ."""
+    task, flops = Timed(config["task"]["recipe"], WINDOW).task, Flops(enabled=True, warm_up=0)
+    batch = {key: each.to(device) for key, each in getattr(batches, size.maker)(1, *size.sides).items()}
+    frozen = tuple(f"{group['match']}." for group in config["optim"]["groups"] if group["frozen"])
+    for module in [*task.nets.values(), *task.helpers.values()]:
+        module.to(device)
+    for step in range(2):
+        for net, module in task.nets.items():
+            for name, parameter in module.named_parameters():
+                parameter.requires_grad_(net == task.active_net(step) and not name.startswith(frozen))
+        with flops.counting(str(step)):
+            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+                loss = task.loss(task.active_net(step), batch, step).value
+            loss.backward()
+    return (flops.take() or 0) / 2
+
+
+def measure(command: list[object], samples: int) -> tuple[float, float]:
+    """Samples per second, and peak GiB."""
+    with Job(command, 1, OMP_NUM_THREADS=str(torch.get_num_threads())) as job:
+        seconds = [job.lap() for _ in range(2 + LAPS)][2:]
+        return samples * WINDOW / statistics.median(seconds), job.reports[0]["peak_gib"]
+
+
+def compare(family: str, own: list[str], device: torch.device, rate: float, scratch: Path) -> None:
+    size, options = TINY[family], []
+    if device.type == "cuda":
+        size, options = PUBLISHED[family], ["engine.precision=bf16"]
+        options += [random_lpips(scratch)] if family == "video_vae" else []
+    made_up = dict(type="MadeUp", maker=size.maker, sides=size.sides)
+    data = dict(train=made_up, batch_size=size.samples, micro_batch_size=size.samples, num_workers=2)
+    usual, ours = (
+        timed_config(f"{family}/{size.config}", [*size.options, *options, *more], data, WINDOW, scratch)
+        for more in (["custom_imports=[batches]"], ["custom_imports=[batches]", *own])
+    )
+    results = {
+        "usual": measure([sys.executable, FOLDER / "timed.py", config_file(usual, scratch)], size.samples),
+        "ds-train": measure(training(ours, scratch), size.samples),
+    }
+    flops = flops_per_sample(usual, size, device)
+    torch.cuda.empty_cache()
+    for name, (speed, peak) in results.items():
+        ratio, share = speed / results["usual"][0], speed * flops / rate
+        print(f"{family:16}{name:10}{speed:10.2f}{ratio:7.2f}{peak:10.1f}{share:7.0%}", flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(PUBLISHED))
+    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE")
+    arguments, device, status = parser.parse_args(), Ranks().device, 0
+    if unknown := set(arguments.families) - PUBLISHED.keys():
+        parser.error(f"there is no {', '.join(sorted(unknown))}. Choose from {', '.join(PUBLISHED)}.")
+    rate = matmul_rate(device)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU, so tiny sizes on the CPU"
+    print(f"{name}: matrix products at {rate / 1e12:.3g} TFLOP/s.")
+    print(f"{'':26}{'samples/s':>10}{'ratio':>7}{'peak GiB':>10}{'share':>7}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for family in arguments.families or PUBLISHED:
+            try:
+                compare(family, arguments.cfg_options, device, rate, Path(scratch))
+            except Failed as error:  # The others still get their turn.
+                print(f"{family} failed:\n{error}", file=sys.stderr)
+                status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,160 @@
+"""The time and the saved activations of one forward and backward pass of each family, in fp32 on one thread.
+
+    python benchmarks/models.py [--json] [--profile] [NAME ...]
+
+`matmuls` is the median CPU time, divided by that of a 2048x2048x2048 product timed before and after it.
+`saved_mib` is the distinct storage that is saved for backward, parameters aside.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import batches
+import torch
+from torch import Tensor
+from usual_gan import SMALL_VAE, random_lpips, usual_loss
+
+from ds_train.config.component import build_task
+from ds_train.config.load import load_config
+from ds_train.models.layers.pixels import to_signal
+from ds_train.task import Task
+
+
+@dataclass(frozen=True)
+class Work:
+    task: Task
+    loss: Callable[[], Tensor]
+
+    def run(self) -> None:
+        self.loss().backward()
+        for net in self.task.nets.values():
+            net.zero_grad()
+
+
+def task_of(config: str, *options: str) -> Task:
+    return build_task(load_config(config, options).task)[0]
+
+
+def own_loss(task: Task, batch: batches.Batch) -> Work:
+    return Work(task, lambda: task.loss(task.active_net(0), batch, 0).value)
+
+
+def video_vae() -> Work:
+    task, video = (
+        task_of("video_vae/wfvae_l", *SMALL_VAE, "task.perceptual=None"),
+        to_signal(batches.clips(1, 17, 64)["video"]),
+    )
+    return Work(task, lambda: (task.nets["generator"](video).video - video).abs().mean())
+
+
+def tokenizer() -> Work:
+    return own_loss(task_of("tokenizer/tinyworlds"), batches.clips(4, 4, 64))
+
+
+def diffusion() -> Work:
+    return own_loss(task_of("diffusion/rvd_64", "task.lpips_metric=None"), batches.clips(1, 8, 32))
+
+
+def detection() -> Work:
+    return own_loss(task_of("detection/actionformer_thumos"), batches.features(1, 2048, 2304))
+
+
+def reconstruction() -> Work:
+    """A quarter of the width and a sixth of the depth, with the encoder frozen as in the recipe."""
+    sizes = dict(width=256, num_heads=4, encoder_depth=4, trunk_depth=6, branch_depth=1, camera_width=128)
+    task = task_of("reconstruction/robo3r", *(f"task.model.{name}={size}" for name, size in sizes.items()))
+    task.nets["model"].encoder.requires_grad_(False)
+    return own_loss(task, batches.scenes(1, 2, 168, 224))
+
+
+def gan_step(usual: bool = False) -> Work:
+    """The generator's step of `video_vae`, with the published discriminator and VGG's LPIPS."""
+    with tempfile.TemporaryDirectory() as folder:
+        task, batch = (
+            task_of("video_vae/wfvae_l", *SMALL_VAE, random_lpips(Path(folder))),
+            batches.clips(1, 17, 64),
+        )
+    task.nets["discriminator"].requires_grad_(False)
+    if usual:
+        return Work(task, lambda: usual_loss(task, "generator", to_signal(batch["video"])))
+    return own_loss(task, batch)
+
+
+WORKS = {
+    each.__name__: each for each in (video_vae, tokenizer, diffusion, detection, reconstruction, gan_step)
+}
+WORKS["gan_step_usual"] = partial(gan_step, usual=True)
+
+
+def cpu_seconds(run: Callable[[], object]) -> float:
+    start = time.process_time()
+    run()
+    return time.process_time() - start
+
+
+def matmuls(work: Work, passes: int) -> float:
+    product = partial(torch.mm, *torch.randn(2, 2048, 2048))
+    product(), work.run()
+    products, spent = [cpu_seconds(product)], []
+    for _ in range(passes):
+        spent.append(cpu_seconds(work.run))
+        products.append(cpu_seconds(product))
+    return statistics.median(spent) / statistics.median(products)
+
+
+def saved_mib(work: Work) -> float:
+    storages = {}  # Holding them keeps their addresses distinct.
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        work.loss()
+    for module in [*work.task.nets.values(), *work.task.helpers.values()]:
+        for parameter in module.parameters():
+            storages.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values()) / 2**20
+
+
+def profile(work: Work) -> str:
+    with torch.profiler.profile() as recorded:
+        work.run()
+    spent = {each.key: each.self_cpu_time_total for each in recorded.key_averages()}
+    largest = sorted(spent, key=spent.__getitem__, reverse=True)[:12]
+    return "\n".join(f"{spent[name] / sum(spent.values()):8.0%}  {name}" for name in largest)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKS))
+    parser.add_argument("--passes", type=int, default=7)
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true")
+    output.add_argument("--profile", action="store_true", help="show the kernels that take the most time")
+    arguments, results = parser.parse_args(), {}
+    if unknown := set(arguments.names) - WORKS.keys():
+        parser.error(f"there is no {', '.join(sorted(unknown))}. Choose from {', '.join(WORKS)}.")
+    torch.set_num_threads(1)
+    for name in arguments.names or WORKS:
+        torch.manual_seed(0)
+        work = WORKS[name]()
+        cost, saved = matmuls(work, arguments.passes), saved_mib(work)
+        results[name] = {"matmuls": round(cost, 2), "saved_mib": round(saved, 1)}
+        if not arguments.json:
+            print(f"{name:16}{cost:6.1f} matmuls {saved:6.0f} MiB", flush=True)
+        if arguments.profile:
+            print(profile(work))
+    if arguments.json:
+        print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

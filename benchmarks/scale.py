@@ -1,0 +1,110 @@
+"""Memory and traffic on CPU ranks of one machine, which needs 20 GiB.
+
+    python benchmarks/scale.py [--parts state traffic growth] [--stages 1 2 3] [--depth 24] [--precision fp32]
+
+state    Bytes per parameter on the fullest rank, with AdamW and an EMA, beside the ZeRO formula.
+traffic  Bytes per parameter that each rank sends in a step, counted on the loopback device.
+growth   Peak resident memory with ten times the steps, and with ten times the validation samples.
+"""
+
+import argparse
+import itertools
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from jobs import Job, training
+
+TRAFFIC_DEPTH = 4
+
+
+def reports(
+    scratch: Path, depth: int, ranks: int, accumulation: int, count: int, **engine: Any
+) -> list[list[Any]]:
+    """Of each rank, for the first `count` micro-batches."""
+    config = dict(
+        custom_imports=["probed"],
+        task=dict(type="Probed", depth=depth),
+        data=dict(train=dict(type="FewTokens"), batch_size=ranks * accumulation, num_workers=0),
+        optim=dict(type="AdamW", lr=1e-5),
+        ema=dict(decay=0.99),
+        engine=engine,
+        train=dict(length=100),
+        logging=dict(count_flops=False),
+    )
+    with Job(training(config, scratch), ranks, DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1") as job:
+        return [job.lap() and job.reports for _ in range(count)]
+
+
+def formula(stage: int, ranks: int, precision: str) -> float:
+    """Weights and gradients, two moments and the EMA in fp32, and masters if the weights are half."""
+    width, masters = (2, 4) if precision == "bf16-true" else (4, 0)
+    weights, gradients = (width / (ranks if stage >= first else 1) for first in (3, 2))
+    return weights + gradients + (masters + 8 + 4) / ranks
+
+
+def state(arguments: argparse.Namespace, scratch: Path) -> None:
+    """Taken in the second micro-batch of the second step, when there are both gradients and moments."""
+    print("stage ranks  formula  measured  ratio  after forward  start-up")
+    for stage, ranks in itertools.product(arguments.stages, (1, 2, 4)):
+        first, *_, last = reports(
+            scratch, arguments.depth, ranks, 2, 4, zero_stage=stage, precision=arguments.precision
+        )
+        count, wanted = first[0]["parameters"], formula(stage, ranks, arguments.precision)
+        before, after, peak = (
+            max(rank[key] for rank in each) / count
+            for each, key in ((last, "before"), (last, "after"), (first, "peak"))
+        )
+        print(
+            f"{stage:5}{ranks:6}{wanted:9.2f}{before:10.2f}{before / wanted:7.2f}{after:15.2f}{peak:10.2f}",
+            flush=True,
+        )
+    print(f"The model has {count:,} parameters.")
+
+
+def traffic(arguments: argparse.Namespace, scratch: Path) -> None:
+    print("stage ranks  as it is  comm_dtype=bf16")
+    for stage, ranks in itertools.product(arguments.stages, (2, 4)):
+        sent = []
+        for dtype in (None, "bf16"):
+            engine = dict(zero_stage=stage, precision=arguments.precision, comm_dtype=dtype)
+            # ZeRO-3 learns the order of the layers in the first step.
+            *_, (start, *_), _, (end, *_) = reports(scratch, TRAFFIC_DEPTH, ranks, 1, 5, **engine)
+            sent.append((end["sent"] - start["sent"]) / (2 * ranks * end["parameters"]))
+        print(f"{stage:5}{ranks:6}{sent[0]:10.2f}{sent[1]:17.2f}", flush=True)
+
+
+def growth(_: argparse.Namespace, scratch: Path) -> None:
+    for steps, samples in ((100, 100), (1000, 100), (100, 1000)):
+        options = [f"train.length={steps}", f"data.val.clips_per_video={samples}", "data.batch_size=1"]
+        options += ["engine.zero_stage=3", "evaluation.every=None", "evaluation.micro_batch_size=1"]
+        folder = tempfile.mkdtemp(dir=scratch)
+        command = [sys.executable, "-m", "ds_train.main", "video_vae/tiny", "--work-dir", folder]
+        subprocess.run([*command, "--cfg-options", *options], check=True, capture_output=True)
+        last = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])
+        print(
+            f"{steps:5} steps, {samples:4} validation clips: {1024 * last['perf/peak_memory_gib']:.0f} MiB",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (state, traffic, growth)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--stages", nargs="+", type=int, choices=[1, 2, 3], default=[1, 2, 3])
+    parser.add_argument(
+        "--depth", type=int, default=24, help="of the state's model, at 12.6M parameters each"
+    )
+    parser.add_argument("--precision", choices=["fp32", "bf16", "bf16-true"], default="fp32")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in arguments.parts:
+            parts[part](arguments, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
