@@ -22,9 +22,11 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(PYTEST) -m "slow and not gpu"
 
+# The jobs are small and mostly wait for their imports, so up to 12 share the GPU.
 test-gpu: $(INSTALLED)
-	DS_ACCELERATOR=cuda $(BIN)/pytest tests/engine/test_cuda.py tests/engine/test_precision.py \
-		tests/engine/test_batch_norm.py tests/engine/test_muon.py tests/test_families.py
+	@export DS_ACCELERATOR=$$($(BIN)/python -c 'import torch; print("cuda" if torch.cuda.is_available() else "cpu")'); \
+		echo "These tests run on: $$DS_ACCELERATOR"; \
+		$(PYTEST) -n logical --maxprocesses 12 -m "gpu or device"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ def pytest_unconfigure():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and os.environ["DS_ACCELERATOR"] != "cuda":
-        pytest.skip("needs a GPU: run `make test-gpu`")
+        pytest.skip("needs a GPU, and `make test-gpu`")
 
 
 @pytest.fixture(autouse=True)

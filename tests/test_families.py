@@ -36,6 +36,12 @@ CASES = quick(
     ],
     ("tokenizer/tiny", 3, "fp32"),
 )
+CASES = [
+    pytest.param(*case.values, marks=[*case.marks, pytest.mark.device])
+    if case.values[2] in ("bf16", "fp16")
+    else case
+    for case in CASES
+]
 STEPS = 4
 
 
@@ -44,6 +50,8 @@ def shortened(name):
     config = to_json(load_config(name))
     zero = STRICT_ZERO | dict(sub_group_size=100_000, reduce_bucket_size=100_000)
     config["data"] |= dict(batch_size=2 * config["data"]["micro_batch_size"], num_workers=0)
+    for split in ("train", "val") if config["data"]["train"]["type"] == "VideoFolder" else ():
+        config["data"][split]["size"] = 16  # Half precision is slow on a CPU.
     return config | dict(
         optim=dict(type="SGD", lr=0.01, momentum=0.9, clip_grad_norm=1.0),
         ema=dict(decay=0.5),

@@ -136,6 +136,13 @@ def test_zero_plus_plus_passes_through_on_gpus(load):
     assert settings_of(config)["zero_optimization"]["zero_quantized_gradients"] is True
 
 
+@pytest.mark.parametrize("name", ["prefetch_bucket_size", "max_live_parameters", "max_reuse_distance"])
+@pytest.mark.parametrize("prefix", ["", "stage3_"])
+def test_either_spelling_of_a_stage_3_limit_replaces_our_default(load, prefix, name):
+    zero = settings_of(load({"zero_optimization": {prefix + name: 64}}))["zero_optimization"]
+    assert [zero[key] for key in zero if key.endswith(name)] == [64]
+
+
 def test_buckets_follow_the_model_unless_the_json_sets_them(load):
     sizes = [
         settings_of(load({}), count)["zero_optimization"]["reduce_bucket_size"]

@@ -61,6 +61,7 @@ def test_the_settings_and_the_choice_by_name(run):
     assert_same_state(tensors(run), train_plainly(config).state)
 
 
+@pytest.mark.device
 def test_by_default_it_rounds_to_bf16_as_torch_does(run):
     config = with_muon() | dict(train=dict(length=1))
     in_fp32 = train_plainly(config)

@@ -49,7 +49,9 @@ def test_activation_checkpointing_changes_nothing(run, stage, ranks):
 
 
 @pytest.mark.parametrize(("stage", "offload"), OFFLOADS)
-@pytest.mark.parametrize("ranks", quick([(1,), (2,), (3,)], (2,)))
+@pytest.mark.parametrize(
+    "ranks", [pytest.param(1, marks=[pytest.mark.slow, pytest.mark.device]), *quick([(2,), (3,)], (2,))]
+)
 def test_offload_changes_nothing(run, stage, offload, ranks):
     assert_matches_plain_loop(run, regression(), f"engine.offload={offload}", ranks=ranks, stage=stage)
 
@@ -71,6 +73,7 @@ def test_frozen_encoder_matches_a_plain_loop(run, stage, ranks):
     assert all(after[key].equal(before[key]) for key in before if "/encoder." in key)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(("optimizer", "stage"), [("AdamW", 0), ("Adam", 1), ("AdamW", 2), ("AdamW", 3)])
 def test_adam_matches_torch(run, optimizer, stage):
     """Stage 3 calls the optimizer once per sub-group, which must not count as further steps."""
@@ -113,6 +116,7 @@ def test_an_unmarked_branch_is_refused_at_stage_3(run):
     assert "fork.even.weight" in result.err and "data_dependent = True" in result.err
 
 
+@pytest.mark.device
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
 def test_compiled_blocks_match_a_plain_loop(run, stage):

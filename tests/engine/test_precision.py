@@ -80,6 +80,7 @@ def test_gan_update_has_the_right_length(run, stage, precision):
         assert_same_update(tensors(run), train_plainly(config), net)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("precision", ["bf16-true", "fp16"])
 def test_half_precision_does_not_round_the_saved_weights(run, precision):
     train(regression(), run, f"engine.precision={precision}", "train.length=0", ranks=2).ok()
@@ -88,6 +89,7 @@ def test_half_precision_does_not_round_the_saved_weights(run, precision):
     )
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_fp16_overflow_skips_the_step_and_lowers_the_scale(run, stage):
     config = without_dropout(regression(train=dict(length=3)))

@@ -1,0 +1,39 @@
+"""A long run holds no more than a short one."""
+
+import gc
+
+import pytest
+
+from tests.support.jobs import Job, quick, run_main, write_config
+from tests.support.toys import regression
+
+
+def count_objects(arguments, path):
+    from ds_train.engine.loop import Loop
+
+    update, counts = Loop.update, []
+
+    def counted(self, *others):
+        if self.step in (20, 200):
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+        update(self, *others)
+
+    Loop.update = counted
+    status = run_main(arguments)
+    path.write_text(str(counts[1] - counts[0]))
+    return status
+
+
+@pytest.mark.parametrize(("stage",), quick([(1,), (2,), (3,)], (2,)))
+def test_ten_times_the_steps_leave_no_object_for_each(run, tmp_path, stage):
+    config = regression(train=dict(length=201), logging=dict(every=10), evaluation=dict(every=10))
+    config["data"] |= dict(batch_size=4, val=dict(type="Points", size=2))
+    words = [
+        str(write_config(config, run)),
+        f"--work-dir={run}",
+        "--cfg-options",
+        f"engine.zero_stage={stage}",
+    ]
+    Job(count_objects, words, tmp_path / "more").finish().ok()
+    assert int((tmp_path / "more").read_text()) < 180

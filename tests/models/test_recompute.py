@@ -1,0 +1,94 @@
+"""Recomputation and the faster forms of the layers change no gradient, and add no product."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from ds_train.models.detection.networks.actionformer import TransformerBlock
+from ds_train.models.detection.networks.layers import Conv
+from ds_train.models.layers import recompute
+from ds_train.models.tokenizer.transformer import FEW_FRAMES, Attention, Block
+from ds_train.models.video_vae import WFVAE
+from ds_train.models.video_vae.layers import CausalConv, Residual, Style
+from ds_train.models.video_vae.stream import WHOLE
+
+BLOCKS = {
+    "video_vae": lambda: (Residual(4, 6, Style("layernorm", 0.3, True, True)), (1, 3, 4, 4, 4), WHOLE),
+    "tokenizer": lambda: (Block(8, 2, 12), (2, 3, 4, 8)),
+    "detection": lambda: (TransformerBlock(8, 2, 5, 1, 0.0, 0.0), (2, 8, 6), torch.ones(2, 6).bool()),
+    "detection's convolution": lambda: (Conv(4, 6, 3), (2, 4, 7)),
+}
+
+
+def outcome(module, forward, x):
+    """The output and all gradients."""
+    torch.manual_seed(0)
+    output = forward(x := x.clone().requires_grad_())
+    slope = torch.linspace(-1, 1, output.numel(), dtype=x.dtype).view(output.shape)
+    return output, torch.autograd.grad(output, [x, *module.parameters()], slope)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_recomputing_gives_the_same_bits_without_another_dense_product(monkeypatch, name):
+    block, shape, *others = BLOCKS[name]()
+    x, results = torch.randn(shape), []
+    for _ in ("recomputed", "kept"):
+        with FlopCounterMode(display=False) as counter:
+            results.append(outcome(block, lambda x: block(x, *others), x))
+        flops = {str(op): count for op, count in counter.get_flop_counts()["Global"].items()}
+        if name == "detection":  # Its only convolutions are the depthwise ones.
+            del flops["aten.convolution"]
+        results.append(flops)
+        monkeypatch.setattr(recompute, "checkpoint", lambda method, *arguments, **_: method(*arguments))
+    torch.testing.assert_close(results[:2], results[2:], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_that_recomputes_compiles_into_one_graph(name):
+    block, shape, *others = BLOCKS[name]()
+    x, compiled = torch.randn(shape), torch.compile(block, fullgraph=True, backend="aot_eager")
+    ours, eager = (outcome(block, lambda x, each=each: each(x, *others), x) for each in (compiled, block))
+    torch.testing.assert_close(ours, eager)
+
+
+def test_chunks_train_like_a_whole_clip():
+    flows = dict(encoder_energy_flow_hidden_size=4, decoder_energy_flow_hidden_size=4)
+    model, latent = WFVAE(2, 4, 1, 1, norm_type="layernorm", **flows), torch.randn(1, 2, 3, 1, 1)
+    whole, chunked = (outcome(model.decoder, lambda z, n=n: model.decode(z, n), latent) for n in (None, 4))
+    torch.testing.assert_close(chunked, whole, rtol=1e-3, atol=1e-3)
+
+
+def test_a_model_in_eval_mode_works_with_torch_func():
+    conv, x = Conv(4, 6, 3).eval(), torch.randn(2, 4, 7, requires_grad=True)
+    expected = torch.autograd.grad(conv(x).sum(), x)[0]
+    torch.testing.assert_close(torch.func.grad(lambda x: conv(x).sum())(x), expected)
+
+
+@given(st.sampled_from([1, 3, 5]), st.integers(1, 2), st.sampled_from([1, 2, 4]), st.integers(1, 9))
+def test_the_sequence_convolution_is_torchs(kernel, stride, groups, steps):
+    conv, x = Conv(4, 8, kernel, stride, groups).double(), torch.randn(2, 4, steps).double()
+    torch.nn.init.normal_(conv.bias)
+
+    def usual(x):
+        return F.conv1d(x, conv.weight, conv.bias, stride, kernel // 2, groups=groups)
+
+    torch.testing.assert_close(outcome(conv, conv, x), outcome(conv, usual, x))
+
+
+@given(st.integers(1, 2), st.integers(1, 7))
+def test_a_lone_clip_is_convolved_like_one_of_a_batch(stride, frames):
+    conv, x = CausalConv(3, 5, stride).double(), torch.randn(1, frames, 4, 6, 3).double()
+    torch.testing.assert_close(
+        outcome(conv, conv, x), outcome(conv, lambda x: conv(torch.cat([x, x]))[:1], x)
+    )
+
+
+@given(st.integers(1, FEW_FRAMES))
+def test_a_short_clip_is_attended_like_the_start_of_a_long_one(frames):
+    attention, x = Attention(8, 2, temporal=True), torch.randn(2, FEW_FRAMES + 1, 3, 8)
+    short = outcome(attention, lambda x: attention(x[:, :frames]), x)
+    torch.testing.assert_close(short, outcome(attention, lambda x: attention(x)[:, :frames], x))
