@@ -18,6 +18,9 @@ Record: TypeAlias = dict[str, Any]
 
 Metrics: TypeAlias = dict[str, float]
 
+UNCOUNTED = "ds_train::uncounted"
+"""The name of a profiler range whose arithmetic is left out of `perf/tflops`."""
+
 
 @dataclass
 class Loss:

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ds_train.task import UNCOUNTED
+
 RECOUNT_AFTER = 500
 """Micro-batches. A loss may gain terms in the course of a run."""
 
@@ -54,9 +56,9 @@ def total(events: Iterable[Any]) -> int:
     """A kernel that calls another is counted once."""
     flops, busy_until = 0, dict[int, int]()
     for event in sorted(events, key=lambda event: event.start_ns()):
-        if event.start_ns() >= busy_until.get(thread := event.start_thread_id(), 0) and (
-            own := _flops_of(event)
-        ):
+        if event.start_ns() < busy_until.get(thread := event.start_thread_id(), 0):
+            continue
+        if (own := _flops_of(event)) or event.name() == UNCOUNTED:
             flops, busy_until[thread] = flops + own, event.end_ns()
     return flops
 
@@ -66,7 +68,7 @@ def _flops_of(event: Any) -> int:
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         left, right = shapes[:2] if name in ("mm", "bmm") else shapes[1:3]
         return 2 * math.prod(left) * right[-1]
-    if name == "convolution":
+    if name == "_convolution":  # A checkpoint may enter `convolution` and leave before the work starts.
         (samples, _, *sides), weight = shapes[:2]
         stride, padding, dilation, transposed = event.concrete_inputs()[3:7]
         if not transposed:

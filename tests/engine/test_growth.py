@@ -3,6 +3,7 @@
 import gc
 
 import pytest
+from rich.progress import ProgressSample
 
 from tests.support.jobs import Job, quick, run_main, write_config
 from tests.support.toys import regression
@@ -16,7 +17,8 @@ def count_objects(arguments, path):
     def counted(self, *others):
         if self.step in (20, 200):
             gc.collect()
-            counts.append(len(gc.get_objects()))
+            # The progress bar keeps its last 1,000 at most.
+            counts.append(sum(type(each) is not ProgressSample for each in gc.get_objects()))
         update(self, *others)
 
     Loop.update = counted
@@ -36,4 +38,4 @@ def test_ten_times_the_steps_leave_no_object_for_each(run, tmp_path, stage):
         f"engine.zero_stage={stage}",
     ]
     Job(count_objects, words, tmp_path / "more").finish().ok()
-    assert int((tmp_path / "more").read_text()) < 180
+    assert int((tmp_path / "more").read_text()) < 180 / 2

@@ -14,6 +14,7 @@ from ds_train.models.tokenizer.transformer import FEW_FRAMES, Attention, Block
 from ds_train.models.video_vae import WFVAE
 from ds_train.models.video_vae.layers import CausalConv, Residual, Style
 from ds_train.models.video_vae.stream import WHOLE
+from ds_train.monitor.flops import Flops
 
 BLOCKS = {
     "video_vae": lambda: (Residual(4, 6, Style("layernorm", 0.3, True, True)), (1, 3, 4, 4, 4), WHOLE),
@@ -28,22 +29,26 @@ def outcome(module, forward, x):
     torch.manual_seed(0)
     output = forward(x := x.clone().requires_grad_())
     slope = torch.linspace(-1, 1, output.numel(), dtype=x.dtype).view(output.shape)
-    return output, torch.autograd.grad(output, [x, *module.parameters()], slope)
+    module.zero_grad()
+    output.backward(slope)
+    return output, [each.grad for each in (x, *module.parameters())]
 
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_recomputing_gives_the_same_bits_without_another_dense_product(monkeypatch, name):
     block, shape, *others = BLOCKS[name]()
-    x, results = torch.randn(shape), []
-    for _ in ("recomputed", "kept"):
-        with FlopCounterMode(display=False) as counter:
+    x, results, done, logged = torch.randn(shape), [], [], Flops(enabled=True, warm_up=0)
+    for kind in ("recomputed", "kept"):
+        with logged.counting(kind):
             results.append(outcome(block, lambda x: block(x, *others), x))
-        flops = {str(op): count for op, count in counter.get_flop_counts()["Global"].items()}
-        if name == "detection":  # Its only convolutions are the depthwise ones.
-            del flops["aten.convolution"]
-        results.append(flops)
+        with FlopCounterMode(display=False) as counter:
+            outcome(block, lambda x: block(x, *others), x)
+        done.append(counter.get_total_flops())
         monkeypatch.setattr(recompute, "checkpoint", lambda method, *arguments, **_: method(*arguments))
-    torch.testing.assert_close(results[:2], results[2:], rtol=0, atol=0)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    depthwise = 3 * 2 * 3 * x.numel() if name == "detection" else 0  # Three, with three taps each.
+    assert done[0] == done[1] + depthwise
+    assert logged.counted["recomputed"] == logged.counted["kept"] > 0
 
 
 @pytest.mark.slow
@@ -53,6 +58,13 @@ def test_a_block_that_recomputes_compiles_into_one_graph(name):
     x, compiled = torch.randn(shape), torch.compile(block, fullgraph=True, backend="aot_eager")
     ours, eager = (outcome(block, lambda x, each=each: each(x, *others), x) for each in (compiled, block))
     torch.testing.assert_close(ours, eager)
+
+
+def test_a_graph_can_be_walked_twice():
+    conv, x = Conv(4, 6, 3), torch.randn(2, 4, 7, requires_grad=True)
+    loss = conv(x).square().sum()
+    first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
+    assert first.equal(second) and first.any()
 
 
 def test_chunks_train_like_a_whole_clip():
