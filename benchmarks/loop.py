@@ -1,6 +1,6 @@
 """The loop beside other trainers, on two CPU ranks with the same model, batch and optimizer.
 
-    pip install accelerate lightning
+    pip install -e ".[benchmarks]"
     python benchmarks/loop.py [--parts steps start buckets] [--stages 1 2 3] [--windows 12]
 
 The trainers take turns step by step. A ratio is the median over windows of ten steps, with its quartiles.
