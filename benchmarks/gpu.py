@@ -1,8 +1,9 @@
 """Every family at its published size on one GPU, in bf16: ds-train beside the usual loop of `timed.py`.
 
-    python benchmarks/gpu.py [FAMILY ...] [--cfg-options engine.compile=True ...]
+    python benchmarks/gpu.py [FAMILY ...] [--samples N] [--cfg-options engine.compile=True ...]
 
-The options are for ds-train's side alone. Without a GPU it runs the tiny configs in fp32.
+The options set `engine` keys, for ds-train's side alone. Neither side is held to deterministic kernels.
+Without a GPU it runs the tiny configs in fp32.
 The share is the arithmetic of ds-train's loss and gradient, with nothing recomputed, over the rate of a large
 matrix product on the same device. Batches are made up, so reading them costs nothing.
 """
@@ -12,7 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from timed import Timed, timed_config
 from usual_gan import random_lpips
 
 from ds_train.engine.ranks import Ranks
+from ds_train.errors import UserError
 from ds_train.monitor.flops import Flops
 
 WINDOW = 4
@@ -96,11 +98,12 @@ def measure(command: list[object], samples: int) -> tuple[float, float]:
         return samples * WINDOW / statistics.median(seconds), job.reports[0]["peak_gib"]
 
 
-def compare(family: str, own: list[str], device: torch.device, rate: float, scratch: Path) -> None:
-    size, options = TINY[family], []
+def compare(family: str, asked: argparse.Namespace, device: torch.device, rate: float, scratch: Path) -> None:
+    size, options, own = TINY[family], ["engine.deterministic=False"], asked.cfg_options
     if device.type == "cuda":
-        size, options = PUBLISHED[family], ["engine.precision=bf16"]
+        size, options = PUBLISHED[family], [*options, "engine.precision=bf16"]
         options += [random_lpips(scratch)] if family == "video_vae" else []
+    size = replace(size, samples=asked.samples or size.samples)
     made_up = dict(type="MadeUp", maker=size.maker, sides=size.sides)
     data = dict(train=made_up, batch_size=size.samples, micro_batch_size=size.samples, num_workers=2)
     usual, ours = (
@@ -121,10 +124,13 @@ def compare(family: str, own: list[str], device: torch.device, rate: float, scra
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(PUBLISHED))
+    parser.add_argument("--samples", type=int, help="in a step, on both sides")
     parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE")
     arguments, device, status = parser.parse_args(), Ranks().device, 0
     if unknown := set(arguments.families) - PUBLISHED.keys():
         parser.error(f"there is no {', '.join(sorted(unknown))}. Choose from {', '.join(PUBLISHED)}.")
+    if others := [each for each in arguments.cfg_options if not each.startswith("engine.")]:
+        parser.error(f"{others[0]}: both sides must do the same work, so only engine keys can be set.")
     rate = matmul_rate(device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU, so tiny sizes on the CPU"
     print(f"{name}: matrix products at {rate / 1e12:.3g} TFLOP/s.")
@@ -132,8 +138,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         for family in arguments.families or PUBLISHED:
             try:
-                compare(family, arguments.cfg_options, device, rate, Path(scratch))
-            except Failed as error:  # The others still get their turn.
+                compare(family, arguments, device, rate, Path(scratch))
+            except (Failed, UserError) as error:  # The others still get their turn.
                 print(f"{family} failed:\n{error}", file=sys.stderr)
                 status = 1
     return status

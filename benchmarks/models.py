@@ -135,7 +135,7 @@ def profile(work: Work) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKS))
-    parser.add_argument("--passes", type=int, default=7)
+    parser.add_argument("--passes", type=int, choices=range(1, 1000), default=7, metavar="COUNT")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true")
     output.add_argument("--profile", action="store_true", help="show the kernels that take the most time")
