@@ -23,6 +23,7 @@ from ds_train.models.reconstruction import write_scenes
 from ds_train.registry import TASKS
 from ds_train.task import Loss, Task
 from ds_train.use.planning.command import _memory_of
+from ds_train.use.planning.estimate import room
 from ds_train.use.planning.weightless import autocast_as_on_cuda
 from tests.support.commands import command
 from tests.support.jobs import Job, checkpoints, quick, run_main, write_config
@@ -199,6 +200,17 @@ def test_the_cheapest_setting_gets_dearer_as_the_card_shrinks(run, planned, caps
     assert command("plan", *words, "big") == 2 and "give its memory in GiB" in capsys.readouterr().err
 
 
+def test_a_model_does_not_fit_if_its_shards_do_but_its_whole_weights_do_not(run, planned, capsys):
+    config = regression(optim=dict(type="AdamW", lr=0.1), engine={})
+    config["data"] |= dict(batch_size=64, micro_batch_size=1)
+    config["task"] = dict(type="Deep", layers=400)
+    words = str(write_config(config, run)), "--gpus", 64, "--card"
+    found = planned(*words, 24)
+    assert min(each["total"] for each in found["settings"]) < room(24) and found["cheapest"] is None
+    assert planned(*words, 40)["cheapest"]["unsharded"] == 4 * 400 * 4096**2
+    assert command("plan", *words, 24) == 0 and "whole, and take 25.0 GiB" in capsys.readouterr().out
+
+
 def test_without_the_data_it_gives_the_state_and_promises_nothing(capsys):
     assert command("plan", "tokenizer/tiny", "--card", 80, "--cfg-options", "data.train.root=nowhere") == 0
     out, err = capsys.readouterr()
@@ -210,6 +222,17 @@ def test_without_the_data_it_gives_the_state_and_promises_nothing(capsys):
 )
 def test_a_size_in_a_cards_name_counts(card, gib):
     assert _memory_of(card) == gib
+
+
+@TASKS.register_module()
+class Deep(Task):
+    def __init__(self, layers: int):
+        self.nets = {
+            "main": torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, False) for _ in range(layers)))
+        }
+
+    def loss(self, net, batch, step):
+        return Loss(self.nets[net](batch["x"][:, :1].expand(-1, 4096)).square().mean())
 
 
 @TASKS.register_module()

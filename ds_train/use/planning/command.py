@@ -38,6 +38,8 @@ def plan(name: str, options: Sequence[str], ranks: int, card: str | None, *, as_
         print(json.dumps(content | {"cheapest": cheapest and dataclasses.asdict(cheapest)}, indent=2))
     else:
         print(_table(config, found, ranks, gib))
+        built = 4 * sum(sum(net.sizes) for net in found.nets)
+        print(f"At the start, each rank builds {size(built)} of weights in the node's own memory.")
         print(f"A checkpoint takes {size(found.checkpoint)}{_on_disk(config, found.checkpoint)}.")
         if cheapest and gib:
             fits = any(_is_own(row, config) and row.fits(gib) for row in found.rows)
@@ -103,4 +105,6 @@ def _advice(found: Estimate, cheapest: Row | None, gib: float | None) -> str:
     least = min(found.rows, key=lambda row: row.total)
     if least.fits(gib):
         return "Whether it fits depends on the activations."
+    if least.unsharded > room(gib):
+        return f"Nothing fits {card}. The weights reach each GPU whole, and take {size(least.unsharded)}."
     return f"Nothing fits {card}. The least is {size(least.total)}: make the micro-batch smaller."

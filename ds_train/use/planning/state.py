@@ -89,6 +89,11 @@ def helper_bytes(task: Task) -> int:
     return sum(each.nbytes for each in tensors)
 
 
+def unsharded_bytes(config: Config, nets: Sequence[Net]) -> int:
+    """DeepSpeed moves each network to the GPU whole, before it shards or offloads it."""
+    return (2 if config.engine.precision in HALF_WEIGHTS else 4) * max(sum(net.sizes) for net in nets)
+
+
 def checkpoint_bytes(config: Config, nets: Sequence[Net], ranks: int) -> int:
     """With the entries of each tensor in the manifest, and in the file of each rank that has a part of it."""
     total = 0
