@@ -1,9 +1,11 @@
 """The only file that touches DeepSpeed's private attributes. test_internals.py is its contract."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from torch import Tensor
 
 from ds_train.engine.shards import Piece, Shards
@@ -40,6 +42,14 @@ def merge_masters(engine: Any, rank: int) -> None:
     for master, shares in groups:
         master.data = shares[rank].data
     zero._link_all_hp_params()  # Its old views would keep the copies alive.
+
+
+@contextmanager
+def closing_calls() -> Iterator[None]:
+    """Stage 3 lists the modules that are running, and would keep each one that a recomputation breaks off."""
+    depth = len(FWD_MODULE_STACK)
+    yield
+    del FWD_MODULE_STACK[depth:]
 
 
 def _pieces_of_flat_groups(zero: Any, names: dict[Tensor, str], rank: int) -> Iterator[Piece]:

@@ -150,7 +150,8 @@ class Network:
         loss = self.guard.guarded(lambda: self._forward(forward))
         if self.limit.is_passed_with(terms["loss"]):
             loss = loss * torch.nan  # Stage 2 has no other way to drop the gradients so far.
-        self.engine.backward(loss / self.accumulation, scale_wrt_gas=False)
+        with internals.closing_calls():
+            self.engine.backward(loss / self.accumulation, scale_wrt_gas=False)
         return terms
 
     def step(self) -> Update:

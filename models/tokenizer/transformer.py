@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ds_train.models.layers.recompute import recomputed
 
 MOST_HEADS = 65_535  # What CUDA's attention kernels take in one call.
-FEW_FRAMES = 8
+FEW_FRAMES, SMALL_HEAD = 8, 8
 
 
 def sinusoids(count: int, width: int, device: torch.device) -> Tensor:
@@ -69,7 +69,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # In time, each patch counts as further heads. The fused kernels then get views, without a copy.
         layout, attend = "b (p a) t d" if self.temporal else "(b t) a p d", self._attend
-        if self.temporal and x.shape[1] <= FEW_FRAMES:
+        if self.temporal and x.shape[1] <= FEW_FRAMES and x.shape[3] <= SMALL_HEAD * self.heads:
             layout, attend = "t d (b p a)", _attend_briefly
         sizes = {"b": len(x), "t": x.shape[1], "a": self.heads}
         parts = (

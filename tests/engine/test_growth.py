@@ -39,3 +39,18 @@ def test_ten_times_the_steps_leave_no_object_for_each(run, tmp_path, stage):
     ]
     Job(count_objects, words, tmp_path / "more").finish().ok()
     assert int((tmp_path / "more").read_text()) < 180 / 2
+
+
+def count_running_modules(arguments, path):
+    from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
+
+    status = run_main(arguments)
+    path.write_text(str(len(FWD_MODULE_STACK)))
+    return status
+
+
+def test_stage_3_keeps_no_module_whose_recomputation_broke_off(run, tmp_path):
+    options = ["engine.zero_stage=3", "train.length=2", "data.val=None", "evaluation.best=None"]
+    words = ["tokenizer/tiny", f"--work-dir={run}", "--cfg-options", *options]
+    Job(count_running_modules, words, tmp_path / "count").finish().ok()
+    assert int((tmp_path / "count").read_text()) == 1  # The engine's own.

@@ -74,8 +74,17 @@ def test_chunks_train_like_a_whole_clip():
     torch.testing.assert_close(chunked, whole, rtol=1e-3, atol=1e-3)
 
 
-def test_a_model_in_eval_mode_works_with_torch_func():
-    conv, x = Conv(4, 6, 3).eval(), torch.randn(2, 4, 7, requires_grad=True)
+@pytest.mark.parametrize("name", BLOCKS)
+def test_lent_weights_get_the_gradients_that_they_get_at_home(name):
+    (block, shape, *others), (lender, *_) = BLOCKS[name](), BLOCKS[name]()
+    x, own, lent = torch.randn(shape), list(block.parameters()), dict(lender.named_parameters())
+    abroad = outcome(lender, lambda x: torch.func.functional_call(block, lent, (x, *others)), x)
+    torch.testing.assert_close(abroad, outcome(lender, lambda x: lender(x, *others), x), rtol=0, atol=0)
+    assert all(now is before for now, before in zip(block.parameters(), own, strict=True))
+
+
+def test_a_model_that_recomputes_works_with_torch_func():
+    conv, x = Conv(4, 6, 3), torch.randn(2, 4, 7, requires_grad=True)
     expected = torch.autograd.grad(conv(x).sum(), x)[0]
     torch.testing.assert_close(torch.func.grad(lambda x: conv(x).sum())(x), expected)
 
