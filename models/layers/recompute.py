@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ds_train.task import UNCOUNTED
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+Weights = list[tuple[nn.Module, str, Any]]
 
 
 def recomputed(method: Method) -> Method:
@@ -28,10 +29,10 @@ def recomputed(method: Method) -> Method:
             return checkpoint(method, module, *arguments, use_reentrant=False)
         if torch._C._are_functorch_transforms_active():  # They refuse checkpoints.
             return method(module, *arguments)
-        weights = [(each, name, own) for each in module.modules() for name, own in each._parameters.items()]
+        weights = _weights_of(module)
 
         def bound(*arguments: Any) -> Any:
-            with _holding(weights):
+            with _holding(module, weights):
                 return method(module, *arguments)
 
         # The profiler would take the product that is begun and dropped for one that has run.
@@ -41,15 +42,19 @@ def recomputed(method: Method) -> Method:
     return cast(Method, run)
 
 
+def _weights_of(module: nn.Module) -> Weights:
+    """Unlike indexing, `items` makes ZeRO-3 gather nothing."""
+    return [(owner, name, weight) for owner in module.modules() for name, weight in owner._parameters.items()]
+
+
 @contextmanager
-def _holding(weights: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+def _holding(module: nn.Module, weights: Weights) -> Iterator[None]:
     """Weights that `torch.func.functional_call` lent to the first run are gone by the second."""
-    # Unlike indexing, `items` makes ZeRO-3 gather nothing.
-    present = [dict(module._parameters.items())[name] for module, name, _ in weights]
+    present = _weights_of(module)
     try:
-        for module, name, weight in weights:
-            module._parameters[name] = weight
+        for owner, name, weight in weights:
+            owner._parameters[name] = weight
         yield
     finally:
-        for (module, name, _), weight in zip(weights, present, strict=True):
-            module._parameters[name] = weight
+        for owner, name, weight in present:
+            owner._parameters[name] = weight

@@ -83,8 +83,9 @@ def test_lent_weights_get_the_gradients_that_they_get_at_home(name):
     assert all(now is before for now, before in zip(block.parameters(), own, strict=True))
 
 
-def test_a_model_that_recomputes_works_with_torch_func():
-    conv, x = Conv(4, 6, 3), torch.randn(2, 4, 7, requires_grad=True)
+@pytest.mark.parametrize("training", [False, True])
+def test_a_model_that_recomputes_works_with_torch_func(training):
+    conv, x = Conv(4, 6, 3).train(training), torch.randn(2, 4, 7, requires_grad=True)
     expected = torch.autograd.grad(conv(x).sum(), x)[0]
     torch.testing.assert_close(torch.func.grad(lambda x: conv(x).sum())(x), expected)
 

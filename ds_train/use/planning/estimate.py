@@ -13,15 +13,7 @@ from ds_train.engine.plan import build_datasets, check_batches
 from ds_train.errors import UserError
 from ds_train.task import Task
 from ds_train.use.planning.activations import Activations, trace
-from ds_train.use.planning.state import (
-    Net,
-    State,
-    checkpoint_bytes,
-    count_nets,
-    helper_bytes,
-    state_of,
-    unsharded_bytes,
-)
+from ds_train.use.planning.state import Net, State, checkpoint_bytes, count_nets, helper_bytes, state_of
 from ds_train.use.planning.weightless import Weightless
 
 GIB = 2**30
@@ -43,7 +35,6 @@ class Row:
     total: int
     host: int
     unsharded: int
-    """On the GPU at the start, whatever the stage."""
 
     def fits(self, gib: float) -> bool:
         return max(self.total, self.unsharded) <= room(gib)
@@ -79,7 +70,7 @@ def estimate(config: Config, ranks: int) -> Estimate:
     except UserError as error:
         unknown = str(error)
     rows = [
-        _row(engine, state, passes.get(engine.activation_checkpointing), unsharded_bytes(config, nets))
+        _row(engine, state, passes.get(engine.activation_checkpointing))
         for engine in _settings(config.engine)
         for state in [state_of(dataclasses.replace(config, engine=engine), nets, helper_bytes(task), ranks)]
     ]
@@ -105,7 +96,7 @@ def _settings(engine: Engine) -> Iterator[Engine]:
             yield dataclasses.replace(engine, **changes)
 
 
-def _row(engine: Engine, state: State, passes: Activations | None, unsharded: int) -> Row:
+def _row(engine: Engine, state: State, passes: Activations | None) -> Row:
     held = state.weights, state.gradients, state.optimizer, state.ema
     saved, more = (
         passes.saved if passes else 0,
@@ -120,5 +111,5 @@ def _row(engine: Engine, state: State, passes: Activations | None, unsharded: in
         temporary=more - saved,
         total=sum(held) + more,
         host=state.host,
-        unsharded=unsharded,
+        unsharded=state.unsharded,
     )

@@ -45,6 +45,8 @@ class State:
     """More during the passes: gathered weights, and gradients on their way."""
     in_step: int
     """More during the optimizer's step."""
+    unsharded: int
+    """At the start, DeepSpeed moves each network to the GPU whole, before it shards or offloads it."""
 
 
 def count_nets(config: Config, task: Task) -> list[Net]:
@@ -89,11 +91,6 @@ def helper_bytes(task: Task) -> int:
     return sum(each.nbytes for each in tensors)
 
 
-def unsharded_bytes(config: Config, nets: Sequence[Net]) -> int:
-    """DeepSpeed moves each network to the GPU whole, before it shards or offloads it."""
-    return (2 if config.engine.precision in HALF_WEIGHTS else 4) * max(sum(net.sizes) for net in nets)
-
-
 def checkpoint_bytes(config: Config, nets: Sequence[Net], ranks: int) -> int:
     """With the entries of each tensor in the manifest, and in the file of each rank that has a part of it."""
     total = 0
@@ -116,6 +113,7 @@ def state_of(config: Config, nets: Sequence[Net], helpers: int, ranks: int) -> S
         host=sum(state.host for state in each),
         in_passes=(sum if config.engine.zero_stage == 3 else max)([state.in_passes for state in each]),
         in_step=max(state.in_step for state in each),
+        unsharded=max(state.unsharded for state in each),
     )
 
 
@@ -131,7 +129,8 @@ def _state_of_net(config: Config, net: Net, ranks: int) -> State:
     summed = 4 if lookup(settings, "data_types.grad_accum_dtype") == "fp32" else width
     sharing, offloaded = ranks if stage else 1, engine.offload in ("optimizer", "all")
     share, bucket = net.trained // sharing, width * zero("reduce_bucket_size")
-    weights = width * (net.trained + net.frozen) // (ranks if stage == 3 else 1)
+    unsharded = width * (net.trained + net.frozen)
+    weights = unsharded // (ranks if stage == 3 else 1)
     weights_are_masters = width == 4 and not offloaded
     optimizer = 4 * (net.moments // sharing + (0 if weights_are_masters else share))
     ema, host = (
@@ -166,4 +165,5 @@ def _state_of_net(config: Config, net: Net, ranks: int) -> State:
         host,
         in_passes,
         in_step,
+        unsharded,
     )
