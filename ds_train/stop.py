@@ -1,5 +1,6 @@
 """Requests to stop, as one process sees them. It imports no torch, so that it can listen from the start."""
 
+import atexit
 import ctypes
 import os
 import signal
@@ -44,6 +45,9 @@ def on_stop_signals(react: Callable[[int], None]) -> None:
     for number in SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As `nohup` asks.
             signal.signal(number, handle)
+            # Python drops its handlers well before it has unloaded torch. A request that a launcher relays
+            # late would then kill a process that has already obeyed it, and its job would count as failed.
+            atexit.register(signal.signal, number, signal.SIG_IGN)
 
 
 class StopListener:

@@ -47,6 +47,8 @@ class Processes:
                 # With -P, files of the current folder do not hide installed packages.
                 command = [sys.executable, "-P", "-m", "ds_train.main", *self.job.arguments]
                 self.running.append(subprocess.Popen(command, env=os.environ | own, stdin=subprocess.DEVNULL))
+            if self.signal:  # It came before they were there to hear it.
+                self.stop(self.signal)
             while (status := self._status(verdict())) is None:
                 time.sleep(POLL_SECONDS)
             return status
