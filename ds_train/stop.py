@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from ds_train.terminal import outlive_terminal
+
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 REASONS = (
     *(each.name for each in SIGNALS),
@@ -36,15 +38,10 @@ LAUNCHERS = {
 
 
 def on_stop_signals(react: Callable[[int], None]) -> None:
-    def handle(number: int, _: object) -> None:
-        for descriptor in terminals if number == signal.SIGHUP else []:  # Writing there would now fail.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        react(number)
-
-    terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
+    outlive_terminal()
     for number in SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As `nohup` asks.
-            signal.signal(number, handle)
+            signal.signal(number, lambda received, _: react(received))
             # Python drops its handlers well before it has unloaded torch. A request that a launcher relays
             # late would then kill a process that has already obeyed it, and its job would count as failed.
             atexit.register(signal.signal, number, signal.SIG_IGN)

@@ -11,7 +11,7 @@ from ds_train.data.writing import locked
 from tests.support.jobs import ROOT, Job, checkpoints, lines, quick, tensors, train, write_config
 from tests.support.jobs import start as start_job
 from tests.support.plain import assert_same_state, train_plainly
-from tests.support.shell import SCRIPTS, finish, start
+from tests.support.shell import SCRIPTS, finish, start, wait_for
 from tests.support.toys import regression
 
 
@@ -135,18 +135,10 @@ def test_a_first_sample_that_never_comes_is_a_hang_too(run):
     assert result.statuses == [1] and "dead_mount.py" in result.err
 
 
-@pytest.mark.slow
-def test_closing_the_terminal_saves(run):
-    words = (
-        write_config(regression(), run),
-        "--work-dir",
-        run,
-        "--cfg-options",
-        "train.length=9000",
-        "checkpoint.every=None",
-    )
+def start_and_close_the_terminal(run, *prefix):
+    options = "--cfg-options", "train.length=9000", "checkpoint.every=None"
+    command = [*prefix, SCRIPTS / "local.sh", write_config(regression(), run), "--work-dir", run, *options]
     ours, theirs = os.openpty()
-    command = ["setsid", "--ctty", SCRIPTS / "local.sh", *words]
     job = subprocess.Popen(
         command, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
     )
@@ -155,4 +147,24 @@ def test_closing_the_terminal_saves(run):
     while b"steps/s" not in shown:
         shown += os.read(ours, 4096)
     os.close(ours)
+    return job
+
+
+@pytest.mark.slow
+def test_closing_the_terminal_saves(run):
+    job = start_and_close_the_terminal(run, "env", "--default-signal=HUP", "setsid", "--ctty")
     assert job.wait(60) == 0 and checkpoints(run) and "by SIGHUP" in (run / "train.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_disowned_job_outlives_its_terminal(run):
+    """It gets no SIGHUP. Any other job is in the same state until its launcher has passed that on."""
+    job = start_and_close_the_terminal(run)
+
+    def steps():
+        return (run / "metrics.jsonl").read_text().count("\n")
+
+    reached = steps()
+    wait_for(lambda: steps() > reached + 5, job)
+    job.terminate()
+    assert job.wait(60) == 0 and checkpoints(run) and "by SIGTERM" in (run / "train.log").read_text()
