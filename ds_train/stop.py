@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +25,7 @@ UNFINISHED = os.EX_TEMPFAIL
 """The status with which a job asks for a requeue."""
 RESTARTED = "DS_TRAIN_RESTARTED"
 """A launcher sets it when it repeats a command, to the seconds of `train.time_limit` that are spent."""
+ECHO_SECONDS = 1
 PR_SET_PDEATHSIG = 1
 LAUNCHERS = {
     "deepspeed",
@@ -49,20 +51,24 @@ def on_stop_signals(react: Callable[[int], None]) -> None:
 
 class StopListener:
     def __init__(self) -> None:
-        self.started = time.monotonic() - float(os.getenv(RESTARTED, 0))
+        self.spent = float(os.getenv(RESTARTED, 0))
+        self.started = time.monotonic() - self.spent
         self.signal: str | None = None
-        self.interrupted_at: float | None = None
+        self.interrupted = False
         self.launchers = _launchers()
         on_stop_signals(self._note)
 
     def _note(self, number: int) -> None:
         self.signal = signal.Signals(number).name
-        if number == signal.SIGINT:
-            # A second Ctrl-C means "now". One that follows at once is only the launcher's echo.
-            self.interrupted_at = self.interrupted_at or time.monotonic()
-            if time.monotonic() - self.interrupted_at > 1:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
+        if number == signal.SIGINT and not self.interrupted:
+            # A second Ctrl-C means "now". One that follows at once is only the launcher's echo. This handler
+            # cannot tell them apart, since it waits for a long backward pass. Only libc serves a thread.
+            self.interrupted = True
+            timer = threading.Timer(
+                ECHO_SECONDS, ctypes.CDLL(None).signal, (number, None)
+            )  # NULL is SIG_DFL.
+            timer.daemon = True
+            timer.start()
 
     def reason(self, stop_file: Path | None, time_limit: float | None) -> str | None:
         """One of `REASONS`, if this process should stop."""

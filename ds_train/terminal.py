@@ -1,6 +1,8 @@
 """Output to a terminal that may be closed at any time."""
 
 import io
+import os
+import stat
 import sys
 from typing import Any
 
@@ -16,7 +18,10 @@ class _Terminal(io.FileIO):
 def outlive_terminal() -> None:
     """Writes fail from the moment that it closes. SIGHUP comes later, and to a disowned job never."""
     for name in ("stdout", "stderr"):
-        if isinstance(stream := getattr(sys, name), io.TextIOWrapper) and stream.isatty():
+        stream = getattr(sys, name)
+        is_own = stream is not None and stream is getattr(sys, f"__{name}__")
+        # Not `isatty`: a restarted rank may inherit a terminal that has closed, which denies being one.
+        if is_own and stat.S_ISCHR(os.fstat(stream.fileno()).st_mode):
             stream.flush()
             lasting = io.BufferedWriter(_Terminal(stream.fileno(), "w", closefd=False))
             setattr(sys, name, io.TextIOWrapper(lasting, stream.encoding, stream.errors, line_buffering=True))

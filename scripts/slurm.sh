@@ -59,6 +59,7 @@ trap 'ending=yes' TERM                                    # SLURM sends this one
 for ((failures = 0; ; failures++)); do
   srun "${layout[@]}" ds-train train --nproc 1 --ask-for-requeue "${arguments[@]}" &
   step=$!
+  [[ $warned ]] && kill -USR1 "$step" # It came before there was a step to tell.
   while kill -0 "$step" 2>/dev/null; do wait "$step"; done # A signal ends the wait, and not the step.
   wait "$step"
   status=$? step=''

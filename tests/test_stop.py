@@ -1,5 +1,8 @@
-"""Stop signals at the edges of a process's life, where a launcher's relay may well deliver them."""
+"""Stop signals at the awkward moments at which a launcher's relay may well deliver them."""
 
+import os
+import signal
+import subprocess
 import sys
 
 import pytest
@@ -48,3 +51,28 @@ def test_a_signal_that_reaches_a_launcher_before_its_ranks_exist_is_not_lost(run
     )
     out, err, status = finish(start(sys.executable, "-c", program, write_config(regression(), run), run))
     assert status == 143 and not run.exists(), out + err
+
+
+@pytest.mark.parametrize(
+    ("calls", "out", "status"),
+    [("interrupt, compute", "SIGINT\n", 0), ("compute, interrupt, compute", "", -signal.SIGINT)],
+    ids=["the launcher's echo", "a second one"],
+)
+def test_ctrl_c_counts_by_when_it_comes_and_not_by_when_python_sees_it(calls, out, status):
+    """No handler runs between the calls, as none does in a long backward pass."""
+    program = (
+        "import ctypes, operator, os\nfrom functools import partial\nfrom ds_train.stop import StopListener\n"
+        "listener, libc = StopListener(), ctypes.CDLL(None)\n"
+        "interrupt, compute = partial(libc.kill, os.getpid(), 2), partial(libc.sleep, 3)\n"
+        f"interrupt()\nlistener.reason(None, None)\nlist(map(operator.call, [{calls}]))\n"
+        "print(listener.reason(None, None))"
+    )
+    assert finish(start(sys.executable, "-c", program)) == (out, "", status)
+
+
+def test_a_rank_that_is_restarted_on_a_closed_terminal_can_print():
+    ours, theirs = os.openpty()
+    os.close(ours)
+    program = "from ds_train.stop import StopListener\nStopListener()\nprint('step 1', flush=True)"
+    assert subprocess.run([sys.executable, "-c", program], stdout=theirs).returncode == 0
+    os.close(theirs)

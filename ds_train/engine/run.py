@@ -82,8 +82,8 @@ def train(
             log.info("Stopped at step %d by %s. The same command goes on from here.", loop.step, stop.reason)
         else:
             log.info("Stopped at step %d by train.stop_at. Raise or remove it to go on.", loop.step)
-        # A job that was too short to get anywhere would be requeued for ever.
-        return stop.reason in OUT_OF_TIME and (loop.step, loop.reported) != began
+        # A job that was too short to get anywhere would be requeued for ever. One that restarted was not.
+        return stop.reason in OUT_OF_TIME and ((loop.step, loop.reported) != began or listener.spent > 0)
 
 
 @contextmanager

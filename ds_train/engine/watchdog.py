@@ -52,9 +52,10 @@ def watching(store: dist.Store, rank: int, size: int, timeout: float | None) -> 
         return
     faulthandler.register(signal.SIGUSR2, sys.__stderr__ or 2)  # Loader workers inherit it.
     finished, stalled = threading.Event(), threading.Event()
-    threading.Thread(
+    answerer = threading.Thread(
         target=_answer, args=(store.clone(), rank, size, timeout, stalled, finished), daemon=True
-    ).start()
+    )
+    answerer.start()
     clock = threading.Thread(target=_count, args=(rank, timeout, stalled, finished), daemon=True)
     clock.start()
     try:
@@ -62,6 +63,7 @@ def watching(store: dist.Store, rank: int, size: int, timeout: float | None) -> 
     finally:
         finished.set()
         clock.join()
+        answerer.join(ANSWER_SECONDS)  # To return from the store while Python exits would abort the process.
         faulthandler.cancel_dump_traceback_later()
 
 

@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from ds_train.stop import _is_alive
 from tests.support.jobs import ROOT, checkpoints, free_port, lines, tensors, write_config
 from tests.support.plain import assert_same_state, train_plainly
 from tests.support.shell import BIN, finish, start
@@ -98,7 +99,7 @@ def test_ranks_save_and_do_not_outlive_their_launcher(run, name, number):
     process.stdout.close()  # Whoever read the output is gone too.
     process.wait(60)
     _, alive = psutil.wait_procs(descendants, timeout=20)
-    alive = [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+    alive = list(filter(_is_alive, alive))
     for each in alive:
         each.kill()
     assert not alive

@@ -62,6 +62,19 @@ def test_only_a_job_that_ran_out_of_time_asks_for_a_requeue(run, options, spent,
     assert result.statuses == [status] and checkpoints(run)
 
 
+@pytest.mark.parametrize(("spent", "status"), [(0, 0), (3600, 75)])
+def test_a_warning_during_the_start_asks_for_a_requeue_only_after_a_restart(run, spent, status):
+    train(regression(), run, "train.stop_at=2").ok()
+    (run.parent / "warned.py").write_text("import signal\nsignal.raise_signal(signal.SIGUSR1)")
+    result = train(
+        regression(custom_imports=["tests.support.toys", "warned"]),
+        run,
+        flags=["--ask-for-requeue"],
+        environment={"DS_TRAIN_RESTARTED": str(spent)},
+    )
+    assert result.statuses == [status] and "Stopped at step 2 by SIGUSR1" in result.out
+
+
 @pytest.mark.parametrize("ranks", quick([(1,), (3,)], (3,)))
 def test_a_hang_ends_the_job_and_shows_its_place(run, ranks):
     result = train(

@@ -1,5 +1,6 @@
 """Machines for a test: network namespaces on a bridge of their own. It takes root, and Debian's tools."""
 
+import itertools
 import os
 import secrets
 import shutil
@@ -47,10 +48,11 @@ class Machine:
         ip(f"-n {self.name} link set eth0 down")
 
     def kill(self):
+        """All are frozen first, so that none reacts to another's death."""
         while running := self.processes():
-            for process in running:
+            for number, process in itertools.product((signal.SIGSTOP, signal.SIGKILL), running):
                 with suppress(ProcessLookupError):
-                    os.kill(process, signal.SIGKILL)
+                    os.kill(process, number)
         for daemon in self.daemons:
             daemon.wait()
 
