@@ -26,11 +26,12 @@ pytestmark = pytest.mark.slow
 LTX = dict(latent_channels=4, block_out_channels=[4] * 4, decoder_block_out_channels=[4] * 4, patch_size=2)
 LTX |= dict(layers_per_block=[1] * 5, decoder_layers_per_block=[1] * 5)
 STACK = dict(latent_channels=2, block_out_channels=[4] * 4, layers_per_block=1, norm_num_groups=2)
+# Wan and Hunyuan are 8 wide. At 4, their norms turn a weight's last bit into 1e-4 of the gradient.
 MODELS = {
-    "AutoencoderKLWan": (dict(base_dim=4, z_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1), 4, 8),
+    "AutoencoderKLWan": (dict(base_dim=8, z_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1), 4, 8),
     "AutoencoderKLCogVideoX": (STACK, 8, 8),
     "AutoencoderKLLTXVideo": (LTX, 8, 16),
-    "AutoencoderKLHunyuanVideo": (STACK, 4, 8),
+    "AutoencoderKLHunyuanVideo": (STACK | dict(block_out_channels=[8] * 4, norm_num_groups=1), 4, 8),
 }
 
 

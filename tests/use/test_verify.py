@@ -61,7 +61,7 @@ def test_a_pretrained_resnet_passes_and_fine_tunes(run):
         ),
         optim=dict(type="AdamW", lr=1e-3, groups=[dict(match="conv1", frozen=True)]),
         engine=dict(precision="fp32", zero_stage=3),
-        train=dict(length=20),
+        train=dict(length=35),
         evaluation=dict(max_samples=31, micro_batch_size=16),
     )
     assert "is safe to shard" in verify(write_config(config, run), "--steps=2").ok().out
