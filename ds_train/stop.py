@@ -54,19 +54,16 @@ class StopListener:
         self.spent = float(os.getenv(RESTARTED, 0))
         self.started = time.monotonic() - self.spent
         self.signal: str | None = None
-        self.interrupted = False
         self.launchers = _launchers()
         on_stop_signals(self._note)
 
     def _note(self, number: int) -> None:
         self.signal = signal.Signals(number).name
-        if number == signal.SIGINT and not self.interrupted:
+        if number == signal.SIGINT:
             # A second Ctrl-C means "now". One that follows at once is only the launcher's echo. This handler
-            # cannot tell them apart, since it waits for a long backward pass. Only libc serves a thread.
-            self.interrupted = True
-            timer = threading.Timer(
-                ECHO_SECONDS, ctypes.CDLL(None).signal, (number, None)
-            )  # NULL is SIG_DFL.
+            # may run a long backward pass too late to tell them apart, so a timer restores the default.
+            # It calls libc, where that is NULL, since Python lets only the main thread set handlers.
+            timer = threading.Timer(ECHO_SECONDS, ctypes.CDLL(None).signal, (number, None))
             timer.daemon = True
             timer.start()
 

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 LTX = dict(latent_channels=4, block_out_channels=[4] * 4, decoder_block_out_channels=[4] * 4, patch_size=2)
 LTX |= dict(layers_per_block=[1] * 5, decoder_layers_per_block=[1] * 5)
 STACK = dict(latent_channels=2, block_out_channels=[4] * 4, layers_per_block=1, norm_num_groups=2)
-# Wan and Hunyuan are 8 wide. At 4, their norms turn a weight's last bit into 1e-4 of the gradient.
+# With only 2 or 4 channels in each norm, Hunyuan and Wan turn a weight's last bit into 1e-4 of the gradient.
 MODELS = {
     "AutoencoderKLWan": (dict(base_dim=8, z_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1), 4, 8),
     "AutoencoderKLCogVideoX": (STACK, 8, 8),
