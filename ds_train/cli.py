@@ -37,9 +37,11 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> int:
+    from ds_train.data.ownership import outputs_of
     from ds_train.monitor.report.page import write_report
 
-    write_report(arguments.runs, arguments.output)
+    with outputs_of("report"):
+        write_report(arguments.runs, arguments.output)
     return 0
 
 
@@ -59,9 +61,15 @@ def _convert(arguments: argparse.Namespace) -> int:
 
 
 def _evaluate(arguments: argparse.Namespace) -> int:
+    from ds_train.data.ownership import check_output, outputs_of
     from ds_train.use.evaluate import evaluate
 
-    metrics = evaluate(arguments.model, arguments.config, arguments.cfg_options, arguments.output)
+    with outputs_of("eval"):
+        # The task names its documents only at the end, so any JSON file in their folders may be in the way.
+        for label in ("val", "val_ema", "test", "test_ema") if arguments.output else ():
+            for document in (arguments.output / label).glob("[!.]*.json"):
+                check_output(document)
+        metrics = evaluate(arguments.model, arguments.config, arguments.cfg_options, arguments.output)
     print(json.dumps(metrics, indent=2))
     return 0
 
@@ -82,13 +90,17 @@ def _predict(arguments: argparse.Namespace) -> int:
 
 
 def _scan(arguments: argparse.Namespace) -> int:
+    from ds_train.data.ownership import outputs_of
     from ds_train.data.sampling import Sampling
+    from ds_train.use.contact_sheet import choose_sheet, write_contact_sheet
     from ds_train.use.scan import scan
-    from ds_train.use.scan_report import print_report, to_json, write_contact_sheet
+    from ds_train.use.scan_report import print_report, to_json
 
     sampling = Sampling(arguments.num_frames, arguments.stride, arguments.fps)
-    findings = scan(arguments.folder, sampling, decord=arguments.backend == "decord", jobs=arguments.jobs)
-    sheet = write_contact_sheet(findings, arguments.sheet)
+    with outputs_of("scan", [arguments.folder]):
+        path = choose_sheet(arguments.sheet)
+        findings = scan(arguments.folder, sampling, decord=arguments.backend == "decord", jobs=arguments.jobs)
+        sheet = write_contact_sheet(findings, path)
     if arguments.json:
         print(json.dumps(to_json(findings, sheet), indent=2))
     else:
@@ -210,9 +222,7 @@ def _add_data_commands(commands: Any) -> None:
         choices=["pyav", "decord"],
         help="with decord, name the files it misreads",
     )
-    scan.add_argument(
-        "--sheet", type=Path, default="contact_sheet.jpg", help="where to write it (default: %(default)s)"
-    )
+    scan.add_argument("--sheet", type=Path, help="the contact sheet (default: contact_sheet.jpg)")
     scan.set_defaults(run=_scan)
 
     prepare = commands.add_parser("prepare", help="encode a collection once, so that it reads quickly")
@@ -231,7 +241,12 @@ def _add_data_commands(commands: Any) -> None:
     prepare.add_argument(
         "--source-fps", type=_positive, help="the rate of frame folders and arrays (default: 25)"
     )
-    prepare.add_argument("--assume-bt709", action="store_true", help="for HD that names no colour matrix")
+    prepare.add_argument(
+        "--assume-bt709",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="read HD that names no colour matrix as players do (the default), or else as FFmpeg does",
+    )
     prepare.set_defaults(run=_prepare)
     for command in (scan, prepare):
         command.add_argument("--jobs", type=_count, help="files at a time (default: one per core, up to 32)")

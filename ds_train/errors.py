@@ -1,10 +1,24 @@
 """Failures that end the program with one message and no traceback."""
 
 import difflib
+import errno
 import logging
+import os
+import re
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# torch, oneDNN and C++ report a failed allocation as a RuntimeError, which only its text tells apart.
+NO_MEMORY_TEXTS = (
+    "can't allocate memory",
+    "cannot allocate memory",
+    "not enough memory",
+    "out of memory",
+    "bad_alloc",
+)
 
 
 class RunError(Exception):
@@ -40,12 +54,51 @@ def explained(command: Callable[[], int]) -> int:
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
     try:
-        return command()
+        with shortages_explained():
+            return command()
     except RunError as error:
         print(error, file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+@contextmanager
+def shortages_explained(less_memory: str = "") -> Iterator[None]:
+    """Turn a full disk or a lack of memory into a `RunError`. `less_memory` says how to need less."""
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:
+        if _lacks_memory(error):
+            detail = "".join(f" ({line.rstrip('.')})" for line in str(error).splitlines()[:1])
+            advice = less_memory or "Free some, or use a machine with more."
+            raise RunError(f"The command ran out of memory{detail}. {advice}") from None
+        if reason := _why_disk_is_full(error):
+            raise RunError(
+                f"{getattr(error, 'filename', None) or 'The output'} cannot be written: {reason}. Free some "
+                "space or choose another disk, and run the command again."
+            ) from None
+        raise
+
+
+def _lacks_memory(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error).lower() for text in NO_MEMORY_TEXTS)
+
+
+def _why_disk_is_full(error: Exception) -> str | None:
+    """Find the system's reason, also where a library such as safetensors has wrapped it in its own error."""
+    reasons = [os.strerror(number) for number in DISK_IS_FULL]
+    if isinstance(error, OSError) and error.errno in DISK_IS_FULL:
+        return os.strerror(error.errno)
+    if "inline_container.cc" in str(error) and re.search("unexpected pos|failed writing", str(error)):
+        return "torch.save failed, most likely for lack of space"  # It drops the system's reason.
+    return next((reason for reason in reasons if reason in f"{error} {error.__context__}"), None)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -23,6 +23,12 @@ BESIDE_FOREIGN = "ds_train.json"
 """Where ours goes if config.json is another library's."""
 
 
+def check_is_free(folder: Path) -> None:
+    """Raise `UserError` unless an export can go there without replacing anything."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not an empty folder. Remove it, or name a new one.")
+
+
 def write_export(
     folder: Path,
     weights: Weights,
@@ -33,8 +39,7 @@ def write_export(
 ) -> None:
     """One tensor is in memory at a time, and the folder appears only when it is whole."""
     folder = folder.resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists and is not an empty folder. Remove it, or name a new one.")
+    check_is_free(folder)
     layouts = {
         name: Layout(each.layout.shape, dtype) if each.layout.dtype.is_floating_point else each.layout
         for name, each in weights.items()

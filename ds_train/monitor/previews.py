@@ -6,13 +6,15 @@ from PIL import Image
 from torch import Tensor
 
 from ds_train.data.video_writer import write_video
+from ds_train.data.writing import written
 from ds_train.monitor.preview_files import FRAMES_PER_SECOND
 
 
 def write_previews(previews: dict[str, Tensor], stem: Path) -> None:
     for name, preview in previews.items():
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        if preview.ndim == 3:
-            Image.fromarray(preview.cpu().contiguous().numpy()).save(f"{stem}_{name}.png")
-        else:
-            write_video(Path(f"{stem}_{name}.mp4"), preview, FRAMES_PER_SECOND)
+        is_picture = preview.ndim == 3
+        with written(Path(f"{stem}_{name}.{'png' if is_picture else 'mp4'}")) as partial:
+            if is_picture:
+                Image.fromarray(preview.cpu().contiguous().numpy()).save(partial)
+            else:
+                write_video(partial, preview, FRAMES_PER_SECOND)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ds_train.checkpoint.export import write_export
+from ds_train.checkpoint.export import check_is_free, write_export
 from ds_train.checkpoint.overlay import laid_over
 from ds_train.checkpoint.sources import open_model
 from ds_train.registry import TASKS
@@ -28,6 +28,7 @@ def convert(
     dtype: str,
     max_file_bytes: int,
 ) -> None:
+    check_is_free(destination)
     stored = with_config(laid_over([open_model(source) for source in sources], net, ema=ema), config)
     name = stored.choose(net)
     weights, averaged = stored.weights(name, ema=ema), ema and name in stored.ema

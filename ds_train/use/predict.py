@@ -1,6 +1,7 @@
 """`ds-train predict`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -9,11 +10,17 @@ from ds_train.checkpoint.sources import open_model
 from ds_train.config.overrides import override
 from ds_train.config.schema import Precision
 from ds_train.config.validate import validate_options
+from ds_train.data.ownership import check_output, outputs_of
+from ds_train.data.staging import staged
 from ds_train.engine.precision import autocast
 from ds_train.engine.ranks import Ranks
-from ds_train.errors import RunError, UserError
+from ds_train.errors import RunError, UserError, shortages_explained
 from ds_train.task import Task
 from ds_train.use.loading import build_for, fill, with_config
+
+LESS_MEMORY = (
+    "Try a smaller size or shorter clips through --options, --precision bf16, or a machine with more memory."
+)
 
 
 def predict(
@@ -28,8 +35,49 @@ def predict(
 ) -> None:
     if not source.exists():
         raise UserError(f"{source} does not exist.")
-    if destination.resolve() == source.resolve():
+    inputs = [source, Path(name), *(Path(option.partition("=")[2]) for option in options)]
+    try:
+        with outputs_of("predict", inputs), shortages_explained(LESS_MEMORY):
+            _check_destination(destination, source, Path(name).expanduser())
+            _predict(name, source, destination, config, ema, precision, options)
+    except OSError as error:
+        raise RunError(f"{error.filename or destination}: {error.strerror or error}.") from None
+
+
+def _check_destination(destination: Path, source: Path, model: Path) -> None:
+    if destination.exists() and destination.samefile(source):
         raise UserError(f"The output would overwrite the input, {source}. Give -o another name.")
+    if not (destination.is_dir() or _is_stream(destination)):
+        check_output(destination)
+    if destination.suffix == ".safetensors" and destination.parent.resolve() == model.resolve():
+        raise UserError(
+            f"{destination} could be taken for the weights of {model}. Write it to another folder."
+        )
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_char_device() or path.is_fifo()
+
+
+def _guarded(task: Task, destination: Path) -> AbstractContextManager[Path]:
+    """Choose where the task writes. The built-in ones put each file through `written` themselves."""
+    is_built_in = type(task).predict.__module__.startswith("ds_train.")
+    return (
+        nullcontext(destination)
+        if is_built_in or _is_stream(destination)
+        else staged(destination, keep_finished=True)
+    )
+
+
+def _predict(
+    name: str,
+    source: Path,
+    destination: Path,
+    config: str | None,
+    ema: bool,
+    precision: Precision,
+    options: Sequence[str],
+) -> None:
     stored = with_config(open_model(name), config)
     loaded = build_for(stored, None, ema=ema)
     if type(loaded.task).predict is Task.predict:
@@ -42,8 +90,5 @@ def predict(
     arguments = validate_options(loaded.task.predict, given, "--options", supplied=("source", "destination"))
     device = Ranks().device
     fill(loaded.module, loaded.weights).to(device)
-    try:
-        with torch.no_grad(), autocast(precision, device):
-            loaded.task.predict(source, destination, **arguments)
-    except OSError as error:
-        raise RunError(f"{error.filename or destination}: {error.strerror}.") from None
+    with torch.no_grad(), autocast(precision, device), _guarded(loaded.task, destination) as output:
+        loaded.task.predict(source, output, **arguments)

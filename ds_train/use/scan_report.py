@@ -1,24 +1,16 @@
-"""What `ds-train scan` has found, as text, as JSON and as a contact sheet."""
+"""What `ds-train scan` has found, as text and as JSON."""
 
 import dataclasses
-import io
-import logging
-import math
 from collections import Counter, defaultdict
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageDraw
-
 from ds_train.errors import some
 from ds_train.monitor.logs import print_any_file_name
-from ds_train.use.scan import TILE, Finding
-
-log = logging.getLogger(__name__)
+from ds_train.use.scan import Finding
 
 STATUSES = ("usable", "short", "broken")
-CAPTION, GAP = 16, 6
 
 
 def totals(findings: list[Finding]) -> dict[str, Any]:
@@ -72,29 +64,3 @@ def _plain(name: str) -> str:
 
 def _commonest(values: list[str]) -> str:
     return some([f"{value} ({count:,})" for value, count in Counter(values).most_common()])
-
-
-def write_contact_sheet(findings: list[Finding], path: Path) -> Path | None:
-    if not (tiles := [(each.name, each.tile) for each in findings if each.tile]):
-        return None
-    images = [Image.open(io.BytesIO(tile)) for _, tile in tiles]
-    columns, height = math.ceil(math.sqrt(len(tiles))), max(image.height for image in images)
-    cell = TILE + GAP, height + CAPTION + GAP
-    sheet = Image.new(
-        "RGB", (columns * cell[0] + GAP, math.ceil(len(tiles) / columns) * cell[1] + GAP), "#202020"
-    )
-    pen = ImageDraw.Draw(sheet)
-    for number, ((name, _), image) in enumerate(zip(tiles, images, strict=True)):
-        left, top = GAP + number % columns * cell[0], GAP + number // columns * cell[1]
-        sheet.paste(image, (left + (TILE - image.width) // 2, top + height - image.height))
-        caption = _plain(name)
-        while pen.textlength(caption) > TILE:
-            caption = "..." + caption[4:]
-        pen.text((left + TILE // 2, top + height + 2), caption, anchor="ma")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        sheet.save(path, quality=90)
-    except (OSError, ValueError) as error:
-        log.warning("The contact sheet cannot be written to %s: %s. Choose another --sheet.", path, error)
-        return None
-    return path

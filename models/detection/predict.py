@@ -28,6 +28,8 @@ from ds_train.models.layers.files import find_inputs, work_through
 
 log = logging.getLogger(__name__)
 
+TIMELINE = ".png"
+
 
 def class_names(class_map: Names | None, count: int) -> list[str]:
     if class_map is None:
@@ -65,11 +67,12 @@ class Predictor:
             found = self.processing.pool(parts, windows=bool(self.window))
             found = found[(-found.scores).argsort(kind="stable")]
             found = found[found.scores >= min_score]
-            write_json(output, results_json({track.video: found}))
-            with written(output.with_suffix(".png")) as partial:
+            with written(output.with_suffix(TIMELINE)) as partial:
                 Image.fromarray(timeline(track.video, (0, track.duration), found).numpy()).save(partial)
+                write_json(output, results_json({track.video: found}))
 
-        work_through(source, self._inputs(source), destination, detect, [".json"], lambda _: ".json")
+        inputs = self._inputs(source)
+        work_through(source, inputs, destination, detect, [".json"], lambda _: ".json", beside=(TIMELINE,))
 
     def extract_each(self, source: Path, destination: Path) -> None:
         """(steps, channels), as `ActionFeatures` reads them."""

@@ -1,11 +1,13 @@
 """Which files `predict` reads, and where each result goes."""
 
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 
 from ds_train.data import video_writer
 from ds_train.data.finding import base_of, find_recordings
+from ds_train.data.ownership import check_output
 from ds_train.data.writing import written
 from ds_train.errors import Unreadable, UserError, either
 
@@ -57,8 +59,12 @@ def work_through(
     work: Callable[[Path, Path], None],
     endings: list[str],
     suffix: Callable[[Path], str],
+    beside: tuple[str, ...] = (),
 ) -> None:
-    """Call `work(input, output)` for each. A destination with none of the `endings` is a folder."""
+    """Call `work(input, output)` for each. A destination with none of the `endings` is a folder.
+
+    `beside` has the endings of further files that `work` writes under the output's name.
+    """
     is_single, names_file = inputs == [source], destination.suffix.lower() in endings
     if names_file and not is_single:
         raise UserError(f"{source} is a collection, so -o must name a folder.")
@@ -68,6 +74,9 @@ def work_through(
             f"Use {either(endings)}, or a folder."
         )
     pairs = {destination: source} if names_file else _places(source, inputs, destination, suffix)
+    for output in pairs:
+        for file in (output, *map(output.with_suffix, beside)):
+            check_output(file)
     failed = 0
     for output, path in pairs.items():
         try:
@@ -93,7 +102,7 @@ def _places(
         if name.is_absolute() or ".." in name.parts or not name.parts:
             name = Path((base / name).resolve().name)
         output = destination / name.parent / f"{name.name if path.is_dir() else name.stem}{suffix(path)}"
-        if output.exists():
+        if os.path.lexists(output):
             raise UserError(f"{output} exists, and would be replaced. Name a new folder.")
         if outputs.setdefault(output, path) != path:
             raise UserError(f"{outputs[output]} and {path} would both be written to {output}. Rename one.")

@@ -5,8 +5,6 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from ds_train.data.writing import written
-
 _FIELDS = dict.fromkeys("xyz", "float") | dict.fromkeys(["red", "green", "blue", "part"], "uchar")
 _TYPES = {"float": "<f4", "uchar": "u1"}
 
@@ -17,5 +15,5 @@ def write_cloud(path: Path, points: Tensor, colours: Tensor, parts: Tensor) -> N
     rows = np.rec.fromarrays(columns, dtype=[(name, _TYPES[kind]) for name, kind in _FIELDS.items()])
     header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(rows)}"]
     header += [f"property {kind} {name}" for name, kind in _FIELDS.items()]
-    with written(path) as partial:
-        partial.write_bytes("\n".join([*header, "end_header\n"]).encode() + rows.tobytes())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes("\n".join([*header, "end_header\n"]).encode() + rows.tobytes())

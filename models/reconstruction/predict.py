@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ds_train.data.media.frame_folder import read_picture
 from ds_train.data.media.recording import Size
-from ds_train.data.writing import written
+from ds_train.data.staging import staged
 from ds_train.errors import RunError, UserError
 from ds_train.models.reconstruction.clouds import write_cloud
 from ds_train.models.reconstruction.data.crop import Crop
@@ -76,18 +77,19 @@ def reconstruct(
         del poses["camera_to_robot"]
 
     cameras = []
-    for view, (path, crop) in enumerate(zip(paths, crops, strict=True)):
-        cloud = f"{VIEWS}/{view:02}_{path.stem}.ply"
-        write_cloud(destination / cloud, *(each[view][kept[view]] for each in (points, images, codes)))
-        own = {name: each[view].tolist() for name, each in poses.items()}
-        cameras.append({"image": path.name, "cloud": cloud} | _in_source_pixels(outputs, view, crop) | own)
-    for name, pose in poses.items():
-        write_cloud(destination / JOINED[name], moved(points, pose)[kept], images[kept], codes[kept])
-    _draw(
-        destination / PICTURE, images, depth_picture(points[..., 2], kept, points[kept][:, 2]), masks, outputs
-    )
-    with written(destination / CAMERAS) as partial:
-        partial.write_text(json.dumps({"views": cameras}, indent=1) + "\n", encoding="utf-8")
+    with staged(destination) as folder:  # Half a result would also keep the same command from running again.
+        for view, (path, crop) in enumerate(zip(paths, crops, strict=True)):
+            cloud = f"{VIEWS}/{view:02}_{path.stem}.ply"
+            write_cloud(folder / cloud, *(each[view][kept[view]] for each in (points, images, codes)))
+            own = {name: each[view].tolist() for name, each in poses.items()}
+            cameras.append(
+                {"image": path.name, "cloud": cloud} | _in_source_pixels(outputs, view, crop) | own
+            )
+        for name, pose in poses.items():
+            write_cloud(folder / JOINED[name], moved(points, pose)[kept], images[kept], codes[kept])
+        depth = depth_picture(points[..., 2], kept, points[kept][:, 2])
+        _draw(folder / PICTURE, images, depth, masks, outputs)
+        (folder / CAMERAS).write_text(json.dumps({"views": cameras}, indent=1) + "\n", encoding="utf-8")
     log.info("Wrote %s: %s points from %d views", destination, f"{int(kept.sum()):,}", len(paths))
 
 
@@ -95,7 +97,7 @@ def _check_free(destination: Path) -> None:
     if destination.is_file() or destination.suffix.lower() in (".ply", ".json", ".png"):
         raise UserError(f"There are several files to write, so -o must name a folder, and not {destination}.")
     for name in (CAMERAS, PICTURE, VIEWS, *JOINED.values()):
-        if (destination / name).exists():
+        if os.path.lexists(destination / name):
             raise UserError(f"{destination / name} exists, and would be replaced. Name a new folder.")
 
 
@@ -141,5 +143,4 @@ def _in_source_pixels(outputs: Outputs, view: int, crop: Crop) -> dict[str, Any]
 def _draw(path: Path, images: Tensor, depth: Tensor, masks: dict[str, Tensor], outputs: Outputs) -> None:
     marked = keypoint_picture(images, outputs["keypoint"]) if "keypoint" in outputs else images
     columns = [marked, depth, mask_picture(images, masks)] if masks else [marked, depth]
-    with written(path) as partial:
-        Image.fromarray(sheet(columns).contiguous().numpy()).save(partial)
+    Image.fromarray(sheet(columns).contiguous().numpy()).save(path)

@@ -17,6 +17,7 @@ from ds_train.models.detection.scoring.segments import Segments
 from ds_train.models.detection.timeline import LEFT, RIGHT, TOP, WIDTH, timeline
 from tests.support.actions import from_json
 from tests.support.commands import command, predict
+from tests.support.folders import contents
 from tests.support.jobs import of_kind, tensors, train
 
 
@@ -163,3 +164,20 @@ def test_the_timeline_draws_a_segment_at_its_time():
     coloured = (row.amax(dim=1) - row.amin(dim=1) > 30).nonzero()[[0, -1], 0] / (WIDTH - LEFT - RIGHT)
     assert coloured.tolist() == pytest.approx([0.2, 0.5], abs=0.003)
     assert timeline("empty", (0, 0.04), Segments.of([], [])).shape[1:] == (WIDTH, 3)
+
+
+def test_a_timeline_replaces_an_earlier_one_but_no_picture_of_the_users(runs, tmp_path, capsys):
+    source = Path(generated_features(), "features/video_05.npy")
+    assert [predict(runs / "tiny", source, tmp_path / "found.json") for _ in range(2)] == [0, 0]
+    for output, picture in ((tmp_path / "a.json", "a.png"), (tmp_path, "video_05.png")):
+        Image.new("RGB", (4, 4)).save(tmp_path / picture)
+        before = contents(tmp_path)
+        assert predict(runs / "tiny", source, output) == 2
+        assert f"{picture} would be replaced" in capsys.readouterr().err and contents(tmp_path) == before
+
+
+def test_eval_replaces_its_own_results_but_not_the_runs(runs, tmp_path, capsys):
+    before = contents(runs / "tiny")
+    assert command("eval", runs / "tiny", "-o", runs / "tiny/results") == 2
+    assert "would be replaced" in capsys.readouterr().err and contents(runs / "tiny") == before
+    assert [command("eval", runs / "tiny", "-o", tmp_path) for _ in range(2)] == [0, 0]
