@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from ds_train.errors import Unreadable
 from ds_train.models.diffusion.forecasts import Forecaster
 from ds_train.models.diffusion.rvd import FIRST_TARGET
 from ds_train.models.layers.pixels import to_frames
+from ds_train.models.layers.shown_times import shown_times
 
 
 def continue_clip(
@@ -37,4 +39,8 @@ def continue_clip(
         clip = torch.stack(list(latest))[None].to(next(forecaster.model.parameters()).device)
         yield from to_frames(forecaster(clip, frames)[0, 0])
 
-    write_video(destination, shown(), fps)
+    # A model with a rate of its own is given what is on display at even intervals.
+    times = None if given.fps else shown_times(recording, numbers, given.stride)
+    if times is not None:
+        times = np.append(times, times[-1] + np.arange(1, frames + 1) / fps)
+    write_video(destination, shown(), fps, times=times)

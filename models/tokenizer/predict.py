@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from ds_train.data.video_writer import write_video
 from ds_train.errors import Unreadable
 from ds_train.models.layers.files import holds_codes
 from ds_train.models.layers.pixels import to_frames, to_signal
+from ds_train.models.layers.shown_times import shown_times
 from ds_train.models.tokenizer.network import FSQTokenizer
 
 TOKENS_PER_CALL = 2**15
@@ -31,6 +33,8 @@ class Tokens:
     """The frames that were encoded as one clip. Longer clips than in training would be out of its range."""
     batches: Iterator[Tensor]
     """(B, T, rows, columns), in the order of time."""
+    times: np.ndarray | None
+    """For a variable frame rate, the second at which each frame appears, and then the end."""
 
 
 class Codec:
@@ -45,9 +49,8 @@ class Codec:
             self.write(destination, tokens)
         else:
             clips = (to_frames(self.model.decode(ids), channel_axis=2) for ids in tokens.batches)
-            write_video(
-                destination, (frame for each in clips for frame in each.flatten(0, 1).cpu()), tokens.fps
-            )
+            frames = (frame for clip in clips for frame in clip.flatten(0, 1).cpu())
+            write_video(destination, frames, tokens.fps, times=tokens.times)
 
     def encode(self, path: Path) -> Tokens:
         recording = open_recording(path)
@@ -60,14 +63,18 @@ class Codec:
             return self.model.encode(to_signal(clips.to(self.device), channel_axis=2))
 
         batches = itertools.starmap(encoded, _batches(shape, self.window))
-        return Tokens(shape, (recording.info.fps or DEFAULT_FPS) / self.stride, self.window, batches)
+        fps = (recording.info.fps or DEFAULT_FPS) / self.stride
+        return Tokens(shape, fps, self.window, batches, shown_times(recording, numbers, self.stride))
 
     def write(self, path: Path, tokens: Tokens) -> None:
         about = {"fps": tokens.fps, "num_frames": tokens.window, "vocabulary": self.model.vocabulary}
+        timing = {} if tokens.times is None else {"times": torch.from_numpy(tokens.times).double()}
+        layouts = {name: Layout.of(tensor) for name, tensor in timing.items()}
+        layouts["tokens"] = Layout(tokens.shape, torch.int32)
         with path.open("wb") as file:
-            file.write(
-                header({"tokens": Layout(tokens.shape, torch.int32)}, {k: str(about[k]) for k in about})
-            )
+            file.write(header(layouts, {key: str(value) for key, value in about.items()}))
+            for tensor in timing.values():  # The wider type comes first.
+                file.writelines(blocks(tensor))
             for ids in tokens.batches:
                 file.writelines(blocks(ids.int()))
 
@@ -98,7 +105,20 @@ class Codec:
                 )
             return ids.unflatten(0, (-1, length)).to(self.device)
 
-        return Tokens(layout.shape, fps, window, itertools.starmap(checked, _batches(layout.shape, window)))
+        batches = itertools.starmap(checked, _batches(layout.shape, window))
+        return Tokens(layout.shape, fps, window, batches, _read_times(file, layout.shape[0]))
+
+
+def _read_times(file: TensorFile, frames: int) -> np.ndarray | None:
+    if (layout := file.layouts.get("times")) is None:
+        return None
+    if layout.shape == (frames + 1,) and layout.dtype.is_floating_point:
+        times = file.read("times").double().numpy()
+        if np.isfinite(times).all() and (np.diff(times) >= 0).all():
+            return times - times[0]
+    raise Unreadable(
+        file.path, f'has a tensor "times" that is not {frames + 1} rising seconds: one a frame, and the end'
+    )
 
 
 def _batches(shape: tuple[int, ...], window: int) -> Iterator[tuple[range, int]]:

@@ -1,3 +1,4 @@
+import av
 import pytest
 
 from ds_train.data import probe, read_frames
@@ -41,3 +42,12 @@ def test_the_forecast_follows_from_the_last_frames_and_the_seed(model, tmp_path)
 def test_a_mistake_leaves_no_output(model, tmp_path, capsys, frames, option, words):
     assert predict(model, source := encode(tmp_path / "in.mp4", frames), tmp_path / "out.mp4", option) == 2
     assert words in capsys.readouterr().err and list(tmp_path.iterdir()) == [source]
+
+
+def test_the_clip_keeps_a_variable_rate_and_the_forecast_has_its_mean(model, tmp_path):
+    source = encode(tmp_path / "in.mp4", 4, ticks=[0, 1, 10, 11], bf=0)
+    forecast(model, source)
+    with av.open(tmp_path / "out.mp4") as container:
+        times = [frame.time for frame in container.decode(video=0)]
+    end = probe(source).duration
+    assert times == pytest.approx([0, 0.04, 0.4, 0.44, end, end * 5 / 4], abs=1e-3)

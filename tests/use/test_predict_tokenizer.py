@@ -1,5 +1,6 @@
 import shutil
 
+import av
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -70,3 +71,24 @@ def test_wrong_tokens_leave_no_output(model, tmp_path, capsys, tokens, metadata,
     save_file({"tokens": tokens}, source := tmp_path / "ids.safetensors", metadata or None)
     assert predict(model, source, tmp_path / "out.mp4") == 2
     assert words in capsys.readouterr().err and list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_variable_rate_is_kept_also_through_a_token_file(model, tmp_path, stride):
+    ticks = [0, 1, 2, 3, 10, 20, 21, 40]
+    source, tokens = encode(tmp_path / "in.mp4", 8, ticks=ticks, bf=0), tmp_path / "ids.safetensors"
+    assert predict(model, source, tokens, f"stride={stride}") == 0
+    assert load_file(tokens)["tokens"].shape == (8 // stride, 4, 4)
+    for given, output in ((source, tmp_path / "direct.mp4"), (tokens, tmp_path / "back.mkv")):
+        assert predict(model, given, output, f"stride={stride}") == 0
+        with av.open(output) as container:
+            times = [frame.time for frame in container.decode(video=0)]
+        assert times == pytest.approx([tick / 25 for tick in ticks[::stride]], abs=1e-3)
+
+
+@pytest.mark.parametrize("times", [[0.0, 1.0], [0.0, 2.0, 1.0], [0.0, 1.0, float("inf")]])
+def test_wrong_times_are_refused(model, tmp_path, capsys, times):
+    tensors = {"tokens": torch.zeros(2, 4, 4, dtype=torch.int32), "times": torch.tensor(times)}
+    save_file(tensors, source := tmp_path / "ids.safetensors")
+    assert predict(model, source, tmp_path / "out.mp4") == 2
+    assert "not 3 rising seconds" in capsys.readouterr().err
