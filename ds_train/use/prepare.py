@@ -1,32 +1,39 @@
 """`ds-train prepare`: encodes a collection once, at training size and with frequent key frames."""
 
 import dataclasses
-import json
 import logging
 import os
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from ds_train.data.finding import base_of, find_recordings, stem
-from ds_train.data.index import Entry, load_index
-from ds_train.data.media.containers import open_video
-from ds_train.data.media.frame_folder import is_picture
-from ds_train.data.media.recording import DEFAULT_FPS
+from ds_train.data.index import open_recording
+from ds_train.data.media.recording import DEFAULT_FPS, os_errors_explained
 from ds_train.data.media.video import Video
-from ds_train.data.order import mix
+from ds_train.data.ownership import obstacle_at, outputs_of
 from ds_train.data.progress import counted
 from ds_train.data.video_writer import write_video
 from ds_train.data.workers import Lost, in_parallel
-from ds_train.data.writing import locked, written
-from ds_train.errors import RunError, Unreadable, UserError
+from ds_train.data.writing import PARTIAL, locked, written
+from ds_train.errors import RunError, Unreadable, UserError, shortages_explained
+from ds_train.use.provenance import (
+    Provenance,
+    content_of,
+    files_of,
+    place_of,
+    read_provenance,
+    size_and_time_of,
+    stamp_of,
+)
 
 log = logging.getLogger(__name__)
 
-MARK = "ds-train prepare "
+READING = 2
+"""Raise it when a recording's frames come to be read differently. Earlier outputs are then outdated."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Settings:
     gop: int
     crf: int
     source_fps: float | None = None
-    assume_bt709: bool = False
+    assume_bt709: bool = True
 
 
 def prepare(source: Path, destination: Path, settings: Settings, jobs: int | None) -> None:
@@ -44,52 +51,133 @@ def prepare(source: Path, destination: Path, settings: Settings, jobs: int | Non
         raise UserError(
             f"{destination} is inside {source}, which would then hold each video twice. Name another."
         )
-    outputs = {name: destination / output for name, output in _output_names(base, names).items()}
+    sources = {name: base / name for name in names}
     counts: Counter[str] = Counter()
-    with locked(destination, "destination"):
-        entries = load_index(source, names, jobs=jobs)
-        entries.sort(key=lambda entry: entry.version, reverse=True)  # Or one large file would end it alone.
-        work = in_parallel(lambda entry: _encode(entry, base, outputs[entry.name], settings), entries, jobs)
-        with closing(work):
-            for entry, result in counted(work, len(entries), "Encoding"):
+    with locked(destination, "destination"), outputs_of("prepare", sources.values()):
+        outputs = _outputs(sources, base, destination, jobs)
+        # The largest go first, or one of them would end the work alone.
+        order = sorted(names, key=lambda name: size_and_time_of(sources[name]), reverse=True)
+        work = in_parallel(lambda name: _attempt(sources[name], outputs[name], settings), order, jobs)
+        try:
+            for name, result in counted(work, len(names), "Encoding"):
                 outcome, detail = ("left out", result.reason) if isinstance(result, Lost) else result
                 if outcome == "failed":
-                    raise RunError(
-                        f"{outputs[entry.name]} cannot be written: {detail}. The same command goes on."
-                    )
+                    raise RunError(f"{detail} What is already encoded is kept.")
                 if outcome == "left out":
-                    log.warning("Left out: %s %s.", entry.name, detail)
+                    log.warning("Left out: %s %s.", name, detail)
                 counts[outcome] += 1
+        finally:
+            work.close()
+            for output in outputs.values():  # A worker that was ended could not remove its own.
+                with suppress(OSError):
+                    output.with_name(f"{PARTIAL}{output.name}").unlink()
     summary = ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in ("encoded", "up to date", "left out"))
-    if counts["left out"] == len(entries):
+    if counts["left out"] == len(names):
         raise UserError(f"Nothing in {source} could be prepared.")
     log.info("%s: %s.", destination, summary)
 
 
-def _output_names(base: Path, names: list[str]) -> dict[str, str]:
-    """a.mov becomes a.mp4, or a.mov.mp4 if that is taken. Paths start at the folder that all share."""
+def _outputs(sources: dict[str, Path], base: Path, destination: Path, jobs: int | None) -> dict[str, Path]:
+    """Name each source's output: a.mov becomes a.mp4, or a.mov.mp4 if another source is called a too.
+
+    A source keeps the output that it has, so that none is written twice when such a namesake comes or goes.
+    """
+    below = _below_shared_folder(base, list(sources))
+    uses = Counter(stem(path).lower() for path in below.values())
+    kept = {name: stem(path) if uses[stem(path).lower()] == 1 else path for name, path in below.items()}
+    usual = {name: destination / f"{path.removesuffix('.mp4')}.mp4" for name, path in kept.items()}
+    # Only videos whose name is not plainly one source's need to be opened, with their namesakes.
+    plain = {usual[name] for name, path in below.items() if uses[stem(path).lower()] == 1}
+    present = list(destination.rglob("[!.]*.mp4"))
+    unclear = {stem(path.name) for path in present if path not in plain}
+    unclear &= {stem(path.name) for path in usual.values()}
+    earlier = _earlier_outputs([path for path in present if stem(path.name) in unclear], jobs)
+    outputs: dict[str, Path] = {}
+    taken: set[str] = set()
+    for name, source in sources.items() if earlier else ():
+        beside = usual[name].with_name(stem(usual[name].name))
+        clues = [(beside.name, place_of(source)), (beside, source.name), (beside, *size_and_time_of(source))]
+        found = [path for clue in clues for path in earlier.get(clue, []) if str(path).lower() not in taken]
+        if found:
+            outputs[name] = usual[name] if usual[name] in found else found[0]
+            taken.add(str(outputs[name]).lower())
+            for spare in sorted(set(found) - {outputs[name]}):
+                log.warning("%s is a second video of %s, and is not kept up to date. Remove it.", spare, name)
+    for name in (name for name in sources if name not in outputs):
+        output = usual[name]
+        while str(output).lower() in taken:
+            output = output.with_name(f"{output.name}.mp4")
+        outputs[name] = output
+        taken.add(str(output).lower())
+    return outputs
+
+
+def _earlier_outputs(paths: list[Path], jobs: int | None) -> dict[object, list[Path]]:
+    """Index videos by each clue to their source: its path and, should it have moved, its name or size."""
+
+    def read(path: Path) -> object:
+        return dataclasses.asdict(made) if (made := read_provenance(path)) else None
+
+    with closing(in_parallel(read, paths, jobs)) as results:
+        known = {path: Provenance(**found) for path, found in results if isinstance(found, dict)}
+    index: dict[object, list[Path]] = {}
+    for path, made in sorted(known.items()):
+        beside = path.with_name(stem(path.name))
+        when_moved = (beside, *made.size_and_time) if made.size_and_time else (beside, made.name)
+        for clue in ((beside.name, made.place), when_moved):
+            index.setdefault(clue, []).append(path)
+    return index
+
+
+def _below_shared_folder(base: Path, names: list[str]) -> dict[str, str]:
+    """Give each source's path from the folder that holds them all."""
     paths = {name: Path(os.path.abspath(base / name)) for name in names}  # noqa: PTH100 (links stay)
     top = Path(os.path.abspath(base))  # noqa: PTH100
     if not all(top in path.parents for path in paths.values()):
         top = Path(os.path.commonpath([path.parent for path in paths.values()]))
-    below = {name: str(path.relative_to(top)) for name, path in paths.items()}
-    uses = Counter(stem(each).lower() for each in below.values())
-    kept = {name: stem(each) if uses[stem(each).lower()] == 1 else each for name, each in below.items()}
-    return {name: f"{each.removesuffix('.mp4')}.mp4" for name, each in kept.items()}
+    return {name: str(path.relative_to(top)) for name, path in paths.items()}
 
 
-def _encode(entry: Entry, base: Path, output: Path, settings: Settings) -> tuple[str, str | None]:
-    """An output's comment says what it was made from, and so whether it is ours and whether it is current."""
-    if entry.problem:
-        return "left out", entry.problem
-    origin = f"{MARK}of {mix(str((base / entry.name).resolve())):x}:"
-    recipe = json.dumps([entry.version + _latest_picture(base / entry.name), dataclasses.asdict(settings)])
-    if output.exists():
-        if (earlier := _comment(output)).endswith(recipe):
-            return "up to date", None
-        if not earlier.startswith(origin) or output.samefile(base / entry.name):
+def _attempt(source: Path, output: Path, settings: Settings) -> tuple[str, str | None]:
+    """Return the outcome for one recording, and its reason."""
+    try:
+        with shortages_explained("Lower --jobs, or use a machine with more."):
+            return _update(source, output, settings)
+    except Unreadable as error:
+        return "left out", error.reason
+    except RunError as error:
+        return "failed", str(error)
+    except OSError as error:
+        return "failed", f"{output} cannot be written: {error.strerror or error}."
+
+
+def _update(source: Path, output: Path, settings: Settings) -> tuple[str, str | None]:
+    """Encode a recording unless its output is current, or was made from something else."""
+    earlier = read_provenance(output) if output.exists() else None
+    with os_errors_explained(source):
+        stamp = stamp_of(files := files_of(source))
+        content = earlier.content if earlier and earlier.stamp == stamp else content_of(files)
+    recipe = dataclasses.asdict(settings) | {"reading": READING}
+    made = Provenance(place_of(source), recipe, source.name, content, stamp)
+    if earlier and (earlier.content, earlier.recipe) == (content, recipe):
+        return "up to date", None
+    if os.path.lexists(output):
+        if not earlier or not (
+            earlier.place == made.place
+            or earlier.content == content
+            or earlier.size_and_time == size_and_time_of(source)
+        ):
             return "left out", f"would replace {output}, which was not made from it"
-    recording = entry.recording(base)
+        # The first release gave no receipts, so its comment has to do.
+        if output.is_symlink() or output.samefile(source) or (earlier.content and obstacle_at(output)):
+            return "left out", f"would replace {output}, which is no longer as it was written"
+    with written(output, known_as_ours=earlier is not None) as partial:
+        _encode(source, partial, settings, made.to_comment())
+    return "encoded", None
+
+
+def _encode(source: Path, output: Path, settings: Settings, comment: str) -> None:
+    recording = open_recording(source)  # Not from the index, which knows a file only by its size and time.
     if isinstance(recording, Video):
         recording = dataclasses.replace(recording, assume_bt709=settings.assume_bt709)
     else:
@@ -100,36 +188,5 @@ def _encode(entry: Entry, base: Path, output: Path, settings: Settings) -> tuple
     # No B-frames, CABAC or deblocking: each costs more time in every epoch than it saves in space.
     options = {"crf": str(settings.crf), "g": str(settings.gop), "bf": "0", "tune": "fastdecode"}
     options |= {"preset": "veryfast", "threads": "1"}
-    try:
-        with written(output) as partial:
-            times = np.append(recording.times(), info.duration)
-            write_video(
-                partial,
-                frames,
-                info.fps,
-                times=times,
-                full_colour=True,
-                comment=origin + recipe,
-                options=options,
-            )
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
-    except Unreadable as error:
-        return "left out", error.reason
-    except OSError as error:
-        return "failed", error.strerror
-    return "encoded", None
-
-
-def _latest_picture(path: Path) -> list[int]:
-    """When a folder's last one was written. The index watches only the first."""
-    pictures = [each for each in path.glob("*") if is_picture(each.name) and each.exists()]
-    return sorted(each.stat().st_mtime_ns for each in pictures)[-1:]
-
-
-def _comment(path: Path) -> str:
-    try:
-        with open_video(path, skip_frame="all") as (container, _):
-            return container.metadata.get("comment", "")
-    except (Unreadable, OSError):
-        return ""
+    times = np.append(recording.times(), info.duration)
+    write_video(output, frames, info.fps, times=times, full_colour=True, comment=comment, options=options)
