@@ -45,9 +45,7 @@ def write_synced(path: Path, content: Iterable[bytes | memoryview]) -> FileEntry
 def commit(staging: Path, path: Path) -> None:
     """Until the rename no reader sees the folder, and after it every file is on the disk."""
     _sync_names(staging)
-    if path.exists():
-        remove(path)
-    staging.rename(path)
+    staging.rename(path)  # It replaces an empty folder, and fails at any other.
     _sync_names(path.parent)
 
 

@@ -5,7 +5,6 @@ import math
 
 from ds_train.checkpoint.folder import Shelf
 from ds_train.checkpoint.manifest import Best, Progress, read_manifest
-from ds_train.checkpoint.write import remove
 from ds_train.engine.plan import Plan
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.saving import Saver
@@ -19,12 +18,16 @@ class BestKeeper:
         self.metric = plan.config.evaluation.best
         self.sign = -1 if self.metric and plan.task.metrics[self.metric.partition("/")[2]] == "min" else 1
         self.shelf, self.saver, self.ranks = shelf, saver, ranks
-        kept = ranks.gather(self._kept() if ranks.is_first else None)[0]
+        self.best: Best | None = None
+
+    def recall(self) -> None:
+        """Take over the best of earlier jobs. All ranks call it, once the folder has been rewound."""
+        kept = self.ranks.gather(self._kept() if self.ranks.is_first else None)[0]
         self.best = Best(**kept) if kept else None
 
     def _kept(self) -> dict[str, object] | None:
         """The shelf may be ahead of the checkpoint that we resume from, so it has the last word."""
-        for path in self.shelf.newest_first() if self.metric else []:
+        for path in self.shelf.own_newest_first() if self.metric else []:
             if best := read_manifest(path).progress.best:
                 self._keep_only(best.step)
                 return best.model_dump()
@@ -52,6 +55,6 @@ class BestKeeper:
             self._keep_only(progress.step)
 
     def _keep_only(self, step: int) -> None:
-        for path in self.shelf.newest_first():
+        for path in self.shelf.own_newest_first():
             if path != self.shelf.path(step):
-                remove(path)
+                self.shelf.discard(path)

@@ -1,28 +1,22 @@
 """Brings a run's folder back to the step that a job starts from, without losing what cannot be made again."""
 
-import json
 import logging
 import os
-import shutil
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from ds_train.checkpoint.folder import RunFolder, step_of
-from ds_train.checkpoint.manifest import Damaged, Progress, read_manifest
-from ds_train.errors import UserError
+from ds_train.checkpoint.manifest import Progress, read_manifest
+from ds_train.checkpoint.record import RunRecord, editing_record, read_record, text_digest
+from ds_train.config.component import to_json
+from ds_train.data.writing import written
+from ds_train.engine.contest import compare, held_out_digest
+from ds_train.engine.plan import Plan
+from ds_train.engine.run_identity import adopt, config_text, names_of, owns_config
 from ds_train.monitor.history import cut_after
 from ds_train.stop import RESTARTED
 
 log = logging.getLogger(__name__)
-
-
-def check_is_ours(folder: RunFolder) -> None:
-    """An export has a config.json too, and so may a user's own folder. A run's is resolved."""
-    if folder.config.exists() and not folder.log.exists() and b'"resume"' not in folder.config.read_bytes():
-        raise UserError(
-            f"{folder.config} is not a run's, and would be overwritten. Choose another --work-dir."
-        )
 
 
 def still_chosen(folder: RunFolder, chosen: Path | None) -> Path | None:
@@ -37,41 +31,51 @@ def first_unreported(progress: Progress | None) -> int:
     return progress.step + progress.reported if progress else 0
 
 
-def rewind(folder: RunFolder, progress: Progress | None, config: dict[str, Any], chosen: Path | None) -> None:
-    """If the user has `chosen` the checkpoint, what followed it will not come again."""
+def rewind(
+    folder: RunFolder, progress: Progress | None, plan: Plan, config_file: Path, chosen: Path | None
+) -> None:
+    """Make the folder this job's. If the user has `chosen` the checkpoint, what followed it is set aside."""
+    adopt(folder, config_file)
+    config, held_out = to_json(plan.config), held_out_digest(plan)
     step = progress.step if progress else -1
+    earlier = (read_record(folder.root) or RunRecord()).held_out
     stale = [path for path in folder.checkpoints.newest_first() if step_of(path) > step]
-    for path in folder.best.newest_first():
-        if ((chosen or not progress) and step_of(path) > step) or not _competes(path, config):
+    doubtful = []
+    for path in folder.best.own_newest_first():
+        contest = compare(read_manifest(path).config, config, earlier, held_out)
+        if contest == "other":
+            log.info("%s was chosen by another measure or on other data, so the best is found anew.", path)
+        if contest == "other" or ((chosen or not progress) and step_of(path) > step):
             stale.append(path)
-    if stale or (not progress and folder.metrics.exists()):
-        aside = folder.root / "set_aside" / datetime.now().strftime("%Y%m%d_%H%M%S_%f")
-        aside.mkdir(parents=True)
-        for path in stale:
-            (aside / path.parent.name).mkdir(exist_ok=True)
-            path.rename(aside / path.parent.name / path.name)
-        if folder.metrics.exists():
-            shutil.copy(folder.metrics, aside)
-        log.info("What this job would replace is kept in %s", aside)
+        elif contest == "unknown":
+            doubtful.append(folder.best.key(path))
+    for path in stale:
+        folder.set_aside(path)
+    if folder.metrics.exists() and (stale or not progress):
+        folder.set_aside(folder.metrics, copy=True)
+    with editing_record(folder.root) as record:
+        shelves = folder.checkpoints, folder.best
+        present = {shelf.key(path) for shelf in shelves for path in shelf.newest_first()}
+        record.checkpoints = {key: value for key, value in record.checkpoints.items() if key in present}
+        record.doubtful = [key for key in dict.fromkeys(record.doubtful + doubtful) if key in present]
+        record.config_files = list(dict.fromkeys(record.config_files + names_of(config_file, folder)))
+        record.configs = list(dict.fromkeys([*record.configs, text_digest(config_text(config))]))
+        record.held_out = held_out or earlier
     folder.checkpoints.sweep()
     folder.best.sweep()
     cut_after(folder.metrics, first_unreported(progress) - 1)
-    folder.config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    _write_config(folder, config)
     if chosen:
         folder.resumed_from.write_bytes(os.fsencode(chosen))
     elif RESTARTED not in os.environ:
         folder.resumed_from.unlink(missing_ok=True)
 
 
-def _competes(best: Path, config: dict[str, Any]) -> bool:
-    """Whether this job's scores can be compared with that checkpoint's."""
-
-    def contest(config: dict[str, Any]) -> tuple[object, ...]:
-        settings = config["evaluation"]
-        data = config["data"]["test" if settings["best"].startswith("test") else "val"]
-        return settings["best"], settings["max_samples"], data | {"root": None}  # A folder may move.
-
-    try:
-        return config["evaluation"]["best"] is None or contest(read_manifest(best).config) == contest(config)
-    except Damaged:
-        return False
+def _write_config(folder: RunFolder, config: dict[str, Any]) -> None:
+    if os.path.lexists(folder.config) and not owns_config(folder):
+        log.info(
+            "%s has been edited, and stays as it is. Checkpoints hold the resolved config.", folder.config
+        )
+        return
+    with written(folder.config, known_as_ours=True) as partial:
+        partial.write_bytes(config_text(config))

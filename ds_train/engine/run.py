@@ -8,22 +8,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.folder import RunFolder, manifest_or_none
+from ds_train.checkpoint.manifest import Progress
 from ds_train.checkpoint.sources import checkpoint_candidates
 from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config.component import to_json
-from ds_train.config.load import blame, load_config
-from ds_train.data.writing import locked
+from ds_train.config.files import find_config
+from ds_train.config.load import blame, default_work_dir, load_config
+from ds_train.data.ownership import outputs_of
+from ds_train.data.writing import lock_holder, locked
 from ds_train.engine.agreement import check_same_config, check_same_data, check_shared
 from ds_train.engine.hardware import prepare_process
 from ds_train.engine.plan import Plan, make_plan
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.resuming import find_resumption
-from ds_train.engine.rewinding import check_is_ours, first_unreported, rewind, still_chosen
+from ds_train.engine.rewinding import first_unreported, rewind, still_chosen
+from ds_train.engine.run_identity import check_is_ours, clash_in_default_folder
 from ds_train.engine.stopping import Stop
-from ds_train.errors import RunError
+from ds_train.errors import DISK_IS_FULL, RunError, UserError
 from ds_train.monitor.dashboards.feeding import feeding
-from ds_train.monitor.logs import log_to_file
+from ds_train.monitor.logs import RUN_FOLDER, log_to_file
 from ds_train.monitor.reporter import describe_parameters
 from ds_train.stop import RESTARTED, StopListener
 
@@ -43,11 +47,14 @@ def train(
     listener: StopListener,
 ) -> bool:
     """Returns whether the job ran out of time, so that another should follow."""
-    config = load_config(name, options, ranks.size)
+    config, config_file = load_config(name, options, ranks.size), find_config(name)
+    in_default_folder = config.work_dir == default_work_dir(config_file).absolute() and not any(
+        option.partition("=")[0].strip() == "work_dir" for option in options
+    )
     if run_id is not None:
         config = dataclasses.replace(config, work_dir=config.work_dir / f"id{run_id}")
     folder = RunFolder(config.work_dir)
-    check_is_ours(folder)
+    check_is_ours(folder, config_file)
     resume = still_chosen(folder, resume)
     with blame(name):
         prepare_process(config, ranks)
@@ -58,22 +65,55 @@ def train(
     from ds_train.engine.loop import Loop  # It imports DeepSpeed, which `prepare_process` must precede.
 
     with ExitStack() as held, ranks.joined(config.train.hang_timeout), _disk_errors_explained():
-        if ranks.is_first:
-            held.enter_context(locked(folder.root, "--work-dir", LOCK_SECONDS * (RESTARTED in os.environ)))
-            held.enter_context(log_to_file(folder.log))
-        check_shared(folder, ranks)
+        held.enter_context(outputs_of("train", set_aside=folder.set_aside))
+
+        def refuse_anothers_run() -> None:
+            is_judge = ranks.is_first and in_default_folder
+            clash = clash_in_default_folder(folder, config_file, to_json(config)) if is_judge else None
+            if clash := ranks.gather(clash)[0]:
+                raise UserError(clash)
+
+        def occupy_folder() -> None:
+            if ranks.is_first:
+                patience = LOCK_SECONDS * (RESTARTED in os.environ)
+                held.enter_context(locked(folder.root, "--work-dir", patience))
+                held.enter_context(log_to_file(folder.log))
+            log.info(_describe(plan, ranks))
+            refuse_anothers_run()  # One may have begun while this job waited for the lock.
+            check_shared(folder, ranks)
+
+        refuse_anothers_run()
+        # A job with nothing to do does not even take the lock or write to the log.
+        only_looking = ranks.gather(ranks.is_first and _seems_idle(plan, folder, resume))[0]
+        if not only_looking:
+            occupy_folder()
         check_same_data(plan, ranks)
         check_same_config(plan, ranks)
-        log.info(_describe(plan, ranks))
         resumption = find_resumption(plan, folder, resume, ranks)
-        if ranks.is_first:
-            progress = resumption.checkpoint.manifest.progress if resumption else None
-            rewind(folder, progress, to_json(config), resume)
-            held.enter_context(feeding(config.logging.dashboards, folder.root, first_unreported(progress)))
+        progress = resumption.checkpoint.manifest.progress if resumption else None
+        if progress and (reason := _why_idle(plan, progress)):
+            log.info("This job takes no step and changes nothing, so none of its settings take effect.")
+            log.info(reason)
+            if ranks.is_first and not resume and folder.config.exists():  # Dashboards may be behind.
+                held.enter_context(
+                    feeding(config.logging.dashboards, folder.root, first_unreported(progress))
+                )
+            return False
+        if only_looking:  # The newest checkpoint was damaged.
+            occupy_folder()
         stop = Stop(listener, ranks, folder.stop_file)
         loop = Loop(plan, resumption, ranks, stop)
         began = loop.step, loop.reported
-        loop.run()
+        if resumption and stop.requested_on_any_rank():
+            log.info("This job takes no step and changes nothing, since it is asked to stop.")
+        else:
+            if ranks.is_first:
+                rewind(folder, progress, plan, config_file, resume)
+                held.enter_context(
+                    feeding(config.logging.dashboards, folder.root, first_unreported(progress))
+                )
+            loop.best.recall()
+            loop.run()
         stop.acknowledge()
         if loop.step >= loop.length and loop.reported:
             log.info("The run is complete at step %d.", loop.step)
@@ -86,12 +126,35 @@ def train(
         return stop.reason in OUT_OF_TIME and ((loop.step, loop.reported) != began or listener.spent > 0)
 
 
+def _why_idle(plan: Plan, progress: Progress) -> str | None:
+    """Explain why a job that resumes here has neither a step to take nor an evaluation to make up."""
+    settings, step = plan.config.train, progress.step
+    if not progress.reported:
+        return None
+    if step >= plan.clock.steps(settings.length):
+        return (
+            f"The run is complete at step {step}. Raise train.length to go on, or choose another --work-dir."
+        )
+    if settings.stop_at and step >= plan.clock.steps(settings.stop_at):
+        return f"Stopped at step {step} by train.stop_at. Raise or remove it to go on."
+    return None
+
+
+def _seems_idle(plan: Plan, folder: RunFolder, chosen: Path | None) -> bool:
+    """Judge by the newest manifest alone whether this job will have nothing to write."""
+    if plan.config.logging.dashboards or lock_holder(folder.root):
+        return False
+    candidates = checkpoint_candidates(chosen) if chosen else folder.checkpoints.newest_first()
+    newest = manifest_or_none(candidates[0].resolve()) if candidates else None
+    return bool(newest and _why_idle(plan, newest.progress))
+
+
 @contextmanager
 def _disk_errors_explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+        if error.errno not in (*DISK_IS_FULL, errno.EROFS):
             raise
         raise RunError(
             f"The run cannot write {error.filename or 'to its folder'}: {error.strerror}. Its checkpoints "
@@ -103,7 +166,7 @@ def _describe(plan: Plan, ranks: Ranks) -> str:
     config, data = plan.config, plan.config.data
     sizes = ", ".join(f"{len(dataset):,} {split}" for split, dataset in plan.datasets.items())
     return (
-        f"Run folder: {config.work_dir}\n"
+        f"{RUN_FOLDER}{config.work_dir}\n"
         f"{ranks.size} x {ranks.device.type}, ZeRO-{config.engine.zero_stage}, {config.engine.precision}, "
         f"{plan.clock.steps(config.train.length):,} steps. Batch {data.batch_size} = {ranks.size} (ranks) x "
         f"{data.accumulation(ranks.size)} (accumulation) x {data.micro_batch_size}. Samples: {sizes}.\n"

@@ -11,7 +11,7 @@ from ds_train.checkpoint import manifest
 from ds_train.checkpoint.folder import Shelf
 from ds_train.checkpoint.manifest import FileEntry, Manifest, Progress, TensorEntry
 from ds_train.checkpoint.stored import clips_of
-from ds_train.checkpoint.write import Range, commit, write_ranges, write_synced
+from ds_train.checkpoint.write import Range, write_ranges, write_synced
 from ds_train.config.component import to_json
 from ds_train.data.tensor_files import DTYPE_NAMES
 from ds_train.engine.network import Network
@@ -34,7 +34,7 @@ class Saver:
         staging = path.with_name(f".{path.name}.{self.job}")
         ranges = [each for network in self.networks for each in own_ranges(network, self.ranks)]
         shares = self._together(path, staging, lambda: self._write_own(staging, ranges))
-        self._together(path, staging, lambda: self._commit(staging, path, progress, shares))
+        self._together(path, staging, lambda: self._commit(staging, shelf, progress, shares))
         return path
 
     def _together(self, path: Path, staging: Path, write: Callable[[], Any]) -> list[Any]:
@@ -63,7 +63,7 @@ class Saver:
         }
         return [entry.model_dump(), tensors]
 
-    def _commit(self, staging: Path, path: Path, progress: Progress, shares: list[Any]) -> None:
+    def _commit(self, staging: Path, shelf: Shelf, progress: Progress, shares: list[Any]) -> None:
         if not self.ranks.is_first:
             return
         config = self.plan.config
@@ -87,7 +87,7 @@ class Saver:
             tensors=dict(sorted(tensors.items())),
         )
         write_synced(staging / manifest.NAME, [content.to_bytes()])
-        commit(staging, path)
+        shelf.add(staging, content)
 
 
 def _file_name(rank: int) -> str:

@@ -1,14 +1,20 @@
 """Where messages go. The console gets ours; train.log also gets details and DeepSpeed's."""
 
 import io
+import itertools
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
+
+RUN_FOLDER = "Run folder: "
+"""Every job's log says this early on."""
+_OUR_LINE = re.compile(rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} [A-Z]+ ")
 
 
 class _Console(Console):
@@ -50,8 +56,26 @@ def log_to_console(*, speaking: bool) -> None:
     logger.handlers, logger.propagate = [_ToConsole() if speaking else logging.NullHandler()], False
 
 
+def is_run_log(path: Path) -> bool:
+    """Tell whether a job began this file."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(2**20)
+    return bool(_OUR_LINE.match(start)) and f" INFO {RUN_FOLDER}".encode() in start
+
+
+def _may_append_to(path: Path) -> bool:
+    return not os.path.lexists(path) or not path.lstat().st_size or is_run_log(path)
+
+
 @contextmanager
-def log_to_file(path: Path) -> Iterator[None]:
+def log_to_file(usual: Path) -> Iterator[None]:
+    """Append to the run's log or, if the user has a file of that name, to train_2.log or the like."""
+    numbered = (usual.with_stem(f"{usual.stem}_{number}") for number in itertools.count(2))
+    path = next(filter(_may_append_to, itertools.chain([usual], numbered)))
+    if path != usual:
+        logging.getLogger("ds_train").info("%s is not a run's log, so this job's is %s.", usual, path.name)
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     loggers = [logging.getLogger("ds_train"), logging.getLogger("DeepSpeed")]
