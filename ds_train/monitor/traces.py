@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
+from ds_train.data.writing import written
+
 log = logging.getLogger(__name__)
 
 
@@ -17,8 +19,8 @@ def traced(path: Path, device: torch.device) -> Iterator[None]:
     with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
         yield
     try:
-        path.parent.mkdir(exist_ok=True)
-        profile.export_chrome_trace(str(path))
+        with written(path) as partial:
+            profile.export_chrome_trace(str(partial))
         log.info("Wrote %s", path)
     except (OSError, RuntimeError) as error:
         log.warning("%s was not written: %s", path, error)

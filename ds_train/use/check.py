@@ -31,7 +31,7 @@ from ds_train.data.writing import lock_holder
 from ds_train.engine.plan import Plan, build_datasets, check_batch, finish_plan, mismatches
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.resuming import find_resumption
-from ds_train.engine.rewinding import check_is_ours
+from ds_train.engine.run_identity import check_is_ours
 from ds_train.errors import UserError
 from ds_train.task import Task
 from ds_train.use.planning.command import kept_at_once, size
