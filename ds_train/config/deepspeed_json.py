@@ -16,6 +16,7 @@ from ds_train.config.files import BUILT_IN, read_text
 from ds_train.config.overrides import Typed, as_mapping, untyped
 from ds_train.config.schema import Config
 from ds_train.errors import UserError, suggest
+from ds_train.json_text import parse_json
 
 PRESETS = BUILT_IN / "deepspeed"
 
@@ -63,20 +64,15 @@ def _read(name: str, beside: Path) -> Any:
         presets = [preset.stem for preset in PRESETS.glob("*.json")]
         raise UserError(f"engine.deepspeed={name!r}: no such file or preset. {suggest(name, presets)}")
     try:
-        return hjson.loads(read_text(path), object_pairs_hook=_unique)  # DeepSpeed's own dialect.
+        return parse_json(read_text(path), hjson.loads)  # DeepSpeed's own dialect.
     except ValueError as error:
-        raise UserError(f"engine.deepspeed: {name} is not valid JSON. {error}") from None
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    if len(mapping := dict(pairs)) < len(names):
-        raise ValueError(f"The key {next(name for name in names if names.count(name) > 1)!r} occurs twice.")
-    return mapping
+        raise UserError(f"engine.deepspeed: {name} is not valid JSON: {error}.") from None
 
 
 def stated(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings without their "auto" values, and with one spelling of `bf16`, numbers and words."""
+    if settings.get("bf16") is not None and settings.get("bfloat16") not in (None, settings["bf16"]):
+        raise UserError("engine.deepspeed: bf16 and bfloat16 are two names of one section. Keep one.")
     return {
         "bf16" if name == "bfloat16" else name: tidied
         for name, value in settings.items()

@@ -11,10 +11,10 @@ from typing import Any
 from unittest import mock
 
 import mmengine.config
-import yaml
-from mmengine.fileio.handlers import yaml_handler
 
+from ds_train.config.yaml_text import Number, parse_yaml
 from ds_train.errors import UserError, suggest
+from ds_train.json_text import MAX_DEPTH, TOO_DEEP, parse_json
 
 BUILT_IN = (Path(__file__).parents[1] / "configs").resolve()
 MAX_BYTES = 2**20
@@ -44,27 +44,37 @@ def read_text(path: Path) -> str:
 def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:
     """The file merged over its `_base_` files, without a Python config's helper variables."""
     copy_with_variables = mmengine.config.Config._substitute_predefined_vars
+    sources: dict[str, Path] = {}
     python_sources = []
 
     def copy(source: str, temporary: str) -> None:
         # mmengine parses a temporary copy of each file. It would trip over a byte-order mark there.
-        text = read_text(Path(source))
+        text = read_text(sources.setdefault(temporary, Path(source)))
         copy_with_variables(source, temporary)
         Path(temporary).write_text(read_text(Path(temporary)), encoding="utf-8")
         if source.endswith(".py"):
-            ast.parse(text, source)  # A syntax error then names the real file.
+            _check_dict_literals(ast.parse(text, source), Path(source))  # An error names the real file.
             python_sources.append(text)
+
+    def load(file: Any, *arguments: Any, **keywords: Any) -> Any:
+        if file not in sources:  # A Python config is reading a file of its own.
+            return mmengine.fileio.load(file, *arguments, **keywords)
+        return _parse(Path(file).read_text(encoding="utf-8"), sources[file])
 
     try:
         with (
             mock.patch.object(mmengine.config.Config, "_substitute_predefined_vars", copy),
-            mock.patch.object(yaml_handler, "Loader", yaml.SafeLoader),  # Its own would let YAML run code.
+            # Its own reader drops repeated keys, and would let YAML run code.
+            mock.patch.object(mmengine.config.config, "load", load),
+            mock.patch.object(mmengine, "load", load),
         ):
             config = mmengine.config.Config.fromfile(path, import_custom_modules=False, lazy_import=False)
     except UserError:
         raise
     except RecursionError:
-        raise UserError("its _base_ files include each other in a circle.") from None
+        if len(sources) > len(set(sources.values())) + MAX_DEPTH:
+            raise UserError("its _base_ files include each other in a circle.") from None
+        raise UserError(f"cannot be read: {TOO_DEEP}, or its code calls itself without end.") from None
     except Exception as error:
         raise UserError(f"cannot be read. {_describe(error, path)}") from None
 
@@ -75,15 +85,44 @@ def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)
     }
     helpers = {name for name in used if not difflib.get_close_matches(name, keys, cutoff=0.9)}
-    values = _without_merge_marks(config.to_dict())
+    values = _finished(config.to_dict())
     return {name: values[name] for name in values if name not in helpers and not str(name).startswith("_")}
 
 
-def _without_merge_marks(value: Any) -> Any:
-    """mmengine leaves `_delete_` in place where a base had nothing to delete."""
+def _parse(text: str, source: Path) -> dict[str, Any]:
+    """Parse the text of a JSON or YAML config."""
+    try:
+        values = parse_json(text) if source.suffix == ".json" else parse_yaml(text)
+    except ValueError as error:
+        raise UserError(f"{source.name} cannot be read: {error}.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{source.name} must hold keys with their values, such as `seed` and `optim`.")
+    return values
+
+
+def _check_dict_literals(code: ast.Module, source: Path) -> None:
+    """Refuse `{"lr": 1, "lr": 2}`, as Python itself refuses `dict(lr=1, lr=2)`."""
+    for node in ast.walk(code):
+        lines: dict[object, int] = {}
+        for key in node.keys if isinstance(node, ast.Dict) else []:
+            if isinstance(key, ast.Constant):
+                if key.value in lines:
+                    raise UserError(
+                        f"{source.name} has the key {key.value!r} twice in one dict, on lines "
+                        f"{lines[key.value]} and {key.lineno}. Join the two entries."
+                    )
+                lines[key.value] = key.lineno
+
+
+def _finished(value: Any, depth: int = 0) -> Any:
+    """Give YAML's numbers their spelling back, and drop each `_delete_` that had nothing to delete."""
+    if depth > MAX_DEPTH:
+        raise UserError(f"cannot be read: {TOO_DEEP}.")
     if isinstance(value, dict):
-        return {name: _without_merge_marks(item) for name, item in value.items() if name != "_delete_"}
-    return value
+        return {name: _finished(item, depth + 1) for name, item in value.items() if name != "_delete_"}
+    if type(value) in (list, tuple):
+        return type(value)(_finished(item, depth + 1) for item in value)
+    return value.spelling if isinstance(value, Number) else value
 
 
 def _describe(error: Exception, path: Path) -> str:

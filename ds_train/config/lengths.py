@@ -10,21 +10,30 @@ from pydantic_core import CoreSchema, core_schema
 
 _LENGTH = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d\d?)?)[_ ]*(step|epoch)?s?")
 _CLOCK_TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
-_TIME_PART = re.compile(
-    r"(\d+(?:\.\d+)?)[_ ]*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)[_ ]*"
-)
+_DAYS_AND_HOURS = re.compile(r"(\d+)-(\d\d?)(?::([0-5]\d))?")
+_COUNT = r"(\d+(?:\.\d+)?)[_ ]*"
+_TIME_PART = rf"{_COUNT}(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)[_ ]*"
+_TIME_IN_UNITS = re.compile(rf"(?:{_TIME_PART})+(?P<rest>{_COUNT})?")
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_NEXT_UNIT = {"d": "h", "h": "m", "m": "s"}
 
 
 def parse_seconds(value: object) -> float:
-    """Seconds from a number of them, "3h50m", "230 minutes", or SLURM's "3:50:00" and "1-00:00:00"."""
+    """Read a number of seconds, "3h50m", "3h50", "230 minutes", or SLURM's "3:50:00" and "1-12"."""
     text = str(value).strip().lower()
-    if match := _CLOCK_TIME.fullmatch(text):
+    if match := _CLOCK_TIME.fullmatch(text) or _DAYS_AND_HOURS.fullmatch(text):
         return sum(
-            int(count or 0) * unit for count, unit in zip(match.groups(), _SECONDS.values(), strict=True)
+            int(count or 0) * unit for count, unit in zip(match.groups(), _SECONDS.values(), strict=False)
         )
-    if text and not _TIME_PART.sub("", text):
-        return sum(float(count) * _SECONDS[unit[0]] for count, unit in _TIME_PART.findall(text))
+    if match := _TIME_IN_UNITS.fullmatch(text):
+        parts = [(float(count), unit[0]) for count, unit in re.findall(_TIME_PART, text)]
+        if match["rest"]:  # As in speech, a last number without a unit counts the next smaller one.
+            rest, (count, unit) = float(match["rest"].strip("_ ")), parts[-1]
+            smaller = _NEXT_UNIT.get(unit)
+            if not smaller or not count.is_integer() or rest * _SECONDS[smaller] >= _SECONDS[unit]:
+                raise ValueError(f'its last number, {rest:g}, needs a unit, as in "3h50m"')
+            parts.append((rest, smaller))
+        return sum(count * _SECONDS[unit] for count, unit in parts)
     if text.count(":") == 1:
         raise ValueError("that could be hours and minutes, or minutes and seconds; write H:MM:SS")
     try:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ds_train.errors import UserError
+from ds_train.json_text import MAX_DEPTH, TOO_DEEP
 
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 _TOKEN = re.compile(r"(?<!\w)(?:'[^']*'|\"[^\"]*\")|.", re.DOTALL)
@@ -15,7 +16,7 @@ _WORDS = {"none": None, "null": None, "true": True, "false": False}
 
 
 class Typed(str):
-    """Text as a user typed it on the command line."""
+    """Text as a user typed it on the command line, or without quotes in a YAML file."""
 
     def is_none(self) -> bool:
         return self.lower() in ("none", "null")
@@ -35,13 +36,18 @@ class Typed(str):
         pairs = [_ENTRY.fullmatch(entry) for entry in _split(match[1] or match[2] or "")]
         if not all(pairs):
             return None
-        return {Typed(pair[1]).text(): Typed(pair[2]) for pair in pairs if pair}
+        entries: dict[str, Typed] = {}
+        for pair in filter(None, pairs):
+            if (name := Typed(pair[1]).text()) in entries:
+                raise UserError(f"{self} has the key {name!r} twice. Keep one of the two.")
+            entries[name] = Typed(pair[2])
+        return entries
 
     def guess(self) -> Any:
         """The value for a field without a type. Zeros in front make a name, not a number."""
         if self.lower() in _WORDS:
             return _WORDS[self.lower()]
-        if re.fullmatch(r"[-+]?(0|[1-9]\d*)", self):
+        if re.fullmatch(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)", self):
             return int(self)
         if re.fullmatch(r"[-+]?(0|[1-9]\d*|(?=\.\d))(\.\d*)?([eE][-+]?\d+)?", self):
             return float(self)
@@ -55,6 +61,8 @@ def _split(text: str) -> Iterator[Typed]:
     depth, item = 0, ""
     for token in _TOKEN.findall(text):
         depth += (token in "[({") - (token in "])}")
+        if depth > MAX_DEPTH:
+            raise UserError(f"a value cannot be read: {TOO_DEEP}.")
         if token == "," and depth == 0:
             yield Typed(item.strip())
             item = ""
@@ -89,6 +97,12 @@ def override(config: dict[str, Any], option: str) -> None:
             f"--cfg-options: {option!r} is not KEY=VALUE. Put no spaces around the equals sign, and quote "
             "a value that has spaces: data.train.root='My Videos'."
         )
+    if key.count(".") > MAX_DEPTH:
+        raise UserError(f"--cfg-options: a key cannot be set: {TOO_DEEP}.")
+    try:
+        Typed(text).guess()  # What is wrong in it is found here, where its key is known.
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
     _assign(config, key.strip().split("."), Typed(text), key)
 
 

@@ -1,0 +1,118 @@
+"""Parses a YAML config, in which an unquoted value means what the same text means in `--cfg-options`.
+
+PyYAML follows YAML 1.1, which reads `4:00` as 240, `010` as 8, `no` as false and `1e-4` as text.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from ds_train.config.overrides import Typed
+from ds_train.errors import UserError
+from ds_train.json_text import MAX_DEPTH, TOO_DEEP
+
+MAX_VALUES = 2**19
+"""As many as 1 MiB can spell out. Only aliases of aliases come to more."""
+
+_UNQUOTED = "!unquoted"
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+
+
+class Number:
+    """A number that keeps its spelling, since its field may want text, as a folder named 2024 does.
+
+    Until all files are merged it must be a real number: a Python config may calculate with its base's.
+    """
+
+    spelling: Typed
+
+
+class _Integer(Number, int):
+    pass
+
+
+class _Real(Number, float):
+    pass
+
+
+class _Loader(yaml.SafeLoader):
+    def resolve(self, kind: type, value: str, implicit: Any) -> str:
+        tag = super().resolve(kind, value, implicit)
+        is_unquoted = kind is yaml.ScalarNode and implicit[0]
+        is_word = is_unquoted and value.lower().lstrip("+-") in ("true", "false", ".inf", ".nan")
+        return _UNQUOTED if is_unquoted and not is_word and tag not in (_NULL, _MERGE) else tag
+
+    def construct_unquoted(self, node: yaml.ScalarNode) -> Any:
+        text = Typed(node.value)
+        try:
+            guess = text.guess()
+        except UserError as error:
+            raise ValueError(f"on line {_line(node)}, {str(error).rstrip('.')}") from None
+        if type(guess) not in (int, float):
+            return text
+        number = _Integer(guess) if isinstance(guess, int) else _Real(guess)
+        number.spelling = text
+        return number
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return {_as_key(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+_Loader.add_constructor(_UNQUOTED, _Loader.construct_unquoted)
+
+
+def parse_yaml(text: str) -> Any:
+    """Return the value, or raise `ValueError` with a clause that says what is wrong, and where."""
+    try:
+        loader = _Loader(text)
+        if (root := loader.get_single_node()) is None:
+            return None
+        for count, (node, place) in enumerate(_nodes(root, ())):
+            if count > MAX_VALUES:
+                raise ValueError(f"its aliases expand to more than {MAX_VALUES:,} values")
+            if isinstance(node, yaml.MappingNode):
+                _check_keys(node, place)
+        return loader.construct_document(root)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    except yaml.YAMLError as error:
+        raise ValueError(str(error).replace('in "<unicode string>", ', "on ")) from None
+
+
+def _nodes(node: yaml.Node, place: tuple[str, ...]) -> Iterator[tuple[yaml.Node, tuple[str, ...]]]:
+    """Yield every node with its keys from the root, once for each alias that leads to it."""
+    if len(place) > MAX_DEPTH:
+        raise ValueError(TOO_DEEP)
+    yield node, place
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise ValueError(f"the key on line {_line(key)} is a list or a dict. Give it a name")
+            yield from _nodes(value, (*place, key.value))
+    elif isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield from _nodes(item, (*place, str(index)))
+
+
+def _check_keys(node: yaml.MappingNode, place: tuple[str, ...]) -> None:
+    """Refuse a repeated key. One that replaces a key merged in by `<<` is no repeat."""
+    lines: dict[str, int] = {}
+    for key, _ in node.value:
+        if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE:
+            if key.value in lines:
+                raise ValueError(
+                    f"it has the key {'.'.join((*place, key.value))!r} twice, on lines {lines[key.value]} "
+                    f"and {_line(key)}. Join the two entries"
+                )
+            lines[key.value] = _line(key)
+
+
+def _as_key(key: Any) -> Any:
+    if isinstance(key, Number):
+        return key.spelling.guess()
+    return str(key) if isinstance(key, Typed) else key
+
+
+def _line(node: yaml.Node) -> int:
+    return node.start_mark.line + 1
