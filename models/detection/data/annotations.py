@@ -1,13 +1,12 @@
 """Annotation files: ActivityNet's JSON, or a table."""
 
-import json
-from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ds_train.errors import UserError
+from ds_train.json_text import parse_json
 from ds_train.models.detection.data.labels import Action, Labelled
 from ds_train.models.detection.data.table import read_table
 from ds_train.models.detection.data.text import listed, read_text, tidy
@@ -44,14 +43,8 @@ def read_annotations(path: Path) -> list[Labelled]:
 
 
 def _read_json(path: Path) -> list[Labelled]:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(entries := dict(pairs)) < len(pairs):
-            twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise UserError(f"{path} has the key {twice!r} twice in one place. Join the two entries.")
-        return entries
-
     try:
-        content = _File.model_validate(json.loads(read_text(path), object_pairs_hook=unique))
+        content = _File.model_validate(parse_json(read_text(path)))
     except ValidationError as error:
         lines = [
             f"{'.'.join(map(str, each['loc'])) or 'the file'}: "
@@ -59,7 +52,7 @@ def _read_json(path: Path) -> list[Labelled]:
             for each in error.errors()
         ]
         raise UserError(listed(f"{path} is not in ActivityNet's format:", lines)) from None
-    except (RecursionError, ValueError) as error:
+    except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     return [
         Labelled(

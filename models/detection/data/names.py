@@ -1,6 +1,5 @@
 """Matches the names in an annotation file with classes and with files."""
 
-import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from ds_train.data.finding import stem
 from ds_train.errors import UserError, either
+from ds_train.json_text import parse_json
 from ds_train.models.detection.data.text import folded, read_text, tidy
 
 Names = Path | list[str]
@@ -20,8 +20,8 @@ def read_names(names: Names) -> list[str]:
     if isinstance(names, os.PathLike):
         text = read_text(Path(names))
         try:
-            lines = json.loads(text) if text.lstrip().startswith("[") else text.split("\n")
-        except (RecursionError, ValueError) as error:
+            lines = parse_json(text) if text.lstrip().startswith("[") else text.split("\n")
+        except ValueError as error:
             raise UserError(f"{names} begins like a JSON list, and is none: {error}.") from None
         names = [str(line).strip().rstrip(",;") for line in lines]  # A spreadsheet may add empty cells.
         names = [name[1:-1] if len(name) > 1 and name[0] == name[-1] == '"' else name for name in names]
@@ -62,30 +62,35 @@ class Files:
 
     def __init__(self, root: Path, files: Sequence[str], prefix: str = "", suffix: str = "") -> None:
         self.root, self.prefix, self.suffix = root, prefix, suffix
-        self._by_last = defaultdict(list)
+        self._count = len(files)
+        # Both are keyed by folded parts: all of a file's, and each run of its last ones.
+        self._by_path: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        self._by_tail: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for file in files:
-            self._by_last[folded(_parts(file)[-1])].append(file)
+            path = tuple(map(folded, _parts(file)))
+            self._by_path[path].append(file)
+            for start in range(len(path)):
+                self._by_tail[path[start:]].append(file)
 
     def __len__(self) -> int:
-        return sum(map(len, self._by_last.values()))
+        return self._count
 
     def find(self, name: str) -> str:
-        """Raises `LookupError` with the reason."""
+        """Return the file that shares the most last parts with a name, or raise `LookupError` with why."""
         *folders, last = _parts(name)
         wanted = [*folders, f"{self.prefix}{last}{self.suffix}"]
-        files = [
-            file
-            for file in self._by_last.get(folded(wanted[-1]), [])
-            if all(folded(a) == folded(b) for a, b in zip(_parts(file)[::-1], wanted[::-1], strict=False))
-        ]
+        path = tuple(map(folded, wanted))
+        shorter = (self._by_path.get(path[start:]) for start in range(1, len(path)))
+        files = self._by_tail.get(path) or next(filter(None, shorter), None)
         if not files:
             raise LookupError(f"{self.root} has no file for {'/'.join(wanted)}")
 
-        def distance(file: str) -> tuple[int, bool, bool]:
-            parts, endings = _parts(file), {Path(each).suffix.lower() for each in (file, name)}
-            return -min(len(parts), len(wanted)), parts != wanted[-len(parts) :], len(endings) > 1
+        def distance(file: str) -> tuple[bool, bool]:
+            parts = _parts(file)
+            return parts != wanted[-len(parts) :], Path(file).suffix.lower() != Path(name).suffix.lower()
 
-        best = [file for file in files if distance(file) == min(map(distance, files))]
+        least = min(map(distance, files))
+        best = [file for file in files if distance(file) == least]
         if best[1:]:
             raise LookupError(f"{name} may be {either(best[:4])} in {self.root}")
         return best[0]

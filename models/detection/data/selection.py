@@ -115,7 +115,8 @@ def checked_actions(
         lines = [f"{place}: {label!r}. {suggest(label, classes.names)}" for label, place in unknown.items()]
         raise UserError(listed(f"{path} has labels that are not among the classes:", lines))
     if outside and not lenient:
-        hint = "\nA spreadsheet takes 0:25 for 25 minutes. Type 0:00:25." * (path.suffix.lower() == ".xlsx")
+        is_sheet = path.suffix.lower() in (".xlsx", ".xlsm")
+        hint = "\nA spreadsheet may have turned 25:30 into 25:30:00. Type 0:25:30." * is_sheet
         raise UserError(
             listed(f"{path} has actions that do not fit. Correct them, or set filter_gt=True:", outside)
             + hint

@@ -7,10 +7,11 @@ import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ds_train.data.media.recording import os_errors_explained
 from ds_train.errors import UserError, either
@@ -24,6 +25,8 @@ TITLE_ROWS = 50
 MISQUOTED = ["\0"]
 NEEDED = ("video", "start", "end", "label")
 
+_HOURS_AND_MINUTES = re.compile(r"(\[\$[^]]*\])?\[?h+\]?:mm?(;@)?", re.IGNORECASE)
+"""A cell's number format."""
 _UNIT = r"(time|timestamp|at)?(in)?(s|secs?|seconds|h+mm?ss?|mmss)?"
 _PART = r"(t|time|action|segment|event)?"
 HEADINGS = {
@@ -106,12 +109,30 @@ def _sheets(path: Path) -> Iterator[Iterator[Row]]:
             with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
                 for sheet in [each for each in book.worksheets if each.sheet_state == "visible"]:
                     sheet.reset_dimensions()  # Some programs write wrong ones.
-                    rows = enumerate(itertools.islice(sheet.iter_rows(values_only=True), MAX_ROWS + 1), 1)
-                    yield _filled(
-                        iter([(f"sheet {sheet.title}, row {n}", list(map(_text, row))) for n, row in rows])
-                    )
+                    rows = enumerate(_as_shown(itertools.islice(sheet.iter_rows(), MAX_ROWS + 1)), 1)
+                    yield _filled(iter([(f"sheet {sheet.title}, row {n}", cells) for n, cells in rows]))
     except (KeyError, SyntaxError, TypeError, ValueError, zipfile.BadZipFile):
         raise UserError(f"{path} is damaged, or is no Excel workbook. Save it again, or as .csv.") from None
+
+
+def _as_shown(rows: Iterator[Sequence[Any]]) -> list[list[str]]:
+    """Turn a sheet's cells into text.
+
+    A spreadsheet stores a typed 0:25 as 25 minutes, and shows it as typed. It is read as shown, like the same
+    sheet saved as CSV, unless some cell of that format turns out to hide seconds.
+    """
+    texts: list[list[str]] = []
+    short: list[tuple[list[str], int, float]] = []
+    for row in rows:
+        texts.append([_text(cell.value) for cell in row])
+        for column, cell in enumerate(row):
+            is_time = isinstance(cell.value, datetime.time | datetime.timedelta)
+            if is_time and _HOURS_AND_MINUTES.fullmatch(cell.number_format):
+                short.append((texts[-1], column, times.seconds(texts[-1][column], ".")))
+    if not any(seconds % 60 for _, _, seconds in short):
+        for cells, column, seconds in short:
+            cells[column] = f"{seconds / 60:.0f}"
+    return texts
 
 
 def _text(cell: object) -> str:

@@ -1,7 +1,6 @@
 """Video-level classifiers, whose scores name the segments of a detector that knows no classes."""
 
 import functools
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from ds_train.errors import UserError
+from ds_train.json_text import parse_json
 from ds_train.models.detection.scoring.segments import Segments
 
 THUMOS_IN_UCF101 = {
@@ -74,14 +74,17 @@ class Classifier:
 @functools.cache
 def _read_json(path: Path) -> tuple[list[str], dict[str, np.ndarray]]:
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"external_cls: {path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise UserError(f"external_cls: {path} must be JSON, and is not: {error}.") from None
+    try:
         names = [str(name) for name in content["class" if "class" in content else "classes"]]
         rows = content["results"].items()
         return names, {
             video: np.asarray_chkfinite(row, dtype=float).reshape(len(names)) for video, row in rows
         }
-    except OSError as error:
-        raise UserError(f"external_cls: {path} cannot be read: {error.strerror}.") from None
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(
             f"external_cls: {path} must be JSON with the names under `class`, and under `results` a score "

@@ -9,6 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from ds_train.models.detection.scoring.segments import Segments, overlaps
 
 GONE = -1.0
+VOTES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,10 @@ class Suppression:
         return np.where((lowered < self.min_score) | (scores == GONE), GONE, lowered)
 
     def _voted(self, kept: Segments, voters: Segments) -> Segments:
-        votes = (overlaps(kept.times, voters.times) >= self.voting_thresh) * voters.scores
-        total = votes.sum(axis=1, keepdims=True)
-        # A segment without length overlaps nothing, not even itself.
-        times = np.divide(votes @ voters.times, total, out=kept.times.copy(), where=total > 0)
+        times, rows = kept.times.copy(), max(1, VOTES_AT_ONCE // max(1, len(voters)))
+        for block in np.split(times, range(rows, len(times), rows)):  # Views, which are moved in place.
+            votes = (overlaps(block[:, None], voters.times) >= self.voting_thresh) * voters.scores
+            total = votes.sum(axis=1, keepdims=True)
+            # A segment without length overlaps nothing, not even itself.
+            np.divide(votes @ voters.times, total, out=block, where=total > 0)
         return Segments(times, kept.labels, kept.scores)

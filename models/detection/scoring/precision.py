@@ -1,12 +1,13 @@
 """Average precision and recall, as ActivityNet's evaluator defines them."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ds_train.models.detection.scoring.segments import Segments, overlaps
+from ds_train.models.detection.scoring.segments import Pairs, Segments, overlapping_pairs
 
 SAME_SECONDS = 1e-3
 
@@ -24,10 +25,15 @@ class ClassScores:
 def distinct(truth: Segments) -> Segments:
     """Without what has no length, or repeats an earlier segment."""
     kept: list[int] = []
-    for number, (times, label) in enumerate(zip(truth.times, truth.labels, strict=True)):
-        close = (abs(truth.times[kept] - times) <= SAME_SECONDS).all(axis=1)
-        if times[1] > times[0] and not (close & (truth.labels[kept] == label)).any():
+    # On a grid of starts and ends, a repeat lies in the same cell or in one beside it.
+    cells: dict[tuple[object, float, float], list[tuple[float, float]]] = defaultdict(list)
+    for number, ((start, end), label) in enumerate(zip(truth.times.tolist(), truth.labels, strict=True)):
+        row, column = start // (2 * SAME_SECONDS), end // (2 * SAME_SECONDS)
+        around = itertools.product([label], (row - 1, row, row + 1), (column - 1, column, column + 1))
+        near = (times for cell in around if cell in cells for times in cells[cell])
+        if end > start and not any(max(abs(a - start), abs(b - end)) <= SAME_SECONDS for a, b in near):
             kept.append(number)
+            cells[label, row, column].append((start, end))
     return truth[kept]
 
 
@@ -45,15 +51,19 @@ def score_classes(
     scores, hits = defaultdict(list), defaultdict(list)
     found = {label: np.zeros((len(thresholds), len(top_k))) for label in labels}
     for video, segments in detections.items():
-        for label in found.keys() & set(segments.labels):
-            own = segments[segments.labels == label]
-            wanted = truth[video].times[truth[video].labels == label] if video in truth else own.times[:0]
+        actions = truth.get(video, segments[:0])
+        action_rows = _rows_by_label(actions)
+        for label, rows in _rows_by_label(segments).items():
+            if label not in found:
+                continue
+            own, wanted = segments[rows], actions.times[action_rows.get(label, [])]
             ranks = _best_first(own.scores)
-            overlap = overlaps(own.times[ranks], wanted)
+            pairs = overlapping_pairs(own.times[ranks], wanted, min(thresholds))
             scores[label].append(own.scores)
-            hits[label].append(_matched(overlap, thresholds)[ranks.argsort()])
+            hits[label].append(_matched(pairs, len(own), thresholds)[ranks.argsort()])
             for column, k in enumerate(top_k):
-                reached = overlap[: k * len(wanted)].max(axis=0, initial=-1)
+                reached, among_best = np.zeros(len(wanted)), pairs.first < k * len(wanted)
+                np.maximum.at(reached, pairs.second[among_best], pairs.overlap[among_best])
                 found[label][:, column] += (reached[:, None] >= thresholds).sum(axis=0)
     result = {}
     for label, count in zip(labels.tolist(), counts.tolist(), strict=True):
@@ -67,23 +77,27 @@ def score_classes(
     return result
 
 
+def _rows_by_label(segments: Segments) -> dict[str, list[int]]:
+    rows = defaultdict(list)
+    for row, label in enumerate(segments.labels.tolist()):
+        rows[label].append(row)
+    return rows
+
+
 def _best_first(scores: np.ndarray) -> np.ndarray:
     return scores.argsort(kind="stable")[::-1]
 
 
-def _matched(overlap: np.ndarray, thresholds: Sequence[float]) -> np.ndarray:
+def _matched(pairs: Pairs, detections: int, thresholds: Sequence[float]) -> np.ndarray:
     """(detections, thresholds): whether each, the best first, claims an action that none before it has."""
-    hits = np.zeros((len(overlap), len(thresholds)), dtype=bool)
-    if not (pairs := np.argwhere(overlap >= min(thresholds))).size:
-        return hits
-    values = overlap[pairs[:, 0], pairs[:, 1]]
-    order = np.lexsort(
-        (-pairs[:, 1], -values, pairs[:, 0])
-    )  # Of equal overlaps, the later action goes first.
-    for column, threshold in enumerate(thresholds):
+    hits = np.zeros((detections, len(thresholds)), dtype=bool)
+    # Of equal overlaps, the later action goes first.
+    order = np.lexsort((-pairs.second, -pairs.overlap, pairs.first))
+    ranked, values = np.stack([pairs.first, pairs.second], axis=1)[order], pairs.overlap[order]
+    for column, threshold in enumerate(thresholds if len(order) else []):
         claimed: set[int] = set()
         latest = None
-        for detection, action in pairs[order[values[order] >= threshold]].tolist():
+        for detection, action in ranked[values >= threshold].tolist():
             if detection != latest and action not in claimed:
                 claimed.add(action)
                 hits[latest := detection, column] = True

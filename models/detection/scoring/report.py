@@ -32,11 +32,10 @@ def by_video(
         detections[video] = processing.pool(parts, windows=own[0]["windows"] > 0)
         truth[video] = Segments.of(*own[0]["actions"])
         if len(own) < own[0]["windows"]:  # With `max_samples`, what was never shown cannot be missed.
-            spans, centres = (
-                np.array([each["span"] for each in own]),
-                truth[video].times.mean(axis=1)[:, None],
-            )
-            truth[video] = truth[video][((spans[:, 0] <= centres) & (centres <= spans[:, 1])).any(axis=1)]
+            starts, ends = np.sort([record["span"] for record in own], axis=0).T
+            centres = truth[video].times.mean(axis=1)
+            # A centre lies in some window if more have begun by then than have ended.
+            truth[video] = truth[video][starts.searchsorted(centres, "right") > ends.searchsorted(centres)]
     return truth, detections
 
 

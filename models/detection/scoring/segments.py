@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -51,6 +51,37 @@ class Segments:
 
 
 def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Intersection over union of each of (N, 2) with each of (M, 2): (N, M)."""
-    common = (np.minimum(a[:, 1:], b[:, 1]) - np.maximum(a[:, :1], b[:, 0])).clip(0)
-    return common / ((b[:, 1] - b[:, 0]) + (a[:, 1:] - a[:, :1]) - common).clip(1e-8)
+    """Return the intersection over union of segments (..., 2), whose other axes broadcast."""
+    common = (np.minimum(a[..., 1], b[..., 1]) - np.maximum(a[..., 0], b[..., 0])).clip(0)
+    return common / ((b[..., 1] - b[..., 0]) + (a[..., 1] - a[..., 0]) - common).clip(1e-8)
+
+
+class Pairs(NamedTuple):
+    """For each pair its row in the first array of segments, its row in the second, and their overlap."""
+
+    first: np.ndarray
+    second: np.ndarray
+    overlap: np.ndarray
+
+
+def overlapping_pairs(a: np.ndarray, b: np.ndarray, least: float) -> Pairs:
+    """Find the pairs from (N, 2) and (M, 2) whose overlap is at least `least`, which is above 0.
+
+    Such segments are near each other and alike in length. So `b` is grouped by the power of two of its
+    lengths and sorted by start, and a segment of `a` meets only a short run of a few groups.
+    """
+    lengths, powers = a[:, 1] - a[:, 0], np.frexp(b[:, 1] - b[:, 0])[1]
+    found = [Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+    for power in set(powers.tolist()):
+        longest = 2.0**power  # The group's lengths are at least half of this. The bounds allow for rounding.
+        group = np.flatnonzero(powers == power)
+        group = group[b[group, 0].argsort()]
+        alike = np.flatnonzero((lengths >= 0.49 * longest * least) & (lengths * least <= 1.01 * longest))
+        starts = b[group, 0]
+        begins = starts.searchsorted(a[alike, 0].astype(float) - longest)
+        counts = starts.searchsorted(a[alike, 1]) - begins
+        first = alike.repeat(counts)
+        second = group[np.arange(len(first)) + (begins + counts - counts.cumsum()).repeat(counts)]
+        overlap = overlaps(a[first], b[second])
+        found.append(Pairs(*(column[overlap >= least] for column in (first, second, overlap))))
+    return Pairs(*map(np.concatenate, zip(*found, strict=True)))

@@ -2,6 +2,8 @@
 
 import datetime
 import json
+from pathlib import Path
+from unittest import mock
 
 import openpyxl
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_train.errors import UserError
-from ds_train.models.detection.data import times
+from ds_train.models.detection.data import names, times
 from ds_train.models.detection.data.annotations import read_annotations
 from ds_train.models.detection.data.names import Classes, Files, read_names
 
@@ -69,6 +71,41 @@ def test_a_workbook_with_cells_that_are_times(tmp_path):
     assert rows(tmp_path / "labels.xlsx") == CLEAN
 
 
+@pytest.mark.parametrize(
+    ("shown_as", "end", "expected"),
+    [
+        ("h:mm", datetime.time(1, 5), (25, 65)),
+        ("[h]:mm", datetime.timedelta(hours=25, minutes=30), (25, 1530)),
+        ("h:mm:ss", datetime.time(1, 5), (1500, 3900)),
+        ("h:mm", datetime.time(1, 5, 7), (1500, 3907)),
+    ],
+)
+def test_a_cell_that_shows_0_25_is_25_seconds_as_in_a_text_file(tmp_path, shown_as, end, expected):
+    book = openpyxl.Workbook()
+    book.active.append(["video", "start", "end", "label"])
+    book.active.append(["a", datetime.time(0, 25), end, "run"])
+    book.active["B2"].number_format = book.active["C2"].number_format = shown_as
+    book.save(tmp_path / "labels.xlsx")
+    assert rows(tmp_path / "labels.xlsx") == [("a", *expected, "run")]
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (
+            ["1h30", "1 h 30", "1H30", "1hr30", "1 hour 30", "01h30", "1h30m", "1,5h", "90min", "1h30m00"],
+            5400,
+        ),
+        (["1h05", "1h5"], 3900),
+        (["1h30s", "1 h 30 sec", "1h0m30", "60m30"], 3630),
+        (["1m30", "1 min 30"], 90),
+        (["1h30.5", "1h30m30"], 5430),
+    ],
+)
+def test_a_last_number_without_a_unit_counts_the_next_smaller_one(texts, expected):
+    assert {times.seconds(text, None) for text in texts} == {expected}
+
+
 def test_further_columns_and_a_video_without_actions(tmp_path):
     text = "video,start,end,label,split,duration,total frames\n"
     text += "a,1,2,run,train,1:00,1500\na,5,6,run,,60,\nb,,,,val,30,\n"
@@ -87,6 +124,11 @@ def test_further_columns_and_a_video_without_actions(tmp_path):
         ("video,start,end,label\na,1,2,run\n\na,soon,2,run", "line 4: the start, 'soon', is not a time"),
         ("video,start,end,label\na,0:00:01:12,2,run", "line 2: the start, '0:00:01:12', is not a time"),
         ("video,start,end,label\na,1:75,2,run", "is not a time"),
+        (
+            "video,start,end,label\na,1h90,2,run",
+            "line 2: the start, '1h90', may end in minutes or in seconds",
+        ),
+        ("video,start,end,label\na,1.5h30,2,run", "Write 1.5h30m or 1.5h30s"),
         ("video,start,end,label\na,nan,inf,run", "is not a time"),
         ("video;start;end;label\na;1,250;2,500;run", "line 2: the start, '1,250', may mean 1.250 or 1250"),
         ("video,start,end,label\na,1,5,2,5,run", "line 2 has more than 4 cells"),
@@ -115,7 +157,13 @@ def test_a_doubtful_table_is_refused_with_the_place(tmp_path, text, words):
             r"database.v.annotations.0.segment",
         ),
         ("a.json", '{"database": {"v": {"duration": NaN}}}', "database.v.duration: Input should be a finite"),
-        ("a.json", '{"database": {"v": {}, "v": {}}}', "the key 'v' twice"),
+        ("a.json", '{"database": {"v": {}, "v": {}}}', "the key 'v' twice in database"),
+        (
+            "a.json",
+            '{"database": {"v": {"annotations": [{"label": "a", "label": "b"}]}}}',
+            "the key 'label' twice in database.v.annotations.0",
+        ),
+        pytest.param("a.json", "[" * 100_000, "nested more than 64 levels", id="deep"),
         ("a.json", '{"database": {"v": {},\n}}', "not valid JSON.*line 2"),
         ("a.json", "[]", "the file: expected an object"),
         ("a.xlsx", "video,start,end,label", "is no Excel workbook"),
@@ -155,7 +203,7 @@ def test_any_text_is_a_time_or_refused_in_our_words(text):
     try:
         assert times.seconds(text, None) < float("inf")
     except ValueError as error:
-        assert "is not a time" in str(error) or "may mean" in str(error)
+        assert "is not a time" in str(error) or str(error).startswith(("may mean", "may end"))
 
 
 def test_classes_are_sorted_and_spelt_as_most_often():
@@ -190,3 +238,32 @@ def test_a_name_finds_its_file(tmp_path):
     }.items():
         with pytest.raises(LookupError, match=words):
             files.find(name)
+
+
+paths = st.lists(st.sampled_from("aAb"), min_size=1, max_size=3).map("/".join)
+
+
+@given(st.lists(paths, min_size=1, max_size=8, unique=True), paths)
+def test_a_name_finds_what_a_comparison_with_every_file_does(stems, name):
+    def fit(stem):
+        pairs = list(zip(stem.split("/")[::-1], name.split("/")[::-1], strict=False))
+        agrees = all(a.lower() == b.lower() for a, b in pairs)
+        return agrees, len(pairs), f"/{name}".endswith(f"/{stem}")
+
+    best = [stem for stem in stems if fit(stem)[0] and fit(stem) == max(map(fit, stems))]
+    files = Files(Path(), [f"{stem}.mp4" for stem in stems])
+    if len(best) == 1:
+        assert files.find(name) == f"{best[0]}.mp4"
+    else:
+        with pytest.raises(LookupError, match="may be" if best else "has no file"):
+            files.find(name)
+
+
+def test_files_of_equal_name_are_not_all_compared(tmp_path):
+    every = [f"take {number}/video.mp4" for number in range(200)]
+    with mock.patch.object(names, "bare", wraps=names.bare) as examined:
+        files = Files(tmp_path, every)
+        assert [files.find(name) for name in every] == every
+        with pytest.raises(LookupError, match="may be"):
+            files.find("video")
+    assert examined.call_count < 10 * len(every)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_train.errors import UserError
-from ds_train.models.detection.scoring import report
+from ds_train.models.detection.scoring import nms, report
 from ds_train.models.detection.scoring.classifiers import Classifier
 from ds_train.models.detection.scoring.nms import Suppression
 from ds_train.models.detection.scoring.post_processing import PostProcessing
-from ds_train.models.detection.scoring.precision import score_classes
-from ds_train.models.detection.scoring.segments import Segments
+from ds_train.models.detection.scoring.precision import distinct, score_classes
+from ds_train.models.detection.scoring.segments import Segments, overlapping_pairs
 
 spans = st.tuples(st.integers(0, 12), st.integers(1, 6)).map(lambda each: (each[0], sum(each)))
 labelled = st.tuples(spans, st.sampled_from("ab"))
@@ -73,6 +74,56 @@ def test_average_precision_is_the_loop_over_all_detections(truth, detections):
     assert ours["a"].average_precision.tolist() == [pytest.approx(expected)]
 
 
+ragged = st.tuples(st.integers(-40, 40), st.sampled_from([0, 1, 2, 3, 4, 7, 8, 9, 16, 31, 64, 200])).map(
+    lambda drawn: (drawn[0] / 8, sum(drawn) / 8)
+)
+
+
+@given(st.lists(ragged, max_size=25), st.lists(ragged, max_size=25), st.sampled_from([0.01, 0.25, 0.5, 1]))
+def test_the_overlapping_pairs_are_those_among_all_pairs(a, b, least):
+    expected = [
+        (i, j, iou(x, y))
+        for i, x in enumerate(a)
+        for j, y in enumerate(b)
+        if x[1] > x[0] and iou(x, y) >= least
+    ]
+    pairs = overlapping_pairs(np.reshape(a, (-1, 2)), np.reshape(b, (-1, 2)), least)
+    assert sorted(zip(*pairs, strict=True)) == expected
+
+
+@given(st.lists(st.tuples(st.integers(-6, 6), st.integers(-1, 12), st.sampled_from("ab")), max_size=30))
+def test_a_repeat_is_within_a_millisecond_of_an_action_that_was_kept(drawn):
+    entries, kept = [((start * 4e-4, end * 4e-4), label) for start, end, label in drawn], []
+    for span, label in entries:
+        if span[1] > span[0] and not any(
+            label == other and np.abs(np.subtract(span, near)).max() <= 1e-3 for near, other in kept
+        ):
+            kept.append((span, label))
+    assert distinct(segments(entries)).to_lists() == segments(kept).to_lists()
+
+
+def test_scoring_one_long_video_holds_no_matrix_of_all_pairs():
+    short = [((3 * number, 3 * number + 2), "a") for number in range(1500)]
+    long = [((number, 4500), "a") for number in range(500)]
+    tracemalloc.start()
+    found = segments(long + short, np.arange(2000))
+    scores = score_classes({"v": segments(short)}, {"v": found}, [0.3, 0.7], [1])["a"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert scores.average_precision.tolist() == [1, 1] and scores.recall.tolist() == [[1], [1]]
+    assert peak < 1500 * 2000, "less than a byte for each pair"
+
+
+def test_voting_in_blocks_moves_segments_as_voting_at_once_does(monkeypatch):
+    random = np.random.default_rng(0)
+    found = Segments.of(np.sort(random.uniform(0, 9, (50, 2))), ["a"] * 50, random.random(50))
+    voting = Suppression(multiclass=False, voting_thresh=0.7)
+    at_once = voting(found).times
+    monkeypatch.setattr(nms, "VOTES_AT_ONCE", 150)
+    np.testing.assert_allclose(voting(found).times, at_once, rtol=1e-6)
+    assert not np.allclose(at_once, Suppression(multiclass=False)(found).times)
+
+
 def test_without_any_action_there_is_no_map_rather_than_nan(caplog):
     assert report.scored({"v": segments([])}, {"v": segments([((0, 1), "a")])}, [0.5], [1]).metrics == {}
     assert "there is no mAP" in caplog.text
@@ -125,3 +176,6 @@ def test_the_other_two_classifiers(tmp_path):
     assert Classifier("PseudoClassifier", pseudo_label="x").fused("v", one).to_lists()[1:] == [["x"], [0.5]]
     with pytest.raises(UserError, match="must be JSON"):
         Classifier("CUHKANETClassifier", tmp_path / "uNet.npy").of_video("v")
+    (tmp_path / "deep.json").write_text("[" * 100_000)
+    with pytest.raises(UserError, match="nested more than 64 levels"):
+        Classifier("CUHKANETClassifier", tmp_path / "deep.json").of_video("v")
