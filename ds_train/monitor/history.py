@@ -3,10 +3,11 @@
 import json
 import math
 import mmap
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+from ds_train.json_text import parse_json_object
 
 
 class Line(NamedTuple):
@@ -21,25 +22,24 @@ def append(path: Path, step: int, metrics: Mapping[str, float]) -> None:
         file.write(json.dumps({"step": step, **finite}) + "\n")
 
 
+def read_lines(path: Path, offset: int = 0) -> Iterator[tuple[Line, int]]:
+    """Yield the whole lines from this byte on, each with where it ends. A job may be writing the last."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        file.seek(offset)
+        for text in file:
+            if not text.endswith(b"\n"):
+                break
+            offset += len(text)
+            if line := _parsed(text):
+                yield line, offset
+
+
 def lines_from(path: Path, offset: int = 0) -> tuple[list[Line], int]:
-    """The whole lines from this byte on, and where they end. A job may be writing the last."""
-    lines = []
-    if path.exists():
-        with path.open("rb") as file:
-            file.seek(offset)
-            for text in file:
-                if not text.endswith(b"\n"):
-                    break
-                offset += len(text)
-                with suppress(AttributeError, KeyError, OverflowError, TypeError, ValueError):
-                    values = {
-                        key: each for key, each in json.loads(text).items() if isinstance(each, int | float)
-                    }
-                    step = int(values.pop("step"))
-                    lines.append(
-                        Line(step, {key: each for key, each in values.items() if math.isfinite(each)})
-                    )
-    return lines, offset
+    """Return all that `read_lines` yields, and where the last ends."""
+    found = list(read_lines(path, offset))
+    return [line for line, _ in found], found[-1][1] if found else offset
 
 
 def cut_after(path: Path, step: int) -> None:
@@ -54,8 +54,18 @@ def cut_after(path: Path, step: int) -> None:
         file.truncate(end)
 
 
-def _step(line: bytes) -> float:
+def _step(text: bytes) -> float:
+    return line.step if (line := _parsed(text)) else math.inf
+
+
+def _parsed(text: bytes) -> Line | None:
+    """Parse one line, or return None for one that is damaged."""
     try:
-        return float(json.loads(line)["step"])
-    except (KeyError, TypeError, ValueError):
-        return math.inf
+        values = {
+            key: value
+            for key, value in parse_json_object(text).items()
+            if isinstance(value, (int, float)) and math.isfinite(value)
+        }
+        return Line(int(values.pop("step")), values)
+    except (KeyError, OverflowError, ValueError):
+        return None

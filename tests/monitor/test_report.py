@@ -1,6 +1,9 @@
 import base64
 import json
 import math
+import random
+import statistics
+import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
@@ -10,6 +13,8 @@ from PIL import Image
 
 from ds_train.monitor import history
 from ds_train.monitor.report.chart import BOTTOM, LEFT, RIGHT, TOP, chart
+from ds_train.monitor.report.curve import Curve
+from ds_train.monitor.report.runs import read_runs
 from tests.support.commands import command
 
 MARKUP = '<img src=x onerror="alert(1)"> & more'
@@ -35,6 +40,14 @@ class Page(HTMLParser):
             [tuple(map(float, pair.split(","))) for pair in each.split()]
             for each in self.values(tag, "points")
         ]
+
+
+def curve_of(values, first=0):
+    curve = Curve(len(values))
+    for step, value in enumerate(values, first):
+        curve.add(step, value)
+    curve.close_bin()
+    return curve
 
 
 def a_run(folder, lr, key="val/psnr"):
@@ -95,10 +108,59 @@ def test_a_mistake_is_one_message(tmp_path, capsys, source, output, words):
     st.integers(0, 10**7),
 )
 def test_any_curve_stays_inside_its_frame(values, first):
-    (line,) = Page(chart("", {0: list(enumerate(values, first))})).places("polyline")
+    (line,) = Page(chart("", {0: curve_of(values, first)})).places("polyline")
     assert len(line) == len(values) and all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y in line)
 
 
 def test_a_long_curve_is_small_and_keeps_its_spike():
-    svg = chart("", {0: [(step, 1.0 + (step == 54_321)) for step in range(100_000)]})
+    svg = chart("", {0: curve_of([1.0 + (step == 54_321) for step in range(100_000)])})
     assert len(svg) < 20_000 and min(y for _, y in Page(svg).places("polygon")[0]) == TOP + 4
+
+
+def long_run(folder, lines):
+    folder.mkdir()
+    (folder / "config.json").write_text("{}")
+    draw = random.Random(0).random
+    rows = [
+        {"step": 3 * line, "perf/tflops": draw(), **{f"train/{key}": draw() for key in "abc"}}
+        | ({"val/psnr": draw()} if line % 7 == 0 else {})
+        for line in range(lines)
+    ]
+    (folder / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return rows
+
+
+def test_a_long_runs_bins_and_summary_are_those_of_all_its_lines(tmp_path):
+    rows = long_run(tmp_path / "run", 2501)
+    (run,) = read_runs([tmp_path / "run"])
+    assert run.step == 7500
+    assert run.medians == {"perf/tflops": statistics.median(row["perf/tflops"] for row in rows)}
+    for key, size in [("train/a", 9), ("val/psnr", 2)]:
+        values = [row[key] for row in rows if key in row]
+        parts = [values[start : start + size] for start in range(0, len(values), size)]
+        assert run.curves[key].latest == values[-1]
+        assert [(part.mean, part.highest, part.lowest) for part in run.curves[key].bins] == [
+            (statistics.fmean(part), max(part), min(part)) for part in parts
+        ]
+
+
+def test_reading_a_run_does_not_hold_its_lines(tmp_path):
+    peaks = []
+    for lines in (2100, 4200):
+        long_run(tmp_path / str(lines), lines)
+        tracemalloc.start()
+        read_runs([tmp_path / str(lines)])
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 40 * 2100, "bytes for each added line, whose text alone has 140"
+
+
+def test_deep_nesting_is_a_damaged_line_or_a_damaged_config(tmp_path, capsys):
+    run, deep = a_run(tmp_path / "run", 1), "[" * 100_000
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write(f"\n{deep}\n")
+    assert command("report", run) == 0
+    history.cut_after(run / "metrics.jsonl", 10)
+    assert [line.step for line, _ in history.read_lines(run / "metrics.jsonl")] == [0, 10]
+    (run / "config.json").write_text(deep)
+    assert command("report", run) == 2 and "nested more than 64 levels" in capsys.readouterr().err

@@ -1,14 +1,13 @@
 """Curves over steps, as SVG."""
 
 import math
-import statistics
 from collections.abc import Mapping, Sequence
 from html import escape
 
-Points = Sequence[tuple[int, float]]
+from ds_train.monitor.report.curve import Curve
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 200, 56, 342, 10, 178
-MOST_POINTS, MOST_DOTS = 300, 40
+MOST_DOTS = 40
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6bb1", "#777777")
 """Most are Okabe and Ito's, which colour-blind readers can tell apart."""
 
@@ -21,11 +20,11 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:.4g}"
 
 
-def chart(title: str, curves: Mapping[int, Points]) -> str:
+def chart(title: str, curves: Mapping[int, Curve]) -> str:
     """`curves` by the number of their run. Values that span two powers of ten get a logarithmic axis."""
-    steps = [step for points in curves.values() for step, _ in points]
-    values = [value for points in curves.values() for _, value in points]
-    low, high = min(values), max(values)
+    bins = [part for curve in curves.values() for part in curve.bins]
+    steps = [step for part in bins for step in (part.first_step, part.last_step)]
+    low, high = min(part.lowest for part in bins), max(part.highest for part in bins)
     logarithmic = low > 0 and high > 100 * low
     warp = math.log10 if logarithmic else float
     first, last = _span(min(steps), max(steps), least=1)
@@ -46,14 +45,16 @@ def chart(title: str, curves: Mapping[int, Points]) -> str:
         parts.append(
             f'<text x="{place(tick, high)[0]}" y="{HEIGHT - 6}" text-anchor="middle">{number(tick)}</text>'
         )
-    for run, points in curves.items():
-        bins, paint = _binned(points), colour(run)
-        line, upper, lower = ([place(each[0], each[column]) for each in bins] for column in (1, 2, 3))
-        if len(bins) < len(points):
+    for run, curve in curves.items():
+        paint = colour(run)
+        line = [place(part.step, part.mean) for part in curve.bins]
+        if curve.points_per_bin > 1:
+            upper = [place(part.step, part.highest) for part in curve.bins]
+            lower = [place(part.step, part.lowest) for part in curve.bins]
             parts.append(f'<polygon points="{_path(upper + lower[::-1])}" fill="{paint}" opacity=".2"/>')
         parts.append(f'<polyline points="{_path(line)}" stroke="{paint}"/>')
-        for (x, y), (step, value) in zip(line, points, strict=False) if len(points) <= MOST_DOTS else []:
-            label = f"<title>step {step:,}: {value:.6g}</title>"
+        for (x, y), part in zip(line, curve.bins, strict=True) if len(line) <= MOST_DOTS else []:
+            label = f"<title>step {part.first_step:,}: {part.mean:.6g}</title>"
             parts.append(f'<circle cx="{x}" cy="{y}" r="2.5" fill="{paint}">{label}</circle>')
     caption = escape(title) + " <small>log scale</small>" * logarithmic
     svg = (
@@ -73,15 +74,6 @@ def _ticks(low: float, high: float, *, whole: bool) -> list[float]:
         next(factor * power for factor in (1, 2, 5, 10) if (high - low) / (factor * power) <= 5.5), whole
     )
     return [count * gap for count in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
-
-
-def _binned(points: Points) -> list[tuple[float, float, float, float]]:
-    """Step, mean, highest and lowest. A long run's spikes stay visible in the last two."""
-    size, bins = math.ceil(len(points) / MOST_POINTS), []
-    for start in range(0, len(points), size):
-        steps, values = zip(*points[start : start + size], strict=True)
-        bins.append((statistics.fmean(steps), statistics.fmean(values), max(values), min(values)))
-    return bins
 
 
 def _path(places: Sequence[tuple[float, float]]) -> str:

@@ -3,7 +3,6 @@
 import base64
 import json
 import logging
-import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
@@ -12,7 +11,7 @@ from ds_train.data.writing import written
 from ds_train.errors import UserError
 from ds_train.monitor.preview_files import Preview
 from ds_train.monitor.report.chart import chart, colour, number
-from ds_train.monitor.report.runs import Run, read_runs
+from ds_train.monitor.report.runs import SPEED, Run, read_runs
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +55,7 @@ def write_report(folders: Sequence[Path], output: Path | None) -> None:
 def _page(runs: Sequence[Run]) -> str:
     keys = sorted({key for run in runs for key in run.curves})
     training = [key for key in keys if key.startswith("train/")]
-    speed = [key for key in keys if key.startswith("perf/")]
+    speed = [key for key in keys if key.startswith(SPEED)]
     held_out = sorted(set(keys) - {*training, *speed}, key=lambda key: key.split("/")[::-1])
     sections = {
         "Summary": _summary(runs, held_out, [key for key in training if key.endswith("/loss")], speed),
@@ -90,8 +89,9 @@ def _table(runs: Sequence[Run], rows: Iterable[Sequence[str]]) -> str:
 
 def _summary(runs: Sequence[Run], held_out: list[str], losses: list[str], speed: list[str]) -> str:
     def cell(run: Run, key: str) -> str:
-        values = [value for _, value in run.curves.get(key, [])]
-        return number(statistics.median(values) if key in speed else values[-1]) if values else ""
+        if key not in run.curves:
+            return ""
+        return number(run.medians[key] if key in speed else run.curves[key].latest)
 
     rows = [
         ["task", *(run.settings.get("task.type", "") for run in runs)],

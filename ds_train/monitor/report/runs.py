@@ -1,17 +1,25 @@
 """What the page reads of a run's folder."""
 
-import json
+import itertools
 import os
-from collections import defaultdict
+from array import array
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ds_train.config.component import flattened
 from ds_train.errors import UserError, some
-from ds_train.monitor.history import lines_from
+from ds_train.json_text import parse_json_object
+from ds_train.monitor.history import read_lines
 from ds_train.monitor.preview_files import Preview, previews_at
+from ds_train.monitor.report.curve import Curve
+
+SPEED = "perf/"
+"""Metrics with this prefix are summed up by their median, and the others by their latest value."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +27,8 @@ class Run:
     name: str
     config: dict[str, Any]
     step: int
-    curves: dict[str, list[tuple[int, float]]]
+    curves: dict[str, Curve]
+    medians: dict[str, float]
     previews: list[Preview]
 
     @property
@@ -41,16 +50,34 @@ def _read(folder: Path, name: str) -> Run:
         hint = f"It holds runs: name {some(inner)}." if inner else "Name the --work-dir of a training."
         raise UserError(f"{folder} is no run's folder, since it has no metrics.jsonl. {hint}")
     try:
-        config = dict(json.loads((folder / "config.json").read_bytes()))
-        lines, _ = lines_from(folder / "metrics.jsonl")
+        config = parse_json_object((folder / "config.json").read_bytes())
+        step, curves, medians = _read_metrics(folder / "metrics.jsonl")
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    except (TypeError, ValueError):
-        raise UserError(f"{folder / 'config.json'} is damaged. The run's next job writes it anew.") from None
-    curves = defaultdict(list)
-    for line in lines:
-        for key, value in line.metrics.items():
-            curves[key].append((line.step, value))
-    step = lines[-1].step if lines else 0
+    except ValueError as error:
+        raise UserError(
+            f"{folder / 'config.json'} is damaged: {error}. The run's next job writes it anew."
+        ) from None
     # Later ones are from before the run went back to an earlier checkpoint.
-    return Run(name, config, step, dict(curves), [each for each in previews_at(folder) if each.step <= step])
+    previews = [preview for preview in previews_at(folder) if preview.step <= step]
+    return Run(name, config, step, curves, medians, previews)
+
+
+def _read_metrics(path: Path) -> tuple[int, dict[str, Curve], dict[str, float]]:
+    """Return the last step, the curves and the medians. A first pass counts, so that no line is kept."""
+    lines, counts = 0, Counter[str]()
+    for line, _ in read_lines(path):
+        lines += 1
+        counts.update(line.metrics.keys())
+    curves = {key: Curve(count) for key, count in counts.items()}
+    speeds = {key: array("d") for key in counts if key.startswith(SPEED)}
+    step = 0
+    for (step, metrics), _ in itertools.islice(read_lines(path), lines):  # A running job adds more.
+        for key in metrics.keys() & curves.keys():
+            curves[key].add(step, metrics[key])
+        for key in metrics.keys() & speeds.keys():
+            speeds[key].append(metrics[key])
+    for curve in curves.values():
+        curve.close_bin()
+    medians = {key: float(np.median(values)) for key, values in speeds.items() if values}
+    return step, {key: curve for key, curve in curves.items() if curve.bins}, medians
