@@ -1,5 +1,6 @@
 """Lets the task and `predict` use one of diffusers' autoencoders as they use WF-VAE."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -7,12 +8,11 @@ from torch import Tensor
 
 from ds_train.errors import UserError
 from ds_train.models.layers.sizes import check_sides, nearest
+from ds_train.models.video_vae.diffusers_chunks import Half
 from ds_train.models.video_vae.wfvae import Posterior, Reconstruction, drawn_from
 
 
 class Adapter:
-    can_chunk = False
-
     def __init__(self, vae: Any) -> None:
         self.vae, self.name, config = vae, type(vae).__name__, vae.config
         self.latent_dim: int = config.get("latent_channels") or config.z_dim
@@ -33,6 +33,14 @@ class Adapter:
         return self.vae.decode(
             latent, *([latent.new_zeros(len(latent))] if conditioned else [])
         ).sample.float()
+
+    def encode_video(self, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
+        """Yield the posterior's mean for one video of any length, whose chunks hold `frames` in all."""
+        return Half(self.vae, True, lambda clip: self.encode(clip).mean).in_chunks(chunks, frames)
+
+    def decode_video(self, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
+        """Decode one latent of any length, whose chunks hold `frames` latent frames in all."""
+        return Half(self.vae, False, self.decode).in_chunks(chunks, frames)
 
     def last_layer_gradient(self, features: Tensor, video_gradient: Tensor) -> Tensor:
         """Their last layers run in chunks, on cached frames or before a clamp, so the video stands in."""

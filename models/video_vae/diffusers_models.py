@@ -1,7 +1,6 @@
 """The video autoencoders of Hugging Face's diffusers: how a config names one, and how its files look."""
 
 import inspect
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from ds_train.data.hub import fetch
 from ds_train.errors import UserError, either, some, suggest
+from ds_train.json_text import parse_json_object
 from ds_train.registry import MODELS
 from ds_train.task import ForeignExport, ForeignFile, Original
 
@@ -57,9 +57,11 @@ def _complete(arguments: dict[str, Any]) -> dict[str, Any]:
         path = fetch(name, ["*.json"])
         if (file := path / "config.json" if path.is_dir() else path).is_file():
             try:
-                found = _arguments(dict(json.loads(file.read_bytes())))
-            except (TypeError, ValueError):
-                raise UserError(f"{file} is no JSON config. Name the folder that holds one.") from None
+                found = _arguments(parse_json_object(file.read_bytes()))
+            except ValueError as error:
+                raise UserError(
+                    f"{file} is no JSON config: {error}. Name the folder that holds one."
+                ) from None
             if found:
                 found["config"] |= changes
                 return arguments | found | {"pretrained": name if path.is_dir() else None}

@@ -5,8 +5,9 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,15 +16,19 @@ from torch import Tensor
 
 from ds_train.data import video_writer
 from ds_train.data.index import open_recording
-from ds_train.data.media.recording import DEFAULT_FPS
+from ds_train.data.media.recording import DEFAULT_FPS, Recording
 from ds_train.data.tensor_files import Layout, TensorFile, blocks, header
 from ds_train.data.writing import written
 from ds_train.errors import UserError
 from ds_train.models.layers.files import convert_each, find_inputs, holds_codes
 from ds_train.models.layers.pixels import to_frames, to_signal
+from ds_train.models.video_vae.adapter import Adapter
 from ds_train.models.video_vae.wfvae import SPATIAL_COMPRESSION, WFVAE
 
 log = logging.getLogger(__name__)
+
+EVEN_SECONDS = 0.002
+"""Frames this near to an even pace have a constant rate. Matroska rounds times to milliseconds."""
 
 
 @dataclass(frozen=True)
@@ -34,21 +39,30 @@ class Extent:
     height: int
     width: int
     fps: float
+    times: np.ndarray | None
+    """At a variable frame rate, the second at which each frame appears, and then the end."""
 
 
-Encoded = tuple[Extent, Iterator[Tensor]]
-"""The chunks are (1, Z, T, H, W)."""
+class Encoded(NamedTuple):
+    extent: Extent
+    latent_frames: int
+    chunks: Iterator[Tensor]
+    """Each is (1, Z, T, H, W)."""
 
 
 class Codec:
-    def __init__(self, model: WFVAE, device: torch.device, short_side: int | None, chunk_frames: int) -> None:
-        self.model, self.short_side, self.chunk_frames = model, short_side, chunk_frames
+    def __init__(
+        self, model: WFVAE | Adapter, device: torch.device, short_side: int | None, chunk_frames: int
+    ) -> None:
+        self.model, self.short_side = model, short_side
         self.device, self.side = device, getattr(model, "spatial_compression", SPATIAL_COMPRESSION)
         self.frame_step = getattr(model, "frame_step", model.temporal_compression)
-        if model.can_chunk:
+        self.chunk_frames = chunk_frames + -chunk_frames % self.frame_step
+        self.in_one_pass = not isinstance(model, Adapter) and not model.can_chunk
+        if self.in_one_pass:
+            log.warning("Group norm spans a whole video, so each video must fit in memory.")
+        elif not isinstance(model, Adapter):
             model.check_chunk_frames(chunk_frames)
-        else:
-            log.warning("Only WFVAE with layer norm runs in chunks here, so each video must fit in memory.")
 
     def run(self, source: Path, destination: Path, suffix: str) -> None:
         """The endings of the two names say what to do. `suffix` is that of the files written to a folder."""
@@ -61,38 +75,35 @@ class Codec:
             convert_each(source, destination, self.convert, codes=True, suffix=lambda _: suffix)
 
     def convert(self, source: Path, destination: Path) -> None:
-        extent, chunks = self.read(source) if holds_codes(source) else self.encode(source)
+        encoded = self.read(source) if holds_codes(source) else self.encode(source)
         if holds_codes(destination):
-            self.write(destination, extent, chunks)
+            self.write(destination, encoded)
         else:
-            video_writer.write_video(destination, self.decode(extent, chunks), extent.fps)
-
-    def latent_shape(self, extent: Extent) -> tuple[int, ...]:
-        """(T, Z, H, W): with time first, a file can be written and read a chunk at a time."""
-        sides = (math.ceil(side / self.side) for side in (extent.height, extent.width))
-        return (
-            1
-            + math.ceil((extent.frames - 1) / self.frame_step)
-            * self.frame_step
-            // self.model.temporal_compression,
-            self.model.latent_dim,
-            *sides,
-        )
+            extent = encoded.extent
+            # With B-frames, an MP4 file loses how long the last frame of an uneven video lasts.
+            options = {} if extent.times is None else {"bf": "0"}
+            frames = self.decode(encoded)
+            video_writer.write_video(destination, frames, extent.fps, times=extent.times, options=options)
 
     def encode(self, path: Path) -> Encoded:
         """The posterior's mean. The last frame, row and column are repeated up to a size that fits."""
         video = open_recording(path)
         size = video.info.size_for(self.short_side)
-        extent = Extent(video.info.frames, *size, video.info.fps or DEFAULT_FPS)
+        extent = Extent(video.info.frames, *size, video.info.fps or DEFAULT_FPS, _uneven_times(video))
+        frames = extent.frames + (1 - extent.frames) % self.frame_step
         clips = self._clips(video.stream(size), extent)
-        if not self.model.can_chunk:
-            return extent, iter([self.model.encode(next(clips)).mean])
-        return extent, (posterior.mean for posterior in self.model.encode_chunks(clips))
+        if isinstance(self.model, Adapter):
+            means = self.model.encode_video(clips, frames)
+        elif self.in_one_pass:
+            means = iter([self.model.encode(next(clips)).mean])
+        else:
+            means = (posterior.mean for posterior in self.model.encode_chunks(clips))
+        return Encoded(extent, 1 + (frames - 1) // self.model.temporal_compression, means)
 
     def _clips(self, frames: Iterator[np.ndarray], extent: Extent) -> Iterator[Tensor]:
         first = 1  # The first chunk has frame 0 on top.
         while chunk := list(
-            itertools.islice(frames, first + self.chunk_frames if self.model.can_chunk else None)
+            itertools.islice(frames, None if self.in_one_pass else first + self.chunk_frames)
         ):
             late = (first - len(chunk)) % self.frame_step
             padding = 0, -extent.width % self.side, 0, -extent.height % self.side, 0, late
@@ -101,22 +112,31 @@ class Codec:
             )
             first = 0
 
-    def decode(self, extent: Extent, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
-        whole = not self.model.can_chunk
-        clips = (
-            [self.model.decode(torch.cat(list(chunks), dim=2))] if whole else self.model.decode_chunks(chunks)
-        )
+    def decode(self, encoded: Encoded) -> Iterator[Tensor]:
+        extent, latent_frames, chunks = encoded
+        if isinstance(self.model, Adapter):
+            clips = self.model.decode_video(chunks, latent_frames)
+        elif self.in_one_pass:
+            clips = iter([self.model.decode(torch.cat(list(chunks), dim=2))])
+        else:
+            clips = self.model.decode_chunks(chunks)
         frames = (
             frame for clip in clips for frame in to_frames(clip)[0, :, : extent.height, : extent.width].cpu()
         )
         return itertools.islice(frames, extent.frames)
 
-    def write(self, path: Path, extent: Extent, chunks: Iterable[Tensor]) -> None:
-        layout = Layout(self.latent_shape(extent), torch.float32)
+    def write(self, path: Path, encoded: Encoded) -> None:
+        """Write the latent as (T, Z, H, W): with time first, it is written and read a chunk at a time."""
+        extent, latent_frames, chunks = encoded
+        sides = (math.ceil(side / self.side) for side in (extent.height, extent.width))
+        layouts = {"latent": Layout((latent_frames, self.model.latent_dim, *sides), torch.float32)}
+        metadata = {name: str(getattr(extent, name)) for name in ("frames", "height", "width", "fps")}
+        if extent.times is not None:
+            layouts["times"] = Layout(extent.times.shape, torch.float64)
         with path.open("wb") as file:
-            file.write(
-                header({"latent": layout}, {name: str(value) for name, value in asdict(extent).items()})
-            )
+            file.write(header(layouts, metadata))
+            if extent.times is not None:  # The header puts the wider type first.
+                file.writelines(blocks(torch.from_numpy(extent.times)))
             for chunk in chunks:
                 file.writelines(blocks(chunk[0].transpose(0, 1)))
 
@@ -135,22 +155,46 @@ class Codec:
         }
         try:
             sizes = {name: min(size, int(file.metadata.get(name, size))) for name, size in full.items()}
-            extent = Extent(**sizes, fps=float(file.metadata.get("fps", DEFAULT_FPS)))
+            fps = float(file.metadata.get("fps", DEFAULT_FPS))
         except ValueError as error:
             raise UserError(f"{path}: its metadata holds something other than a number ({error}).") from None
+        if min(sizes.values()) < 1 or not 0 < fps < math.inf:
+            raise UserError(f"{path}: frames, height, width and fps in its metadata must be above 0.")
+        extent = Extent(**sizes, fps=fps, times=_stored_times(file, sizes["frames"]))
         rows = range(shape[0])
         count = max(1, self.chunk_frames // step)
         parts = (file.read("latent", rows[first : first + count]) for first in rows[::count])
-        return extent, (part.transpose(0, 1)[None].to(self.device, torch.float32) for part in parts)
+        chunks = (part.transpose(0, 1)[None].to(self.device, torch.float32) for part in parts)
+        return Encoded(extent, shape[0], chunks)
 
     def measure(self, videos: Iterable[Path]) -> dict[str, list[float]]:
         """The values that give (z - shift) * scale mean 0 and deviation 1 in each channel."""
         count, sums = 0, torch.zeros(2, self.model.latent_dim, dtype=torch.float64, device=self.device)
         for video in videos:
             log.info("Encoding %s", video)
-            for chunk in self.encode(video)[1]:
+            for chunk in self.encode(video).chunks:
                 values = chunk[0].flatten(1).double()
                 count += values.shape[1]
                 sums += torch.stack([values.sum(dim=1), values.square().sum(dim=1)])
         mean, squares = sums / count
         return {"shift": mean.tolist(), "scale": (squares - mean.square()).clamp(min=1e-24).rsqrt().tolist()}
+
+
+def _uneven_times(video: Recording) -> np.ndarray | None:
+    """Return `Extent.times`, or None if the frame rate says as much."""
+    if not video.info.fps:
+        return None
+    times = np.append(video.times(), video.info.duration)
+    return times if abs(times - np.arange(len(times)) / video.info.fps).max() > EVEN_SECONDS else None
+
+
+def _stored_times(file: TensorFile, frames: int) -> np.ndarray | None:
+    if "times" not in file.layouts:
+        return None
+    times = file.read("times").double().numpy().ravel()[: frames + 1]
+    if len(times) <= frames or not np.isfinite(times).all() or (np.diff(times) < 0).any():
+        raise UserError(
+            f'{file.path}: "times" must hold {frames + 1} rising seconds, one for each frame and one for the '
+            "end. Remove it for a constant frame rate."
+        )
+    return times - times[0]

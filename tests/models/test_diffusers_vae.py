@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ import ds_train
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
 from ds_train.data import probe, read_frames
+from ds_train.data.index import open_recording
 from ds_train.data.video_writer import write_video
 from ds_train.engine.plan import make_plan
 from ds_train.errors import UserError
@@ -172,16 +174,18 @@ def test_predict_takes_any_length_and_size_through_a_latent_file(run, tmp_path, 
     build_task(load_config(str(write_config(config_of(name, **changes), run))).task)[0].nets[
         "generator"
     ].save_pretrained(model := tmp_path / "vae")
-    write_video(clip := tmp_path / "clip.mp4", read_frames(BUNNY, range(11), size=(36, 50)), fps=25)
+    times = np.append(np.arange(11) ** 2 / 50, 2.2)
+    write_video(clip := tmp_path / "clip.mp4", read_frames(BUNNY, range(11), size=(36, 50)), 5, times=times)
     for source, output in [
         (clip, "direct.mp4"),
         (clip, "z.safetensors"),
         (tmp_path / "z.safetensors", "via.mp4"),
     ]:
-        assert predict(model, source, tmp_path / output, "tiling=True") == 0
+        assert predict(model, source, tmp_path / output, "tiling=True", "chunk_frames=3") == 0
     assert load_file(tmp_path / "z.safetensors")["latent"].isfinite().all()
     video = probe(tmp_path / "direct.mp4")
     assert (video.frames, video.height, video.width) == (11, 36, 50)
+    assert open_recording(tmp_path / "direct.mp4").times() == pytest.approx(times[:-1])
     assert (tmp_path / "direct.mp4").read_bytes() == (tmp_path / "via.mp4").read_bytes()
 
 

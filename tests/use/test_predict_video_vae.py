@@ -3,10 +3,12 @@ import json
 import resource
 import shutil
 
+import av
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import ds_train
 from ds_train.data import probe, read_frames
@@ -44,6 +46,48 @@ def test_a_video_of_any_length_and_size_comes_back_whole(model, tmp_path, frames
     for output in (tmp_path / "direct.mp4", tmp_path / "decoded.mp4"):
         assert probe(output) == probe(source)
         assert (read_frames(output, range(frames)) - pixels).abs().mean() < 0.2 * pixels.std()
+
+
+def shown_at(path):
+    with av.open(str(path)) as container:
+        return [frame.time for frame in container.decode(video=0)]
+
+
+@pytest.mark.parametrize("ending", [".mp4", ".mkv", ".mov"])
+def test_a_variable_rate_video_keeps_its_timing_also_through_a_latent_file(model, tmp_path, ending):
+    source, latents = tmp_path / "in.mkv", tmp_path / "z.safetensors"
+    times = np.array([0, 0.04, 0.08, 0.5, 0.52, 1.5, 1.6, 2.0])
+    write_video(source, read_frames(BUNNY, range(7), size=(16, 16)), 3.5, times=times)
+    assert predict(model, source, latents) == 0
+    for given in (source, latents):
+        output = tmp_path / f"from_{given.stem}{ending}"
+        assert predict(model, given, output) == 0
+        assert shown_at(output) == pytest.approx(times[:-1], abs=1e-3)
+        assert probe(output).duration == pytest.approx(2.0, abs=1e-3)
+    torch.testing.assert_close(
+        load_file(latents)["latent"],
+        in_one_pass(model, source, (0, 0, 0, 0, 0, 2)).posterior.mean[0].transpose(0, 1),
+        rtol=0,
+        atol=1e-4,
+    )
+
+
+def test_a_recording_that_slows_down_shows_frame_30_at_one_second(model, tmp_path, outside_data):
+    source = outside_data / "awkward/vfr_predict/in.mp4"
+    assert predict(model, source, tmp_path / "out.mp4", "size=16") == 0
+    assert shown_at(tmp_path / "out.mp4")[30] == pytest.approx(1.0, abs=1e-3)
+    assert shown_at(tmp_path / "out.mp4") == pytest.approx(shown_at(source), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("extra", "metadata", "words"),
+    [({"times": torch.zeros(3)}, {}, "must hold 6 rising seconds"), ({}, {"fps": "nan"}, "must be above 0")],
+)
+def test_a_latent_file_with_impossible_timing_is_refused(model, tmp_path, capsys, extra, metadata, words):
+    latent = torch.zeros(2, ds_train.load_model(model).latent_dim, 2, 2)
+    save_file({"latent": latent, **extra}, tmp_path / "z.safetensors", metadata | {"frames": "5"})
+    assert predict(model, tmp_path / "z.safetensors", tmp_path / "out.mp4") == 2
+    assert words in capsys.readouterr().err
 
 
 def test_a_folder_is_encoded_decoded_and_measured(model, tmp_path):
