@@ -2,11 +2,11 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from ds_train.checkpoint.stored import UNNAMED, StoredModel, Weights
-from ds_train.errors import UserError
+from ds_train.errors import UserError, some
 
 log = logging.getLogger(__name__)
 
@@ -23,18 +23,30 @@ def laid_over(sources: Sequence[StoredModel], net: str | None, *, ema: bool) -> 
     config: dict[str, Any] = {}
     clips: dict[str, Any] = {}
     name = UNNAMED
-    for source in sources:
-        layer = source.weights(source.choose(net), ema=ema)
+    layers = [(source, source.weights(source.choose(net), ema=ema)) for source in sources]
+    check_order([(source, layer.keys()) for source, layer in layers])
+    for source, layer in layers:
         replaced = len(layer.keys() & weights.keys())
         log.info("%s gives %d tensors, of which %d replace earlier ones.", source.path, len(layer), replaced)
         weights, config, clips = weights | layer, _merged(config, source.config), clips | source.clips
         name = source.choose(net) or name
     last = sources[-1]
-    log.info("Where they overlap, the weights are those of %s. A base model belongs first.", last.path)
     averaged = {name: weights} if ema and last.choose(net) in last.ema else {}
     return dataclasses.replace(
         last, nets={name: weights}, ema=averaged, config=config, clips=clips, is_ours=False
     )
+
+
+def check_order(layers: Sequence[tuple[StoredModel, Set[str]]]) -> None:
+    """Refuse sources whose order would lose a fine-tune. Each comes with the tensor names that it fills."""
+    for place, (source, names) in enumerate(layers):
+        hiding = [(later, filled) for later, filled in layers[place + 1 :] if names & filled]
+        if hiding and names <= set().union(*(filled for _, filled in hiding)):
+            raise UserError(
+                f"{source.path} would have no effect: all its tensors are replaced by those of "
+                f"{some([str(later.path) for later, _ in hiding])}. A later source wins, so put the base "
+                "model first, or leave one out."
+            )
 
 
 def _merged(base: Any, over: Any) -> Any:
