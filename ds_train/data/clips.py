@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import logging
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,22 +13,20 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ds_train.data.finding import base_of, find_recordings, stem
+from ds_train.data.finding import base_of, find_recordings, shown_name, stem
 from ds_train.data.framing import Framing, Resize, Sides
 from ds_train.data.index import Entry, load_index
-from ds_train.data.media.decord_video import DecordVideo, require_decord
+from ds_train.data.media.decord_video import DecordVideo, beyond_decord, require_decord
 from ds_train.data.media.recording import Recording, VideoInfo
 from ds_train.data.media.video import Video
+from ds_train.data.notices import listed, warn_once
 from ds_train.data.order import mix
 from ds_train.data.sampling import Sampling
 from ds_train.data.workers import PATIENCE_SECONDS, within
 from ds_train.errors import Unreadable, UserError
 from ds_train.registry import DATASETS
 
-log = logging.getLogger(__name__)
-
 MAX_CLIP_BYTES = 4 << 30
-LINES_SHOWN = 20
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -59,7 +57,7 @@ class VideoFolder:
         max_videos: PositiveInt | None = None,
         share: Annotated[float, Field(gt=0, le=1)] = 1.0,
         backend: Literal["pyav", "decord"] = "pyav",
-        assume_bt709: bool = False,
+        assume_bt709: bool = True,
         timeout: PositiveFloat = PATIENCE_SECONDS,
         training: bool = True,
     ) -> None:
@@ -72,8 +70,6 @@ class VideoFolder:
             raise UserError("clips_per_video and clip_step both set the number of clips. Set one.")
         if backend == "decord":
             require_decord()
-            if assume_bt709:
-                raise UserError('decord cannot be told a colour matrix. Use backend="pyav" for assume_bt709.')
         self.root, self.base, self.training = Path(root), base_of(Path(root)), training
         self.sampling = Sampling(num_frames, stride, fps, random_stride and training)
         self.random_crop, self.random_flip = random_crop and training, random_flip and training
@@ -99,24 +95,26 @@ class VideoFolder:
     def _lay_out(self, entries: list[Entry]) -> None:
         """In a few arrays, since a forked worker copies every page of Python objects that it reads."""
         lines: list[bytes] = []
-        scenes, problems = [], []
+        scenes, problems, by_pyav = [], [], []
         for entry in entries:
             problem = entry.problem
             if problem is None:
-                info = self._recording(entry).info
+                info = (recording := self._recording(entry)).info
                 stretches = list(self._stretches(info))
                 problem = self.sampling.shortfall(info, len(stretches[0]))
             if problem:
-                problems.append(f"{entry.name} {problem}.")
+                problems.append(f"{shown_name(self.root, entry.name)} {problem}.")
                 continue
+            if self.backend == "decord" and isinstance(recording, Video):
+                by_pyav.append(f"{entry.name} {beyond_decord(recording)}.")
             scenes += [
                 (len(lines), each.start, each.stop, self._count(info, len(each))) for each in stretches
             ]
             lines.append(entry.to_line())
         if not lines:
-            raise UserError("\n  ".join([f"Nothing in {self.root} can be used:", *_first(problems)]))
-        if problems:
-            _list_once(self.root, len(entries), tuple(problems))
+            raise UserError(listed(f"Nothing in {self.root} can be used:", problems))
+        warn_once(f"{len(problems)} of {len(entries)} recordings in {self.root} are left out:", problems)
+        warn_once(f"decord would misread some videos in {self.root}, so PyAV reads them:", by_pyav)
         self.lines, self.line_ends = b"".join(lines), np.cumsum([0, *map(len, lines)])
         self.scenes = np.array(scenes, dtype=np.int64)
         self.clip_ends = self.scenes[:, 3].cumsum()
@@ -155,6 +153,27 @@ class VideoFolder:
     def describe(self, index: int) -> str:
         return str(self.base / self._locate(index)[0].name)
 
+    def sources(self) -> Iterator[tuple[Path, range]]:
+        """Yield the frames that clips can come from, for `check_disjoint`."""
+        for line, rows in itertools.groupby(range(len(self.scenes)), key=lambda row: self.scenes[row, 0]):
+            recording = self._recording(self._entry(line))
+            parts = [part for row in rows for part in self._parts_read(recording.info, row)]
+            for frames in self.sampling.as_frames(recording, parts):
+                yield recording.path, frames
+
+    def _parts_read(self, info: VideoInfo, scene: int) -> list[range]:
+        """Return a whole stretch if training draws from it, and otherwise its fixed clips."""
+        _, first, end, clips = self.scenes[scene].tolist()
+        chosen: Sequence[int] = range(clips)
+        if self.subset is not None:
+            offset = self.clip_ends[scene] - clips
+            low, high = np.searchsorted(self.subset, [offset, offset + clips])
+            chosen = (self.subset[low:high] - offset).tolist()
+        if self.training:
+            return [range(first, end)] if chosen else []
+        starts = (first + self._fixed_start(info, end - first, clip, clips) for clip in chosen)
+        return [range(start, start + self.sampling.extent(info)) for start in starts]
+
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         entry, stretch, clip, clips = self._locate(index)
         recording = self._recording(entry)
@@ -186,31 +205,21 @@ class VideoFolder:
         if not isinstance(recording, Video):
             info = dataclasses.replace(recording.info, fps=self.source_fps or recording.info.fps)
             return dataclasses.replace(recording, info=info)
-        if self.backend == "decord":
-            return DecordVideo.of(recording)
-        return dataclasses.replace(recording, assume_bt709=True) if self.assume_bt709 else recording
+        video = recording.assuming_bt709(self.assume_bt709)
+        return DecordVideo.of(video) if self.backend == "decord" and not beyond_decord(video) else video
 
     def _place(self, info: VideoInfo, length: int, clip: int, clips: int) -> float:
         """Training clips start anywhere in their own part of the stretch, held-out ones at fixed frames."""
         if self.training:
             return (clip + float(torch.rand((), dtype=torch.float64))) / clips
-        starts = self.sampling.starts(info, length)
-        start = (starts - 1) * clip // max(1, clips - 1) if self.clips_per_video else clip * self._step(info)
-        return (start + 0.5) / starts
+        return (self._fixed_start(info, length, clip, clips) + 0.5) / self.sampling.starts(info, length)
+
+    def _fixed_start(self, info: VideoInfo, length: int, clip: int, clips: int) -> int:
+        if self.clips_per_video:
+            return (self.sampling.starts(info, length) - 1) * clip // max(1, clips - 1)
+        return clip * self._step(info)
 
 
 def lot(purpose: str, name: str) -> float:
     """A number in [0, 1) that a recording keeps for good."""
     return mix(purpose, stem(name)) / 2**63
-
-
-def _first(lines: Sequence[str]) -> list[str]:
-    more = len(lines) - LINES_SHOWN
-    return [*lines[:LINES_SHOWN], *[f"and {more} more, which `ds-train scan` lists."] * (more > 0)]
-
-
-@functools.cache
-def _list_once(root: Path, total: int, problems: tuple[str, ...]) -> None:
-    log.warning(
-        "\n  ".join([f"{len(problems)} of {total} recordings in {root} are left out:", *_first(problems)])
-    )

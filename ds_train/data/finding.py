@@ -4,9 +4,11 @@ import csv
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from ds_train.data.media import frame_array, frame_folder
+from ds_train.data.notices import listed, warn_once
 from ds_train.errors import UserError
 
 VIDEO_SUFFIXES = tuple(
@@ -20,7 +22,34 @@ VIDEO_SUFFIXES = tuple(
 FILE_SUFFIXES = VIDEO_SUFFIXES + frame_array.SUFFIXES
 LIST_SUFFIXES = (".csv", ".list", ".lst", ".tsv", ".txt")
 LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
+DOCUMENT_SUFFIXES = LIST_SUFFIXES + tuple(
+    f".{ending}"
+    for ending in re.findall(r"\w+", "db ini json jsonl lock log md pdf py sh srt vtt xlsx xml yaml yml")
+)
+"""Of files that hold no footage. Only `scan` mentions them."""
 MAX_LIST_BYTES = 1 << 30
+HEADING = re.compile(
+    r"(?:^|[,;|\t]) *[\"']?"
+    r"(?:(?:video|file|clip|frame|folder|dir|directory|recording|source|path|name|id|label|class)s?[ _-]?)+"
+    r"[\"':]? *(?:$|[,;|\t])",
+    re.IGNORECASE,
+)
+"""Finds a cell, such as video_path, that heads a list's column."""
+
+DOCUMENT = "is a document"
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a root holds. Names are below `base_of(root)`, in an order that no file system changes."""
+
+    recordings: list[str] = field(default_factory=list)
+    ignored: dict[str, str] = field(default_factory=dict)
+    """The other files, each with the reason."""
+
+    def ignored_media(self) -> list[str]:
+        """Return a sentence on each ignored file that may hold footage."""
+        return [f"{name} {reason}." for name, reason in sorted(self.ignored.items()) if reason != DOCUMENT]
 
 
 def base_of(root: Path) -> Path:
@@ -28,20 +57,31 @@ def base_of(root: Path) -> Path:
     return root if root.is_dir() else root.parent
 
 
+def shown_name(root: Path, name: str) -> str:
+    """Return a recording's name for a message. A root that is a folder of frames has only "." for one."""
+    return str(root) if name == "." else name
+
+
 def find_recordings(root: Path) -> list[str]:
-    """Their names below `base_of(root)`, in an order that no file system changes."""
+    """Return the names of a root's recordings, and log the files that are passed over."""
+    contents = find_contents(root)
+    warn_once(f"Some of what {root} holds is ignored:", contents.ignored_media())
+    return contents.recordings
+
+
+def find_contents(root: Path) -> Contents:
+    """Sort what a root holds or lists into recordings and ignored files."""
     if not os.path.exists(root):  # noqa: PTH110 (`Path.exists` raises where it may not look)
         raise UserError(f"{root} does not exist. Name a folder of videos, a list file or one video.")
     if root.is_dir():
-        if not (names := sorted(_walk(root))):
-            raise UserError(
+        if not (contents := _walk(root)).recordings:
+            heading = (
                 f"{root} holds no videos, numbered pictures or HDF5 files. "
                 f"Files are known by ending: {' '.join(FILE_SUFFIXES)}."
             )
-        return names
-    if root.suffix.lower() not in LIST_SUFFIXES:
-        return [root.name]
-    return sorted({os.path.normpath(name): name for name in sorted(_read_list(root), key=len)[::-1]}.values())
+            raise UserError(listed(heading, contents.ignored_media()))
+        return contents
+    return _read_list(root) if root.suffix.lower() in LIST_SUFFIXES else Contents([root.name])
 
 
 def stem(name: str) -> str:
@@ -51,7 +91,8 @@ def stem(name: str) -> str:
     return name
 
 
-def _walk(root: Path) -> Iterator[str]:
+def _walk(root: Path) -> Contents:
+    contents = Contents()
     seen: set[str] = set()
     closed: list[OSError] = []
     for folder, folders, names in os.walk(root, followlinks=True, onerror=closed.append):
@@ -61,17 +102,59 @@ def _walk(root: Path) -> Iterator[str]:
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in LITTER)
         place = Path(folder).relative_to(root)
-        files = [name for name in names if name.lower().endswith(FILE_SUFFIXES) and not name.startswith(".")]
-        yield from (str(place / name) for name in files)
+        names = [name for name in names if not name.startswith(".")]
+        files = {name for name in names if name.lower().endswith(FILE_SUFFIXES)}
+        contents.recordings.extend(str(place / name) for name in files)
+        longest = max(map(len, frame_folder.sequences(names)), default=0)
         # Numbered pictures beside as many videos are their thumbnails.
-        if max(map(len, frame_folder.sequences(names)), default=0) > len(files):
-            yield str(place)
-    for error in closed:  # To be listed as unreadable.
-        yield str(Path(error.filename).relative_to(root))
+        if holds_frames := longest > len(files):
+            contents.recordings.append(str(place))
+        for name in names:  # A folder of frames names its own stray pictures, also when a list gives it.
+            if name not in files and not (holds_frames and frame_folder.is_picture(name)):
+                contents.ignored[str(place / name)] = _why_ignored(name, numbered=longest > 0)
+    contents.recordings.extend(str(Path(error.filename).relative_to(root)) for error in closed)  # Unreadable.
+    contents.recordings.sort()
+    return contents
 
 
-def _read_list(path: Path) -> Iterator[str]:
-    """One recording a line, among other cells such as labels. Lines above the first are a title."""
+def _why_ignored(name: str, *, numbered: bool) -> str:
+    if frame_folder.is_picture(name):
+        return "is taken for a video's thumbnail" if numbered else "is a picture of no numbered sequence"
+    return DOCUMENT if name.lower().endswith(DOCUMENT_SUFFIXES) else "has no ending of a known recording"
+
+
+def _read_list(path: Path) -> Contents:
+    """Read one recording a line, among other cells such as labels. A missing one keeps its place."""
+    lines = dict(_lines(path))
+    names = {number: _name_on(line, path.parent, f"{path}, line {number},") for number, line in lines.items()}
+    if (first := next((number for number, name in names.items() if name), None)) is None:
+        raise UserError(
+            f"{path} names no recording. Give one path a line, absolute or relative to that file."
+        )
+    # Above the first line that gives a recording, a missing one must be told from a title and a header.
+    above = [number for number in lines if number < first]
+    header = max((number for number in above if HEADING.search(lines[number])), default=0)
+    has_folders = any(name and not name.lower().endswith(FILE_SUFFIXES) for name in names.values())
+    ignored = {}
+    for number in above:
+        line, stands_apart = lines[number], number < header or number + 1 not in lines
+        if number == header:
+            del names[number]
+        elif not (0 < header < number or _is_like_a_path(line) or (has_folders and not stands_apart)):
+            del names[number]
+            ignored[f"Line {number}, {line!r},"] = "names no file, and is taken for a title"
+    longest_first = sorted((name or lines[number] for number, name in names.items()), key=len)[::-1]
+    return Contents(sorted({os.path.normpath(name): name for name in longest_first}.values()), ignored)
+
+
+def _is_like_a_path(line: str) -> bool:
+    """Tell whether a line starts with one word that has a folder or an ending, as in "walks/take_1,7"."""
+    word = re.split(r"[,;|\t]| +[0-9]", line, maxsplit=1)[0].strip("\"' ")
+    return " " not in word and bool(re.search(r"[a-z].*[/\\]|[/\\].*[a-z]|\.[a-z]\w+$", word, re.IGNORECASE))
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield a list file's lines with their numbers, but for empty ones and comments."""
     if path.stat().st_size > MAX_LIST_BYTES:
         raise UserError(f"{path} is larger than 1 GiB, which is the limit for a list file.")
     try:
@@ -80,20 +163,13 @@ def _read_list(path: Path) -> Iterator[str]:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    begun = False
     for number, line in enumerate(map(str.strip, lines), 1):
         if line.strip(',;|"\t ') and not line.startswith("#"):
             if len(line) > 10_000 or "\0" in line:
                 raise UserError(
                     f"{path}, line {number}, is not a path. Save the list as UTF-8, with one a line."
                 )
-            name = _name_on(line, path.parent, f"{path}, line {number},")
-            if begun := begun or name is not None:
-                yield name or line  # What names nothing is listed as missing.
-    if not begun:
-        raise UserError(
-            f"{path} names no recording. Give one path a line, absolute or relative to that file."
-        )
+            yield number, line
 
 
 def _name_on(line: str, base: Path, place: str) -> str | None:
@@ -114,9 +190,8 @@ def _name_on(line: str, base: Path, place: str) -> str | None:
         return max(found, key=len)
     if missing := [names[0] for names in files if names]:
         return missing[0]
-    return max(
-        (name for names in named for name in names if _holds_frames(base / name)), key=len, default=None
-    )
+    others = (name for names in named for name in names if _may_be_a_recording(base / name))
+    return max(others, key=len, default=None)
 
 
 def _tidy(cell: str, base: Path) -> str:
@@ -127,8 +202,11 @@ def _tidy(cell: str, base: Path) -> str:
     return str(path.relative_to(base.absolute()) if path.is_relative_to(base.absolute()) else path)
 
 
-def _holds_frames(folder: Path) -> bool:
+def _may_be_a_recording(path: Path) -> bool:
+    """Tell whether a path is a folder of frames, or a file that FFmpeg may know by its content."""
     try:
-        return bool(frame_folder.sequences(each.name for each in os.scandir(folder)))
+        if path.is_file():
+            return not path.name.lower().endswith(DOCUMENT_SUFFIXES + frame_folder.SUFFIXES)
+        return bool(frame_folder.sequences(entry.name for entry in os.scandir(path)))
     except OSError:
         return False

@@ -21,19 +21,20 @@ from typing import Any, BinaryIO
 
 import av
 
-from ds_train.data.finding import base_of
+from ds_train.data.finding import base_of, shown_name
 from ds_train.data.media import frame_array
 from ds_train.data.media.frame_array import FrameArray
 from ds_train.data.media.frame_folder import FrameFolder, is_picture
 from ds_train.data.media.recording import Inaccessible, Recording, VideoInfo, os_errors_explained
 from ds_train.data.media.video import Video
+from ds_train.data.notices import warn_once
 from ds_train.data.progress import counted
 from ds_train.data.workers import PATIENCE_SECONDS, Lost, in_parallel
 from ds_train.errors import Unreadable
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 """Raise it when an entry's fields or their meaning change. Caches of other versions are ignored."""
 KINDS: dict[str, type[Recording]] = {kind.__name__: kind for kind in (Video, FrameFolder, FrameArray)}
 STARTED = time.time()
@@ -43,7 +44,7 @@ STARTED = time.time()
 class Entry:
     name: str
     version: list[int]
-    """The size and the time of the last change; for a folder, also that of its first picture."""
+    """The size and the time of the last change; for a folder, also a checksum of those of its pictures."""
     fields: dict[str, Any] | None = None
     problem: str | None = None
     failed_at: float | None = None
@@ -70,9 +71,17 @@ def cache_folder() -> Path:
 
 
 def load_index(
-    root: Path, names: Sequence[str], *, jobs: int | None = None, patience: float = PATIENCE_SECONDS
+    root: Path,
+    names: Sequence[str],
+    *,
+    jobs: int | None = None,
+    patience: float = PATIENCE_SECONDS,
+    warn: bool = True,
 ) -> list[Entry]:
-    """An entry for each name. One process examines what is new or changed, while others wait for it."""
+    """An entry for each name. One process examines what is new or changed, while others wait for it.
+
+    With `warn`, the recordings' warnings are logged.
+    """
     base, identity = base_of(root), f"{root.resolve()!a} {VERSION} {av.__version__}"
     path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.index"
     versions = {name: _version(base / name) for name in names}
@@ -90,17 +99,31 @@ def load_index(
                     entries[name] = Entry(name, versions[name], **found)
                     journal = _append(journal, entries[name], path)
                 _compact(path, entries)
-    return [entries[name] for name in names]
+    chosen = [entries[name] for name in names]
+    if warn:
+        lines = [
+            f"{shown_name(root, entry.name)} {warning}."
+            for entry in chosen
+            for warning in (entry.fields or {}).get("warnings", [])
+        ]
+        warn_once(f"Some recordings in {root} are used, but need a look:", lines)
+    return chosen
 
 
 def _version(path: Path) -> list[int]:
     try:
         status = path.stat()
-        # Overwriting pictures leaves their folder's time as it is. To ask for them all would take too long.
-        first = min(filter(is_picture, os.listdir(path)), default="") if S_ISDIR(status.st_mode) else ""  # noqa: PTH208
-        return [status.st_size, status.st_mtime_ns, *([(path / first).stat().st_mtime_ns] if first else [])]
+        version = [status.st_size, status.st_mtime_ns]
+        return [*version, _pictures_checksum(path)] if S_ISDIR(status.st_mode) else version
     except OSError:
         return []
+
+
+def _pictures_checksum(folder: Path) -> int:
+    """Sum the sizes and times of a folder's pictures. Overwriting one leaves the folder's time as it is."""
+    with os.scandir(folder) as entries:
+        statuses = (entry.stat() for entry in entries if is_picture(entry.name) and entry.is_file())
+        return sum(status.st_size + status.st_mtime_ns for status in statuses) % 2**63
 
 
 def _stale(entries: dict[str, Entry], versions: dict[str, list[int]]) -> list[str]:
@@ -113,16 +136,26 @@ def _stale(entries: dict[str, Entry], versions: dict[str, list[int]]) -> list[st
     ]
 
 
-def open_recording(path: Path) -> Recording:
-    """One of any kind, without the cache."""
+def kind_of(path: Path) -> type[Recording]:
+    """Return the class that reads a path."""
     with os_errors_explained(path):
         is_array = path.name.lower().endswith(frame_array.SUFFIXES)
-        return (FrameFolder if path.is_dir() else FrameArray if is_array else Video).examine(path)
+        return FrameFolder if path.is_dir() else FrameArray if is_array else Video
+
+
+def open_recording(path: Path, *, assume_bt709: bool = True) -> Recording:
+    """Examine one of any kind without the cache, and log its warnings."""
+    with os_errors_explained(path):
+        recording = kind_of(path).examine(path)
+    for warning in recording.warnings:
+        log.warning("%s %s.", path, warning)
+    return recording.assuming_bt709(assume_bt709)
 
 
 def _examine(path: Path) -> dict[str, Any]:
     try:
-        fields = dataclasses.asdict(recording := open_recording(path))
+        with os_errors_explained(path):
+            fields = dataclasses.asdict(recording := kind_of(path).examine(path))
     except Unreadable as error:
         return {
             "problem": error.reason,

@@ -43,8 +43,18 @@ class Sampling:
         if self.starts(info, length):
             return None
         part = f" in a row within span and scene_length, of {info.frames}" if length < info.frames else ""
-        needed = math.floor((self.num_frames - 1) * self.spacing(info) + ROUNDING) + 1
-        return f"is too short: it has {length} frames{part}, and a clip takes {needed}"
+        return f"is too short: it has {length} frames{part}, and a clip takes {self.extent(info)}"
+
+    def extent(self, info: VideoInfo) -> int:
+        """Count the frames from a clip's first to its last."""
+        return math.floor((self.num_frames - 1) * self.spacing(info) + ROUNDING) + 1
+
+    def as_frames(self, recording: Recording, stretches: list[range]) -> list[range]:
+        """Return the frames that these stretches hold, which with `fps` are stretches of time."""
+        if not (self.fps and stretches):
+            return stretches
+        moments = np.array([(stretch.start, stretch.stop) for stretch in stretches]) / recording.info.fps
+        return [range(*ends) for ends in np.searchsorted(recording.times(), moments - CLOCK_SLACK).tolist()]
 
     def frames(self, recording: Recording, stretch: range, place: float) -> list[int]:
         """A clip within `stretch`, at `place` in [0, 1) of its possible starts."""

@@ -52,7 +52,10 @@ def write_video(
                 stream.pix_fmt = (
                     "yuv444p" if full_colour or stream.height % 2 or stream.width % 2 else "yuv420p"
                 )
-                stream.codec_context.colorspace, stream.codec_context.color_range = BT709, ColorRange.MPEG
+                # Players guess what is not tagged from the size, and not all of them alike.
+                context = stream.codec_context
+                context.colorspace = context.color_primaries = context.color_trc = BT709
+                context.color_range = ColorRange.MPEG
             array = np.ascontiguousarray(pixels.cpu() if isinstance(pixels, Tensor) else pixels)
             frame = scaler.reformat(
                 av.VideoFrame.from_ndarray(array, format="rgb24"),

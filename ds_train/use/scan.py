@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +12,12 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from ds_train.data.finding import base_of, find_recordings
+from ds_train.data.finding import base_of, find_contents
 from ds_train.data.index import load_index
-from ds_train.data.media.decord_video import DecordVideo, require_decord
+from ds_train.data.media.decord_video import DecordVideo, beyond_decord, require_decord
 from ds_train.data.media.packets import Table
-from ds_train.data.media.recording import Recording, VideoInfo, resized
-from ds_train.data.media.video import Video
+from ds_train.data.media.recording import Recording, Size, VideoInfo, os_errors_explained, resized
+from ds_train.data.media.video import Video, size_changes
 from ds_train.data.order import spread
 from ds_train.data.progress import counted
 from ds_train.data.sampling import Sampling
@@ -34,7 +35,7 @@ TOLERANCE = 12
 @dataclass
 class Finding:
     name: str
-    status: Literal["usable", "short", "broken"]
+    status: Literal["usable", "short", "broken", "ignored"]
     reason: str | None = None
     info: VideoInfo | None = None
     notes: list[str] = field(default_factory=list)
@@ -42,14 +43,22 @@ class Finding:
     """How it disagrees with the default backend."""
     tile: bytes | None = None
     """Its middle frame as a JPEG, if it is on the contact sheet."""
+    warnings: list[str] = field(default_factory=list)
 
 
-def scan(root: Path, sampling: Sampling, *, decord: bool, jobs: int | None) -> list[Finding]:
+def scan(
+    root: Path, sampling: Sampling, *, decord: bool, jobs: int | None, assume_bt709: bool = True
+) -> list[Finding]:
     if decord:
         require_decord()
-    entries = load_index(root, find_recordings(root), jobs=jobs)
+    contents = find_contents(root)
+    entries = load_index(root, contents.recordings, jobs=jobs, warn=False)
     findings = {entry.name: Finding(entry.name, "broken", entry.problem) for entry in entries}
-    recordings = {entry.name: entry.recording(base_of(root)) for entry in entries if not entry.problem}
+    recordings = {
+        entry.name: entry.recording(base_of(root)).assuming_bt709(assume_bt709)
+        for entry in entries
+        if not entry.problem
+    }
     names = list(recordings)
     tiled = {names[number] for number in spread(MAX_TILES, len(names))}
 
@@ -59,12 +68,18 @@ def scan(root: Path, sampling: Sampling, *, decord: bool, jobs: int | None) -> l
         for name, result in counted(results, len(names), "Reading"):
             info = recordings[name].info
             if problem := result.reason if isinstance(result, Lost) else result.get("problem"):
-                findings[name] = Finding(name, "broken", problem, info)
+                findings[name] = Finding(name, "broken", problem, info, warnings=recordings[name].warnings)
                 continue
             short = sampling.shortfall(info, info.frames) if info.fps or not sampling.fps else None
             tile = base64.b64decode(result["tile"]) or None
             findings[name] = Finding(
-                name, "short" if short else "usable", short, info, result["notes"], tile=tile
+                name,
+                "short" if short else "usable",
+                short,
+                info,
+                result["notes"],
+                tile=tile,
+                warnings=result["warnings"],
             )
 
     if decord:
@@ -73,23 +88,42 @@ def scan(root: Path, sampling: Sampling, *, decord: bool, jobs: int | None) -> l
         with closing(in_parallel(lambda name: _compare(videos[name]), names, jobs)) as results:
             for name, result in counted(results, len(names), "Comparing with decord"):
                 findings[name].decord = result.reason if isinstance(result, Lost) else result
-    return list(findings.values())
+    ignored = (Finding(name, "ignored", reason) for name, reason in sorted(contents.ignored.items()))
+    return [*findings.values(), *ignored]
 
 
 def _read_all(recording: Recording, tiled: bool) -> dict[str, Any]:
     info, tile = recording.info, io.BytesIO()
     size = info.size_for(max(1, TILE * min(info.height, info.width) // max(info.height, info.width)))
+    sizes: dict[int, Size] = {}
     try:
-        for number, picture in enumerate(recording.stream(size)):
+        for number, (picture, own) in enumerate(_pictures_and_sizes(recording, size)):
+            if own != next(reversed(sizes.values()), None):
+                sizes[number] = own
             if tiled and number == info.frames // 2:
                 Image.fromarray(picture).save(tile, "JPEG", quality=95)
     except Unreadable as error:
         return {"problem": error.reason}
-    return {"notes": recording.notes(), "tile": base64.b64encode(tile.getvalue()).decode()}
+    return {
+        "notes": recording.notes(),
+        # The index looks for changes of size only at key frames, and in the usual codecs.
+        "warnings": list(dict.fromkeys(recording.warnings + size_changes(sizes))),
+        "tile": base64.b64encode(tile.getvalue()).decode(),
+    }
+
+
+def _pictures_and_sizes(recording: Recording, size: Size) -> Iterator[tuple[np.ndarray, Size]]:
+    if isinstance(recording, Video):
+        with os_errors_explained(recording.path):
+            yield from recording.pictures_and_sizes(range(recording.info.frames), size)
+    else:
+        yield from ((picture, size) for picture in recording.stream(size))
 
 
 def _compare(video: Video) -> str | None:
     """On frames all over the video, each reached by a seek, as training reaches them."""
+    if reason := beyond_decord(video):
+        return f"{reason}, so PyAV reads it instead"
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # In this worker alone. decord's FFmpeg prints all it sees.
     info = video.info
     keys = Table.unpack(video.table).keys[1:4, 0].tolist()  # Open GOPs go wrong on both sides of these.

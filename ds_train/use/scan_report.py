@@ -11,6 +11,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
+from ds_train.data.finding import DOCUMENT
 from ds_train.errors import some
 from ds_train.monitor.logs import print_any_file_name
 from ds_train.use.scan import TILE, Finding
@@ -34,11 +35,20 @@ def totals(findings: list[Finding]) -> dict[str, Any]:
 
 def to_json(findings: list[Finding], sheet: Path | None) -> dict[str, Any]:
     files = [
-        {name: getattr(each, name) for name in ("name", "status", "reason", "notes", "decord")}
+        {name: getattr(each, name) for name in ("name", "status", "reason", "warnings", "notes", "decord")}
         | (dataclasses.asdict(each.info) | {"duration": each.info.duration} if each.info else {})
         for each in findings
+        if each.status != "ignored"
     ]
-    return {"totals": totals(findings), "contact_sheet": sheet and str(sheet), "files": files}
+    ignored = [
+        {"name": found.name, "reason": found.reason} for found in findings if found.status == "ignored"
+    ]
+    return {
+        "totals": totals(findings),
+        "contact_sheet": sheet and str(sheet),
+        "files": files,
+        "ignored": ignored,
+    }
 
 
 def print_report(findings: list[Finding], sheet: Path | None) -> None:
@@ -46,9 +56,14 @@ def print_report(findings: list[Finding], sheet: Path | None) -> None:
     for each in findings:
         for note in each.notes:
             noted[note].append(_plain(each.name))
+    ignored = [found for found in findings if found.status == "ignored"]
+    documents = [_plain(found.name) for found in ignored if found.reason == DOCUMENT]
     sections = {
         "Broken": [f"{_plain(each.name)} {each.reason}." for each in findings if each.status == "broken"],
         "Short": [f"{_plain(each.name)} {each.reason}." for each in findings if each.status == "short"],
+        "Warnings": [_plain(f"{found.name} {warning}.") for found in findings for warning in found.warnings],
+        "Ignored": [f"{_plain(found.name)} {found.reason}." for found in ignored if found.reason != DOCUMENT]
+        + [f"Documents: {some(documents)}"] * bool(documents),
         "decord disagrees": [f"{_plain(each.name)} {each.decord}." for each in findings if each.decord],
         "Notes": [f"{note}: {some(names)}" for note, names in noted.items()],
     }

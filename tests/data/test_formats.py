@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from ds_train.data import probe, read_frames
-from ds_train.data.clips import VideoFolder
 from ds_train.data.media import recording
 from ds_train.errors import Unreadable
 from tests.support.videos import COLOURS, FOLDER, cells, encode, pattern, shown_indices
@@ -127,17 +126,6 @@ def test_hdr_is_tone_mapped(tmp_path, transfer, signals):
     black, grey, white, light = read_frames(path, [0])[0, 16, 8::16, 1].tolist()
     assert black == 0 and grey == pytest.approx(255 * (26 / 203) ** (1 / 2.4), abs=2)
     assert 225 < white < light < 255
-
-
-def test_untagged_hd_can_be_read_as_bt709(tmp_path):
-    y, cb, cr = 63, 102, 240  # Pure red by BT.709.
-    with av.open(path := tmp_path / "hd.mp4", "w") as container:
-        stream = container.add_stream("h264", rate=25, width=1280, height=720, pix_fmt="yuv444p")
-        planes = np.broadcast_to(np.uint8([y, cb, cr])[:, None, None], (3, 720, 1280)).copy()
-        container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv444p")) + stream.encode(None))
-    told, untold = (VideoFolder(path, 1, size=8, assume_bt709=each)[0]["video"] for each in (True, False))
-    assert told[0, 4, 4].tolist() == pytest.approx([255, 0, 0], abs=2)
-    assert untold[0, 4, 4].tolist() == pytest.approx([233, 0, 2], abs=2)
 
 
 @pytest.mark.parametrize("name", ["plain.mkv", "mpeg4.avi", "anim.gif", "vp9.webm"])

@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
+from ds_train.data import probe
 from ds_train.data.clips import VideoFolder
 from ds_train.data.finding import find_recordings
 from ds_train.data.index import load_index
@@ -121,6 +122,31 @@ def test_a_listed_file_that_is_missing_is_named(tmp_path, caplog):
     assert "gone.mp4 does not exist." in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("top", "missing"),
+    [
+        ("gone\nlost", ["gone", "lost"]),
+        ("path,label\ngone", ["gone"]),
+        ("Our clips\n\nvideo_path;class\ntake 1", ["take 1"]),
+        ("walks/gone\n", ["walks/gone"]),
+        ("gone.mjpeg\n", ["gone.mjpeg"]),
+        ("Our clips\nName\tLabel", []),
+    ],
+)
+def test_missing_files_at_the_top_of_a_list_are_no_title(listed, top, missing):
+    assert listed(f"{top}\na.mp4\nframes\n") == sorted(["a.mp4", "frames", *missing])
+
+
+def test_what_is_taken_for_a_title_is_named(listed, caplog):
+    assert listed("Exported 01/02/2024\na.mp4\n") == ["a.mp4"]
+    assert "Line 1, 'Exported 01/02/2024', names no file" in caplog.text
+
+
+def test_a_listed_file_may_have_any_ending(tmp_path, listed):
+    (tmp_path / "raw.264").touch()
+    assert listed("raw.264,1\na.mp4,2\n") == ["a.mp4", "raw.264"]
+
+
 def test_two_spellings_of_a_listed_path_are_one_recording(tmp_path):
     encode(tmp_path / "v/a.mp4", 3)
     (tmp_path / "list.txt").write_text("v/../v/a.mp4\nv/a.mp4\n")
@@ -170,17 +196,19 @@ def test_frames_may_be_named_by_their_time(tmp_path, name):
 
 def test_pictures_that_were_overwritten_are_measured_again(tmp_path):
     VideoFolder(frame_folder(tmp_path), 2)
+    assert probe(tmp_path).width == 96
+    Image.new("RGB", (30, 50)).save(tmp_path / "7.png")
+    assert "2 sizes" in load_index(tmp_path, find_recordings(tmp_path))[0].problem
     for path in tmp_path.glob("*.png"):
         Image.new("RGB", (30, 50)).save(path)
     (entry,) = load_index(tmp_path, find_recordings(tmp_path))
-    assert entry.recording(tmp_path).info.size_for(None) == (50, 30)
+    assert entry.recording(tmp_path).info.size_for(None) == probe(tmp_path).size_for(None) == (50, 30)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (dict(fps=5, random_stride=True), "no stride to draw"),
-        (dict(backend="decord", assume_bt709=True), "decord cannot be told a colour matrix"),
         (dict(num_frames=6, scene_length=4), "4 frames in a row within span and scene_length, of 12"),
     ],
 )

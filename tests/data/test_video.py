@@ -42,7 +42,7 @@ def test_seeking_gives_what_decoding_from_the_start_gives(outside_data, name):
         ]
     assert probe(path).frames == len(frames)
     for index in [len(frames) - 1, *random.Random(0).sample(range(len(frames)), 5)]:
-        assert np.array_equal(read_frames(path, [index])[0, ::8, ::8], frames[index])
+        assert np.array_equal(read_frames(path, [index], assume_bt709=False)[0, ::8, ::8], frames[index])
 
 
 @pytest.mark.parametrize("size", [(64, 96), (63, 95)])
@@ -51,6 +51,16 @@ def test_a_written_video_reads_back(tmp_path, size):
     write_video(tmp_path / "copy.mp4", frames, fps=30000 / 1001)
     assert probe(tmp_path / "copy.mp4").fps == pytest.approx(29.97, abs=0.01)
     assert (cells(read_frames(tmp_path / "copy.mp4", range(7))) - cells(frames)).abs().max() < 8
+
+
+@pytest.mark.parametrize("name", ["copy.mp4", "copy.mkv", "copy.mov"])
+def test_a_written_video_names_its_colours(tmp_path, name):
+    write_video(tmp_path / name, read_frames(FOLDER / "h264.mp4", [0]), fps=25)
+    with av.open(tmp_path / name) as container:
+        frame = next(container.decode(video=0))
+    bt709, limited = 1, 1
+    assert (frame.colorspace, frame.color_primaries, frame.color_trc) == (bt709,) * 3
+    assert frame.color_range == limited
 
 
 def test_the_same_frames_give_the_same_file(tmp_path):

@@ -13,6 +13,8 @@ from tests.support.jobs import ROOT
 
 FOLDER = ROOT / "tests/data/videos"
 FILES = json.loads((FOLDER / "manifest.json").read_text(encoding="utf-8"))["files"]
+AWKWARD = ROOT / "tests/data/awkward"
+"""Generated recordings that a plain decoder shows otherwise than a player."""
 BUNNY = ROOT / "ds_configs/footage/bigbuckbunny_256p.mp4"
 COLOURS = np.repeat([[200, 30, 30], [30, 200, 30], [30, 30, 200], [100, 100, 100]], 2, axis=0)
 
@@ -35,7 +37,8 @@ def encode(path, pictures=40, codec="h264", pix_fmt="yuv420p", *, ticks=None, tu
         if tune:
             tune(stream)
         for tick, picture in zip(ticks or range(len(pictures)), pictures, strict=True):
-            frame = av.VideoFrame.from_ndarray(picture, "rgb24" if picture.dtype == np.uint8 else "rgb48le")
+            layout = "rgba" if picture.shape[2] == 4 else "rgb24" if picture.dtype == np.uint8 else "rgb48le"
+            frame = av.VideoFrame.from_ndarray(picture, layout)
             frame = frame.reformat(format=pix_fmt, threads=1)
             frame.pts, frame.time_base = tick, Fraction(1, 25)
             container.mux(stream.encode(frame))

@@ -6,7 +6,7 @@ from PIL import Image
 
 from ds_train.cli import main
 from tests.support.jobs import Job
-from tests.support.videos import FILES, FOLDER, encode
+from tests.support.videos import AWKWARD, FILES, FOLDER, encode
 
 
 def scan(folder, sheet, *flags):
@@ -27,6 +27,7 @@ def test_each_file_gets_its_status(report):
     assert all((file["reason"] is None) == (file["status"] == "usable") for file in report["files"])
     frames = sum(each["frames"] for each in FILES.values() if each["kind"] == "good")
     assert [report["totals"][key] for key in ("usable", "short", "broken", "frames")] == [23, 1, 4, frames]
+    assert [file["name"] for file in report["ignored"]] == ["manifest.json"]
     assert Image.open(report["contact_sheet"]).width > 800
 
 
@@ -34,6 +35,29 @@ def test_the_files_that_decord_misreads_are_named(report):
     misread = {"edit_list.mp4", "hevc10.mp4", "mpeg4_bframes.avi", "sar.mp4", "start_offset.ts"}
     refused = {"anim.gif", "av1.mp4", "no_count.mkv"}
     assert {file["name"] for file in report["files"] if file["decord"]} == misread | refused
+
+
+def test_what_is_amiss_or_ignored_is_named(tmp_path, capsys):
+    main(["scan", str(AWKWARD), "--sheet", str(tmp_path / "sheet.jpg"), "--num-frames", "1", "--jobs", "1"])
+    text = capsys.readouterr().out
+    for words in (
+        "in.webm is cut short: it ends inside a packet",
+        "frames_missing/frames has gaps in its numbering, which clips jump over: 5 to 14 between",
+        "are ignored: frame_017 (1).png",
+        "grey_12_in_16_bits/frames has 16-bit frames that are nearly black",
+        "in.ts changes its size from 128x72 to 72x128 at frame 14",
+        "mixed_sizes/frames holds pictures of 2 sizes",
+        "untagged_hd/truth.png is a picture of no numbered sequence",
+        "read as BT.709: untagged_hd/in.mp4, untagged_wide_hd/in.mp4",
+    ):
+        assert text.count(words) == 1, words
+
+
+def test_a_change_of_size_that_the_index_cannot_see_is_found(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("ds_train.data.media.size_headers.SIZE_HEADERS", {})
+    path = shutil.copy(AWKWARD / "size_change_in_stream/in.ts", tmp_path)
+    main(["scan", path, "--sheet", str(tmp_path / "sheet.jpg"), "--json", "--jobs", "1"])
+    assert "to 72x128 at frame 14" in json.loads(capsys.readouterr().out)["files"][0]["warnings"][0]
 
 
 def test_damage_that_only_reading_shows_is_found(tmp_path):

@@ -1,21 +1,66 @@
-"""Opens a video file, and tells whether all of it is there."""
+"""Opens a video file, and reads what its container says of it."""
 
+import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import av
 from av.container import InputContainer
 from av.format import Flags
 from av.stream import Disposition
 
+from ds_train.data.media.interlace import PARITIES, Parity
 from ds_train.data.media.recording import MAX_SIDE
 from ds_train.errors import Unreadable
 
-STATE_THEIR_LENGTH = ("matroska,webm", "flv", "asf", "mxf")
-"""Formats whose duration comes from the header. Others estimate it, at times wildly."""
-SLACK_SECONDS = 0.5
 UNFINISHED_AVI = 1 << 30  # The frame count of one that was written to a pipe.
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+"""WebM keeps alpha beside the frames, where FFmpeg's own decoders do not look."""
+
+_log_level = threading.Lock()
+
+
+class Crop(NamedTuple):
+    """The stored pixels that are not shown, at each edge."""
+
+    left: int = 0
+    right: int = 0
+    top: int = 0
+    bottom: int = 0
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What a file's headers say of how to show it."""
+
+    crop: Crop
+    pixel_aspect: float
+    coded_pixel_aspect: float
+    """The codec's own, which the container may overrule."""
+    parity: Parity | None
+    flags_each_frame: bool
+    """Whether the frames' own flags overrule `parity`. Film on DVD and in broadcasts is progressive so."""
+    alpha_decoder: str | None
+    is_raw_avi: bool
+    is_stream: bool
+
+    @classmethod
+    def of(cls, container: InputContainer, stream: av.VideoStream) -> Self:
+        context, tags = stream.codec_context, {key.lower(): tag for key, tag in stream.metadata.items()}
+        return cls(
+            crop=_stated_crop(container, stream),
+            pixel_aspect=float(stream.sample_aspect_ratio or 1),
+            coded_pixel_aspect=float(context.sample_aspect_ratio or 1),
+            parity=PARITIES.get(context.field_order),
+            flags_each_frame=is_stream(container) or context.name == "mpeg2video",
+            alpha_decoder=ALPHA_DECODERS.get(context.name) if tags.get("alpha_mode") == "1" else None,
+            is_raw_avi=(container.format.name, context.name) == ("avi", "rawvideo"),
+            is_stream=is_stream(container),
+        )
 
 
 @contextmanager
@@ -54,16 +99,16 @@ def stated_frames(stream: av.VideoStream) -> int:
     return 0 if stream.frames == UNFINISHED_AVI else stream.frames
 
 
-def is_cut_short(container: InputContainer, stream: av.VideoStream, end: float) -> bool:
-    """Whether the header promises more than a file holds, whose last packet ends at `end` seconds."""
-    size = Path(container.name).stat().st_size
-    if container.format.name == "avi":
-        return end < stated_frames(stream) * (stream.time_base or 0) - SLACK_SECONDS
-    if container.format.name == "gif":  # It states no length, but it has a closing mark.
-        with Path(container.name).open("rb") as file:
-            file.seek(max(0, size - 64))
-            return b"\0;" not in file.read()
-    if container.format.name in STATE_THEIR_LENGTH:
-        return end < (container.duration or 0) / av.time_base * 0.99 - SLACK_SECONDS
-    entries = stream.index_entries
-    return len(entries) > 0 and entries[-1].pos + entries[-1].size > size
+def _stated_crop(container: InputContainer, stream: av.VideoStream) -> Crop:
+    """Return MP4's clean aperture or Matroska's crop, which PyAV shows only in FFmpeg's file summary."""
+    with _log_level:
+        level = av.logging.get_level()
+        av.logging.set_level(av.logging.INFO)
+        try:
+            summary = container.dumps_format()
+        finally:
+            av.logging.set_level(level)
+    sections = re.split(r"^ +Stream #0:(\d+)", summary, flags=re.MULTILINE)
+    own = dict(zip(sections[1::2], sections[2::2], strict=True)).get(str(stream.index), "")
+    found = re.search(r"^ +Frame [Cc]ropping: (\d+)/(\d+)/(\d+)/(\d+)$", own, re.MULTILINE)
+    return Crop(*map(int, found.groups())) if found else Crop()

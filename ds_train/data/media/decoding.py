@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import av
 import numpy as np
@@ -29,8 +29,12 @@ class _FalseStart(Exception):
 class Decoder(ExitStack):
     """Leaving its context closes the file."""
 
-    def __init__(self, path: Path, table: Table, reorder_depth: int, may_skip: bool) -> None:
+    def __init__(
+        self, path: Path, table: Table, reorder_depth: int, may_skip: bool, codec: str | None = None
+    ) -> None:
+        """`codec` names a decoder to use instead of FFmpeg's choice."""
         super().__init__()
+        self.codec = codec
         self.path, self.table, self.reorder_depth, self.may_skip = path, table, reorder_depth, may_skip
         # One entry beyond the last packet with a frame, for what may complete that frame.
         self.frame_of = np.full(table.packets.max() + 2, NO_FRAME)
@@ -75,14 +79,18 @@ class Decoder(ExitStack):
         self._fail(f"is damaged at or just before frame {wanted[done]} of {len(self.table.packets)}")
 
     def _decode(self, packets: Iterator[av.Packet], key: Key, wanted: np.ndarray) -> Iterator[av.VideoFrame]:
-        context, last = self.stream.codec_context, int(self.table.packets[wanted].max())
+        context, last = self.context, int(self.table.packets[wanted].max())
         last += int(self.frame_of[last + 1] == NO_FRAME)  # It may hold an interlaced frame's second field.
         labels = self.frame_of[key.packet : last + 1]
         spare = ~np.isin(labels, wanted) & (self.may_skip and context.name in CAN_SKIP)
         for label, is_spare, packet in zip(labels, spare, packets, strict=False):
             packet.pts = int(label)
             context.skip_frame = "NONREF" if is_spare else "DEFAULT"
-            yield from context.decode(packet)
+            try:
+                yield from context.decode(packet)
+            except av.InvalidDataError:
+                if label != NO_FRAME:  # Else it may be the packet in which the file was cut.
+                    raise
         yield from context.decode(None)
 
     def _from_start(self) -> Iterator[av.Packet]:
@@ -90,8 +98,15 @@ class Decoder(ExitStack):
         self.close()
         # The table holds what FFmpeg would otherwise decode several frames to find out.
         self.container, self.stream = self.enter_context(open_video(self.path, skip_frame="all"))
-        self.stream.codec_context.options.pop("skip_frame", None)
-        self.stream.codec_context.reorder_depth = self.reorder_depth
+        self.context = self.stream.codec_context
+        self.context.options.pop("skip_frame", None)
+        if self.codec:
+            usual, self.context = (
+                self.context,
+                cast(av.VideoCodecContext, av.CodecContext.create(self.codec, "r")),
+            )
+            self.context.options, self.context.thread_count = usual.options, 1
+        self.context.reorder_depth = self.reorder_depth
         self.is_open, key = True, self.table.key(0)
         packets = itertools.islice(video_packets(self.container, self.stream), key.packet, None)
         if (first := next(packets, None)) is None or first.size != key.size:
@@ -102,7 +117,7 @@ class Decoder(ExitStack):
     def _seek(self, row: int) -> Iterator[av.Packet]:
         if not self.is_open:
             first = next(self._from_start())
-            if (context := self.stream.codec_context).name == "h264":
+            if (context := self.context).name == "h264":
                 # x264 names its version only here, and files of old versions decode to garbage without it.
                 context.skip_frame = "ALL"
                 context.decode(first)

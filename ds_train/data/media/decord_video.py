@@ -24,6 +24,21 @@ def require_decord() -> None:
         )
 
 
+def beyond_decord(video: Video) -> str | None:
+    """Say why decord would not give what a player shows, if the index can tell. PyAV reads such a video."""
+    reasons = {
+        "is HD that names no colour matrix": video.is_untagged_hd and video.assume_bt709,
+        "is HDR": video.transfer,
+        "is interlaced": video.is_interlaced,
+        "is cropped by its container": any(video.crop),
+        "is mirrored": (video.transposed + len(video.flipped_axes)) % 2,
+        "may have transparent pixels": video.has_alpha,
+    }
+    found = [reason for reason, applies in reasons.items() if applies]
+    found += [warning.partition(". ")[0] for warning in video.warnings]
+    return found[0] if found else None
+
+
 @dataclass(frozen=True)
 class DecordVideo(Recording):
     video: Video

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 from PIL import Image
 
-from ds_train.data.media.recording import Recording, Size, VideoInfo, check_limits, resized
+from ds_train.data.media.recording import Recording, Size, VideoInfo, check_limits, landmarks, resized
 from ds_train.errors import Unreadable, some
 
 SUFFIXES = (".h5", ".hdf5")
@@ -24,6 +24,7 @@ CHUNK_CACHE_BYTES = 256 << 20  # h5py's own chunks span many frames, and would b
 class FrameArray(Recording):
     name: str
     channels_first: bool
+    has_alpha: bool
 
     @classmethod
     def examine(cls, path: Path) -> Self:
@@ -38,17 +39,28 @@ class FrameArray(Recording):
             height, width = shape[2:] if channels_first else shape[1:3]
             check_limits(path, shape[0], width, height)
             fps = float(rate) if isinstance(rate, Real) and 0 < float(rate) < math.inf else 0
-            return cls(path, VideoInfo(shape[0], width, height, fps), name, channels_first)
+            has_four = len(shape) == 4 and shape[1 if channels_first else 3] == 4
+            # A fourth channel that is 0 throughout is padding, and hides nothing.
+            has_alpha = has_four and any(
+                _frame(array, number, channels_first)[..., 3].any() for number in landmarks(shape[0])
+            )
+            return cls(path, VideoInfo(shape[0], width, height, fps), name, channels_first, has_alpha)
+
+    def notes(self) -> list[str]:
+        return ["a fourth channel, read as alpha"] * self.has_alpha
 
     def pictures(self, wanted: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         with _opened(self.path) as file:
             if (array := file.get(self.name)) is None or len(array) != self.info.frames:
                 raise Unreadable(self.path, "has changed since it was indexed")
             for number in wanted:
-                frame = np.atleast_3d(
-                    np.moveaxis(array[number], 0, 2) if self.channels_first else array[number]
-                )
+                frame = _frame(array, number, self.channels_first)[..., : 3 + self.has_alpha]
                 yield resized(Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame), size)
+
+
+def _frame(array: h5py.Dataset, number: int, channels_first: bool) -> np.ndarray:
+    """Return one frame as (H, W, C)."""
+    return np.atleast_3d(np.moveaxis(array[number], 0, 2) if channels_first else array[number])
 
 
 @contextmanager

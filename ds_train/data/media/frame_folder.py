@@ -1,11 +1,10 @@
 """Folders of numbered pictures."""
 
-import itertools
 import os
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -13,100 +12,140 @@ from typing import Self
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from ds_train.data.media.recording import Recording, Size, VideoInfo, check_limits, resized
-from ds_train.errors import Unreadable
+from ds_train.data.media import numbering, photos
+from ds_train.data.media.recording import (
+    NEARLY_BLACK,
+    Recording,
+    Size,
+    VideoInfo,
+    check_limits,
+    is_nearly_black,
+    landmarks,
+    letterboxed,
+    over_black,
+    resized,
+)
+from ds_train.data.workers import still_working
+from ds_train.errors import Unreadable, some
 
 SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+FORMATS = ("BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 SIDEWAYS = (5, 6, 7, 8)  # Exif orientations.
 
 
 def sequences(names: Iterable[str]) -> list[list[str]]:
-    """Pictures whose names differ only in their numbers, with 2.png before 10.png. One alone is none."""
-    found: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for name in filter(is_picture, names):
-        found[_split(name)[0]].append(name)
-    numbered = [found[words] for words in sorted(found) if len(words) > 1 and len(found[words]) > 1]
-    return [[name for _, name in sorted(zip(_numbers(each), each, strict=True))] for each in numbered]
+    """Group the pictures among these names that differ only in their numbers. One alone is no group."""
+    return numbering.sequences(filter(is_picture, names))
 
 
 def is_picture(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) and not name.startswith(".")
 
 
-def _split(name: str) -> tuple[tuple[str, ...], list[str]]:
-    parts = re.split(r"([0-9]+)", name.rpartition(".")[0].lower())
-    return tuple(parts[::2]), parts[1::2]
-
-
-def _numbers(names: list[str]) -> list[tuple[int, ...]]:
-    """Digits after a point are a fraction, as in 1.25 before 1.5, unless they count through 1.9 and 1.10."""
-    words, rows = _split(names[0])[0], [_split(name)[1] for name in names]
-    columns = []
-    for word, digits in zip(words[:-1], zip(*rows, strict=True), strict=True):
-        is_fraction = word == "." and not any(len(each) > 1 and each.endswith("0") for each in digits)
-        width = max(map(len, digits)) if is_fraction else 0
-        columns.append([int(each.ljust(width, "0")) for each in digits])
-    return list(zip(*columns, strict=True))
-
-
-def _counts_twice(words: tuple[str, ...], numbers: list[tuple[int, ...]]) -> bool:
-    """Whether one number counts videos or cameras, and another frames. The parts of a time are one count."""
-    for cut, word in enumerate(words[1:-1], 1):
-        if re.search("[a-z]{2}", word) or (len(words) == 3 and word != "."):
-            before, after = {each[:cut] for each in numbers}, {each[cut:] for each in numbers}
-            if max(len(before), len(after)) < len(numbers) and len(after) <= 0.75 * len(numbers):
-                return True
-    return False
-
-
 @dataclass(frozen=True)
 class FrameFolder(Recording):
     names: str
     """Joined by slashes, which no name has."""
+    first_written: int = 0
+    """When the first picture, which gives the size, was last changed."""
 
     @classmethod
     def examine(cls, path: Path) -> Self:
-        if not (found := sequences(each.name for each in os.scandir(path))):
+        pictures = [entry.name for entry in os.scandir(path) if is_picture(entry.name)]
+        if not (found := sequences(pictures)):
             raise Unreadable(path, "holds no numbered pictures")
         if len(found) > 1:
             raise Unreadable(
                 path, f"holds more than one sequence ({found[0][0]}, {found[1][0]}). Give each its own folder"
             )
-        names = found[0]
-        numbers = _numbers(names)
-        for (earlier, number), (later, following) in itertools.pairwise(zip(names, numbers, strict=True)):
-            if number == following:
-                raise Unreadable(path, f"holds one frame twice, as {earlier} and {later}. Remove one")
-        if _counts_twice(_split(names[0])[0], numbers):
-            raise Unreadable(
-                path, f"holds more than one sequence ({names[0]} to {names[-1]}). Give each its own folder"
-            )
-        with opened_picture(path / names[0]) as image:
-            width, height = image.size
-            if image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS:
-                width, height = height, width
-        check_limits(path, len(names), width, height)
-        return cls(path, VideoInfo(len(names), width, height, fps=0), "/".join(names))
+        check_limits(path, len(found[0]), 0, 0)
+        names, warnings = numbering.in_order(path, found[0])
+        if ignored := sorted(set(pictures) - set(names)):
+            warnings.append(f"holds pictures that are not of its sequence, and are ignored: {some(ignored)}")
+        with opened_picture(first := path / names[0]) as image:
+            height, width = _upright_size(image, image.getexif())
+        warnings += _check_headers(path, names)
+        with suppress(Unreadable):  # Damage is reported by the read that meets it.
+            warnings += [NEARLY_BLACK] * _is_dark_16_bit(path, names)
+        warnings += photos.check_continuity(path, names, read_picture)
+        info = VideoInfo(len(names), width, height, fps=0)
+        return cls(path, info, "/".join(names), first.stat().st_mtime_ns, warnings=warnings)
+
+    def is_outdated(self) -> bool:
+        return (self.path / self.names.partition("/")[0]).stat().st_mtime_ns != self.first_written
 
     def pictures(self, wanted: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         names = self.names.split("/")
         for number in wanted:
-            yield resized(read_picture(self.path / names[number]), size)
+            image = read_picture(self.path / names[number])
+            # It may have been overwritten with one of another shape while the job runs.
+            yield letterboxed(resized(image, self.info.fitted((image.height, image.width), size)), size)
+
+
+def _check_headers(folder: Path, names: list[str]) -> list[str]:
+    """Refuse pictures of several sizes, and return warnings of what else their headers show."""
+    examples: dict[Size, str] = {}
+    counts: Counter[Size] = Counter()
+    unreadable, paged = [], []
+    for name in names:
+        still_working()
+        try:
+            with opened_picture(folder / name) as image:
+                size = _upright_size(image, Image.Image.getexif(image))  # PNG's own method decodes it.
+                examples.setdefault(size, name)
+                counts[size] += 1
+                paged += [name] * (image.format != "MPO" and getattr(image, "is_animated", False))
+        except Unreadable:
+            unreadable.append(name)
+    if len(examples) > 1:
+        sizes = [f"{counts[size]} of {size[1]}x{size[0]} such as {name}" for size, name in examples.items()]
+        raise Unreadable(
+            folder,
+            f"holds pictures of {len(sizes)} sizes ({some(sizes)}), which are not the frames of one video. "
+            "If they are, bring them to one size",
+        )
+    faults = {
+        "holds pictures that cannot be read": unreadable,
+        "holds files of several pictures, of which only the first is used": paged,
+    }
+    return [f"{fault}: {some(found)}" for fault, found in faults.items() if found]
+
+
+def _upright_size(image: Image.Image, exif: Image.Exif) -> Size:
+    """Return the size that `read_picture` gives, from the header alone."""
+    width, height = image.size
+    if image.format == "TIFF":  # Whether its `size` is turned already depends on Pillow's version.
+        width, height = exif[ExifTags.Base.ImageWidth], exif[ExifTags.Base.ImageLength]
+    return (width, height) if exif.get(ExifTags.Base.Orientation) in SIDEWAYS else (height, width)
+
+
+def _is_dark_16_bit(folder: Path, names: list[str]) -> bool:
+    with opened_picture(folder / names[0]) as image:
+        # Pillow opens 16-bit colour as 8-bit. Only the arguments for its decoder tell.
+        stored = str([tile[3] for tile in getattr(image, "tile", [])])
+        is_deep = image.mode.startswith("I") or bool(re.search(r";16[BLN]|65535", stored))
+    return is_deep and is_nearly_black(
+        np.asarray(read_picture(folder / names[number])) for number in landmarks(len(names))
+    )
 
 
 def read_picture(path: Path) -> Image.Image:
-    """RGB and upright."""
+    """Return a picture as RGB, upright, and with black behind what is transparent."""
     with opened_picture(path) as stored:
+        stored.load()  # This turns a TIFF, and removes the tag that would turn it again.
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return image.convert("RGB")
+            levels = np.asarray(image)
+            visible = levels != image.info.get("transparency", -1)
+            image = Image.fromarray(((levels >> 8) * visible).astype(np.uint8))
+        return over_black(image)
 
 
 @contextmanager
 def opened_picture(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=("BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")) as image:
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and garbles one that lies on its side.
+        with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
             check_limits(path, 1, *image.size)
             if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
                 raise ValueError("the range of its 32-bit pixels is unknown. Store 8 or 16 bits")

@@ -18,8 +18,10 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from ds_train.data.media.containers import is_cut_short, is_stream, open_video, stated_frames
+from ds_train.data.media import truncation
+from ds_train.data.media.containers import Stated, is_stream, open_video, stated_frames
 from ds_train.data.media.recording import check_limits
+from ds_train.data.media.size_headers import size_header
 from ds_train.data.workers import still_working
 from ds_train.errors import Unreadable
 
@@ -53,6 +55,12 @@ class Table:
     def key(self, row: int) -> Key:
         return Key(*self.keys[row].tolist())
 
+    def first(self, frames: int) -> "Table":
+        """Return the table of only so many frames."""
+        return Table(
+            self.packets[:frames], self.microseconds[: frames + 1], self.keys[self.keys[:, 0] < frames]
+        )
+
     def pack(self) -> list[str]:
         """The differences of these columns repeat, so that an hour of video takes some tens of kilobytes."""
         columns = self.packets, self.microseconds, self.keys.T.ravel()
@@ -67,13 +75,26 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Listing:
+    """What one pass over a file's packets finds."""
+
+    packets: np.ndarray
+    headers: dict[int, bytes]
+    """The packets whose `size_header` differs from the one before, by their numbers."""
+    is_cut: bool
+    """Whether the file ends inside a packet."""
+    last_is_torn: bool
+    """Whether the video's last packet is known to be incomplete."""
+
+
+@dataclass(frozen=True)
 class Survey:
     table: Table
     first: av.VideoFrame
-    width: int
-    """Of `first`, with square pixels."""
     by_timestamps: bool
     reorder_depth: int
+    listing: Listing
+    stated: Stated
 
 
 def video_packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
@@ -87,9 +108,9 @@ def video_packets(container: InputContainer, stream: av.VideoStream) -> Iterator
 def survey(path: Path) -> Survey:
     with open_video(path) as (container, stream):
         check_limits(path, stated_frames(stream), stream.width, stream.height)
-        packets = _list_packets(path, container, stream)
+        stated, listing = Stated.of(container, stream), _list_packets(path, container, stream)
         tick, rate = float(stream.time_base or 1), float(stream.guessed_rate or 25)
-        aspect, depth = stream.sample_aspect_ratio or 1, stream.codec_context.reorder_depth
+        packets, depth = listing.packets, stream.codec_context.reorder_depth
         steady = _clock_is_steady(packets, container, tick)
         start = int(packets["key"].argmax())  # A capture may begin with frames that nothing can decode.
         order = _order_by_timestamps(packets, start, stream) if steady else None
@@ -106,11 +127,13 @@ def survey(path: Path) -> Survey:
         raise Unreadable(path, "has no frame that can be decoded")
     times = _times(packets[order], tick, rate) if steady else np.arange(len(order) + 1) / rate
     table = Table(order, np.rint(times * 1e6).astype(np.int64), _keys(packets, order, start))
-    return Survey(table, first, max(1, round(first.width * aspect)), by_timestamps, depth)
+    return Survey(table, first, by_timestamps, depth, listing, stated)
 
 
-def _list_packets(path: Path, container: InputContainer, stream: av.VideoStream) -> np.ndarray:
-    rows, count, torn = array("q"), 0, False
+def _list_packets(path: Path, container: InputContainer, stream: av.VideoStream) -> Listing:
+    rows, count, torn, last = array("q"), 0, False, None
+    headers: dict[int, bytes] = {}
+    codec, header = stream.codec_context.codec.canonical_name, b""
     ends: dict[int, int] = {}
     # A seek would miss a change of these. Only MP4's reader sends new parameters again.
     settings: list[Literal["palette", "new_extradata"]] = ["palette"]
@@ -121,7 +144,10 @@ def _list_packets(path: Path, container: InputContainer, stream: av.VideoStream)
         pts, dts, duration = packet.pts, packet.dts, packet.duration or 0
         if (time := dts if pts is None else pts) is not None:
             ends[packet.stream_index] = max(time + duration, ends.get(packet.stream_index, MISSING))
+        last = packet if packet.size else last
         if packet.size and packet.stream_index == stream.index:
+            if packet.is_keyframe and (own := size_header(packet, codec)) not in (b"", header):
+                header = headers[count] = own
             rows.extend(MISSING if each is None else each for each in (pts, dts, duration, packet.pos))
             changed = changed or (count > 0 and any(map(packet.has_sidedata, settings)))
             is_key = packet.is_keyframe and not changed
@@ -129,12 +155,13 @@ def _list_packets(path: Path, container: InputContainer, stream: av.VideoStream)
             count, torn = count + 1, packet.is_corrupt
             check_limits(path, count, 0, 0)
             still_working()
-    if not count:
+    if last is None or not count:
         raise Unreadable(path, "has no frames")
     end = max((time * (container.streams[each].time_base or 0) for each, time in ends.items()), default=0)
-    if torn or is_cut_short(container, stream, float(end)):
+    if truncation.ends_before_its_stated_length(container, stream, float(end)):
         raise Unreadable(path, f"is cut short after {count - torn} frames. Copy it again, or remove it")
-    return np.frombuffer(rows, PACKET)
+    is_cut = torn or truncation.ends_inside_a_packet(container, last)
+    return Listing(np.frombuffer(rows, PACKET), headers, is_cut, torn)
 
 
 def _clock_is_steady(packets: np.ndarray, container: InputContainer, tick: float) -> bool:

@@ -1,12 +1,13 @@
 """What every kind of recording offers."""
 
+import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -20,6 +21,11 @@ MAX_SIDE = 8192
 MAX_FRAMES = 5_000_000  # 46 hours at 30 frames per second.
 DEFAULT_FPS = 25
 """At which a recording without a rate is written."""
+DARK_LEVEL = 32  # Of 255. 12-bit data in 16 bits stays below 16.
+NEARLY_BLACK = (
+    "has 16-bit frames that are nearly black, as 10-bit or 12-bit data is when stored so. "
+    "Scale the values to the whole range"
+)
 
 Size = tuple[int, int]
 """Height and width."""
@@ -43,6 +49,14 @@ class VideoInfo:
         zoom = short_side / min(self.height, self.width) if short_side else 1
         return round(self.height * zoom), round(self.width * zoom)
 
+    def fitted(self, own: Size, size: Size) -> Size:
+        """Return the size for a frame of its `own` to fit unstretched into a picture read at `size`."""
+        shares = own[0] / self.height, own[1] / self.width
+        height, width = (
+            max(1, round(side * share / max(shares))) for side, share in zip(size, shares, strict=True)
+        )
+        return height, width
+
 
 @dataclass(frozen=True)
 class Recording(ABC):
@@ -50,11 +64,31 @@ class Recording(ABC):
 
     path: Path
     info: VideoInfo
+    warnings: list[str] = field(default_factory=list, kw_only=True)
+    """What is amiss with it, though it can be used. Each goes on a sentence that starts with its name."""
 
     @classmethod
     @abstractmethod
     def examine(cls, path: Path) -> Self:
         """Index it, or raise `Unreadable`."""
+
+    @classmethod
+    def recall(cls, path: Path) -> Self:
+        """Index it, unless it is among the latest that were, and has not changed."""
+        with os_errors_explained(path):
+            status = path.stat()
+            key = cls, path.absolute(), status.st_size, status.st_mtime_ns
+            if _examined(*key).is_outdated():
+                _examined.cache_clear()
+            return cast(Self, _examined(*key))
+
+    def is_outdated(self) -> bool:
+        """Tell whether it has changed in a way that its path's own size and time do not show."""
+        return False
+
+    def assuming_bt709(self, assume_bt709: bool) -> Self:
+        """Return it with this choice of colour matrix for untagged HD, which only videos can be."""
+        return self
 
     @abstractmethod
     def pictures(self, wanted: Sequence[int], size: Size) -> Iterator[np.ndarray]:
@@ -94,6 +128,11 @@ class Recording(ABC):
                 yield picture
 
 
+@functools.lru_cache(maxsize=1024)
+def _examined(kind: type[Recording], path: Path, *_version: int) -> Recording:
+    return kind.examine(path)
+
+
 class Inaccessible(Unreadable):
     """The system is at fault rather than the content, so a later try may succeed."""
 
@@ -118,4 +157,28 @@ def check_limits(path: Path, frames: int, width: int, height: int) -> None:
 
 
 def resized(image: Image.Image, size: Size) -> np.ndarray:
-    return np.asarray(image.convert("RGB").resize(size[::-1], Image.Resampling.BILINEAR))
+    return np.asarray(over_black(image).resize(size[::-1], Image.Resampling.BILINEAR))
+
+
+def over_black(image: Image.Image) -> Image.Image:
+    """Return a picture as RGB, with black behind its transparent pixels, whatever colour they hide."""
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def letterboxed(picture: np.ndarray, size: Size) -> np.ndarray:
+    """Centre a picture (H, W, 3) between black bars, if it is smaller than `size`."""
+    rows, columns = size[0] - picture.shape[0], size[1] - picture.shape[1]
+    bars = [(spare // 2, spare - spare // 2) for spare in (rows, columns, 0)]
+    return np.pad(picture, bars) if rows or columns else picture
+
+
+def landmarks(frames: int) -> list[int]:
+    """Return the numbers of the first, the middle and the last frame."""
+    return sorted({0, frames // 2, frames - 1})
+
+
+def is_nearly_black(pictures: Iterable[np.ndarray]) -> bool:
+    """Tell whether all of these uint8 pictures are dark, but for a sensor's few hot pixels."""
+    return all((picture >= DARK_LEVEL).mean() < 0.001 for picture in pictures)

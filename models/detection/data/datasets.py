@@ -152,6 +152,7 @@ class ActionVideos(LabelledSet):
     random_flip: bool = False
     rand_augment: bool = False
     color_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
+    assume_bt709: bool = True
     timeout: PositiveFloat = PATIENCE_SECONDS
 
     def __post_init__(self) -> None:
@@ -176,7 +177,10 @@ class ActionVideos(LabelledSet):
     def measure(self, found: list[Found]) -> list[tuple[float, float]]:
         """A video's own clock counts, whatever the annotations say of it."""
         recordings = _recordings(self.ann_file, self.data_path, found, self.fps, self.timeout)
-        self._recordings = {each.labelled.name: own for each, own in zip(found, recordings, strict=True)}
+        self._recordings = {
+            each.labelled.name: own.assuming_bt709(self.assume_bt709)
+            for each, own in zip(found, recordings, strict=True)
+        }
         return [(each.info.duration, self.fps or each.info.fps) for each in recordings]
 
     def track(self, video: Video) -> Track:

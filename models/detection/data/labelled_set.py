@@ -168,6 +168,10 @@ class LabelledSet(ABC):
     def paths(self) -> list[Path]:
         return [self._root / video.files[0] for video in self.videos]
 
+    def sources(self) -> list[Path]:
+        """Return the files that samples are read from, for `check_disjoint`."""
+        return list(dict.fromkeys(self._root / video.files[0] for video, _ in self._samples))
+
     def rarest_labels(self) -> list[str]:
         """Each with its first place in the annotations."""
         actions = [

@@ -34,6 +34,8 @@ class Offer(NamedTuple):
     masks: bool
     keypoints: int
     joints: int
+    strays: tuple[str, ...]
+    """The files in rgb/ that are not used."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def _offer(scene: Scene) -> Offer:
     keypoints, joints = (
         0 if each is None else len(each) for each in (scene.keypoints(frame, 0), scene.joints(frame))
     )
-    return Offer(len(scene.cameras), scene.has("mask"), keypoints, joints)
+    return Offer(len(scene.cameras), scene.has("mask"), keypoints, joints, scene.stray_pictures())
 
 
 def _report(root: Path, problems: list[str], offers: dict[str, Offer]) -> None:
@@ -108,6 +110,10 @@ def _report(root: Path, problems: list[str], offers: dict[str, Offer]) -> None:
         log.warning("%s", problem)
     if more := problems[LINES_SHOWN:]:
         log.warning("%d more scenes of %s have a fault.", len(more), root)
+    if strays := [f"{name}/rgb/{stray}" for name, offer in offers.items() for stray in offer.strays]:
+        log.warning(
+            "In %s, %s are ignored: views have names like %s.", root, some(strays), file_name("rgb", 0, 0)
+        )
     for field, folder in {"masks": "mask", "keypoints": "keypoint_2d", "joints": "qpos"}.items():
         without = [name for name, offer in offers.items() if not getattr(offer, field)]
         if 0 < len(without) < len(offers):

@@ -93,6 +93,12 @@ class RobotScenes:
         for number, name in self.scenes:
             yield f"{number}/{name} ({len(self.collections[number].frames[name])} frames)"
 
+    def sources(self) -> Iterator[tuple[Path, range]]:
+        """Yield each scene's pictures with the frames in use, for `check_disjoint`."""
+        for collection in self.collections:
+            for name, frames in collection.frames.items():
+                yield collection.root / name / "rgb", range(frames[0], frames[-1] + 1)
+
     def describe(self, index: int) -> str:
         _, path, frame = self._locate(index)
         return f"{path}, frame {frame}"

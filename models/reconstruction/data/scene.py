@@ -81,6 +81,11 @@ class Scene:
             raise Unreadable(self.path, f"has no pictures such as {file_name('rgb', 0, 0)}")
         return tuple(sorted({frame for frame, _ in self.files("rgb")}))
 
+    def stray_pictures(self) -> tuple[str, ...]:
+        """Return the files in rgb/ that are no view of a frame."""
+        views = set(self.files("rgb").values())
+        return tuple(sorted(path.name for path in (self.path / "rgb").glob("[!.]*") if path not in views))
+
     def check_files(self) -> None:
         """Whether each frame has every camera in every folder. An optional folder may be absent."""
         if (beyond := max(camera for _, camera in self.files("rgb"))) >= len(self.cameras):

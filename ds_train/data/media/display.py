@@ -1,0 +1,106 @@
+"""Turns a decoded frame into the picture that a player shows."""
+
+from dataclasses import dataclass, field
+
+import av
+import numpy as np
+from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+
+from ds_train.data.media import hdr
+from ds_train.data.media.containers import Crop
+from ds_train.data.media.recording import Size, VideoInfo, letterboxed
+
+UNTAGGED = 2  # As a frame's colour space.
+# Without the two flags, FFmpeg halves the width of the colours and makes the picture darker by a level.
+RESIZING = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
+
+
+@dataclass(frozen=True)
+class Display:
+    """Converts the frames of one video. The fields are those of `Video`."""
+
+    info: VideoInfo
+    crop: Crop
+    transposed: bool
+    flipped_axes: list[int]
+    transfer: str | None
+    assume_bt709: bool
+    ignore_alpha: bool
+    # PyAV's shared scaler may have threads, which a forked worker would wait for.
+    converter: VideoReformatter = field(default_factory=VideoReformatter)
+    scaler: VideoReformatter = field(default_factory=VideoReformatter)
+
+    def picture(self, frame: av.VideoFrame, pixel_aspect: float, size: Size) -> np.ndarray:
+        """Return uint8 RGB (H, W, 3) of this size, which stands for the whole of the video's first frame."""
+        own = shown_size(frame, self.crop, pixel_aspect, self.transposed)
+        inner = self.info.fitted(own, size)
+        height, width = inner[::-1] if self.transposed else inner
+        matrix = Colorspace.ITU709 if self.assume_bt709 and is_untagged_hd(frame) else None
+        rgb = "rgb48le" if self.transfer else "rgb24"
+        if (transparent := has_alpha(frame) and not self.ignore_alpha) or any(self.crop):
+            # Before resizing, which would mix hidden pixels into visible ones.
+            frame, matrix = av.VideoFrame.from_ndarray(self._visible(frame, matrix, transparent), rgb), None
+        picture = self.scaler.reformat(
+            frame,
+            width,
+            height,
+            rgb,
+            src_colorspace=matrix,
+            interpolation=None if (frame.width, frame.height) == (width, height) else RESIZING,
+            threads=1,
+        ).to_ndarray()
+        picture = hdr.tone_map(picture, self.transfer) if self.transfer else picture
+        picture = np.flip(picture.swapaxes(0, 1) if self.transposed else picture, (*self.flipped_axes,))
+        return letterboxed(picture, size)
+
+    def _visible(self, frame: av.VideoFrame, matrix: Colorspace | None, transparent: bool) -> np.ndarray:
+        """Return the RGB pixels within the crop, laid over black."""
+        layouts = ("rgb48le", "rgba64le") if self.transfer else ("rgb24", "rgba")
+        pixels = self.converter.reformat(
+            frame, format=layouts[transparent], src_colorspace=matrix, threads=1
+        ).to_ndarray()
+        pixels = pixels[_window(frame, self.crop)]
+        if transparent:
+            opaque = np.iinfo(pixels.dtype.name).max
+            weighted = pixels[..., :3].astype(np.uint32) * pixels[..., 3:]
+            pixels = ((weighted + opaque // 2) // opaque).astype(pixels.dtype)
+        return np.ascontiguousarray(pixels)
+
+
+def shown_size(frame: av.VideoFrame, crop: Crop, pixel_aspect: float, transposed: bool) -> Size:
+    """Return a frame's size once it is cropped, upright and has square pixels."""
+    rows, columns = _window(frame, crop)
+    height, width = rows.stop - rows.start, max(1, round((columns.stop - columns.start) * pixel_aspect))
+    return (width, height) if transposed else (height, width)
+
+
+def _window(frame: av.VideoFrame, crop: Crop) -> tuple[slice, slice]:
+    """Return the rows and columns to keep. Like players, ignore a crop that would leave nothing."""
+    if crop.left + crop.right >= frame.width or crop.top + crop.bottom >= frame.height:
+        crop = Crop()
+    # Players start at a whole chroma sample, since the colour of the padding would bleed into half of one.
+    top = crop.top - crop.top % (4 // frame.format.chroma_height(4))
+    left = crop.left - crop.left % (4 // frame.format.chroma_width(4))
+    height, width = frame.height - crop.top - crop.bottom, frame.width - crop.left - crop.right
+    return slice(top, top + height), slice(left, left + width)
+
+
+def orientation(frame: av.VideoFrame) -> tuple[bool, list[int]]:
+    """Tell whether to swap a picture's axes, and which to reverse then. Front cameras also mirror."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False, []
+    # It shows (x, y) at (ax + cy, bx + dy).
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    transposed = abs(b) > abs(a)
+    return transposed, [axis for axis, factor in enumerate((b, c) if transposed else (d, a)) if factor < 0]
+
+
+def is_untagged_hd(frame: av.VideoFrame) -> bool:
+    """Tell whether players take a frame for BT.709 by its stored size alone."""
+    is_yuv = not frame.format.is_rgb and len(frame.format.components) >= 3
+    return is_yuv and frame.colorspace == UNTAGGED and (frame.width >= 1280 or frame.height > 576)
+
+
+def has_alpha(frame: av.VideoFrame) -> bool:
+    """Tell whether a frame's format can hold transparent pixels: grey or colour with alpha, or a palette."""
+    return frame.format.has_palette or len(frame.format.components) in (2, 4)

@@ -1,0 +1,35 @@
+"""Finds the key frames at which a video's size may change, without decoding any.
+
+Each codec states the size near the start of a key frame. Those bytes are only compared, never parsed: where
+they differ, the decoder is asked. So a pattern that takes a few bytes too many costs only time.
+"""
+
+import re
+
+import av
+
+SEARCHED_BYTES = 2048
+_NAL = rb"\0\0(?:\x01|\0.)"  # A start code, or the length of a short unit.
+_MPEG_SEQUENCE = rb"\0\0\x01\xb3.{4}"
+_PATTERNS = {
+    "av1": rb"\A(?:\x12\0)?\x0a.{10}",
+    "h264": _NAL + rb"[\x27\x47\x67].{18}",
+    "hevc": _NAL + rb"\x42\x01.{36}",
+    "mjpeg": rb"\xff[\xc0-\xc2]\0.{6}",
+    "mpeg1video": _MPEG_SEQUENCE,
+    "mpeg2video": _MPEG_SEQUENCE,
+    "mpeg4": rb"\0\0\x01[\x20-\x2f].{11}",
+    "png": rb"IHDR.{8}",
+    "prores": rb"icpf.{13}",
+    "vp8": rb"\x9d\x01\x2a.{4}",
+    "vp9": rb"\x49\x83\x42.{5}",
+}
+SIZE_HEADERS = {codec: re.compile(pattern, re.DOTALL) for codec, pattern in _PATTERNS.items()}
+
+
+def size_header(packet: av.Packet, codec: str) -> bytes:
+    """Return the bytes in which a key frame states its size, which are none if it keeps the earlier one."""
+    if packet.has_sidedata("new_extradata"):
+        return bytes(packet.get_sidedata("new_extradata"))
+    found = codec in SIZE_HEADERS and SIZE_HEADERS[codec].search(memoryview(packet)[:SEARCHED_BYTES])
+    return bytes(found[0]) if found else b""
