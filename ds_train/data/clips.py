@@ -155,7 +155,9 @@ class VideoFolder:
 
     def sources(self) -> Iterator[tuple[Path, range]]:
         """Yield the frames that clips can come from, for `check_disjoint`."""
-        for line, rows in itertools.groupby(range(len(self.scenes)), key=lambda row: self.scenes[row, 0]):
+        for line, rows in itertools.groupby(
+            range(len(self.scenes)), key=lambda row: int(self.scenes[row, 0])
+        ):
             recording = self._recording(self._entry(line))
             parts = [part for row in rows for part in self._parts_read(recording.info, row)]
             for frames in self.sampling.as_frames(recording, parts):

@@ -133,18 +133,24 @@ def _read_list(path: Path) -> Contents:
         )
     # Above the first line that gives a recording, a missing one must be told from a title and a header.
     above = [number for number in lines if number < first]
-    header = max((number for number in above if HEADING.search(lines[number])), default=0)
+    header = max((number for number in above if _is_header(lines[number])), default=0)
     has_folders = any(name and not name.lower().endswith(FILE_SUFFIXES) for name in names.values())
     ignored = {}
     for number in above:
         line, stands_apart = lines[number], number < header or number + 1 not in lines
         if number == header:
             del names[number]
+            if has_folders and not re.search(r"[,;|\t]", line):  # A folder, too, may be called "frames".
+                ignored[f"Line {number}, {line!r},"] = "names no file, and is taken for a header"
         elif not (0 < header < number or _is_like_a_path(line) or (has_folders and not stands_apart)):
             del names[number]
             ignored[f"Line {number}, {line!r},"] = "names no file, and is taken for a title"
     longest_first = sorted((name or lines[number] for number, name in names.items()), key=len)[::-1]
     return Contents(sorted({os.path.normpath(name): name for name in longest_first}.values()), ignored)
+
+
+def _is_header(line: str) -> bool:
+    return bool(HEADING.search(line)) and not _is_like_a_path(line)
 
 
 def _is_like_a_path(line: str) -> bool:

@@ -129,6 +129,7 @@ def test_a_listed_file_that_is_missing_is_named(tmp_path, caplog):
         ("path,label\ngone", ["gone"]),
         ("Our clips\n\nvideo_path;class\ntake 1", ["take 1"]),
         ("walks/gone\n", ["walks/gone"]),
+        ("walks/gone,video", ["walks/gone,video"]),
         ("gone.mjpeg\n", ["gone.mjpeg"]),
         ("Our clips\nName\tLabel", []),
     ],
@@ -140,6 +141,7 @@ def test_missing_files_at_the_top_of_a_list_are_no_title(listed, top, missing):
 def test_what_is_taken_for_a_title_is_named(listed, caplog):
     assert listed("Exported 01/02/2024\na.mp4\n") == ["a.mp4"]
     assert "Line 1, 'Exported 01/02/2024', names no file" in caplog.text
+    assert listed("clips\nframes\n") == ["frames"] and "Line 1, 'clips', names no file" in caplog.text
 
 
 def test_a_listed_file_may_have_any_ending(tmp_path, listed):

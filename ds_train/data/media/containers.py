@@ -105,7 +105,7 @@ def _stated_crop(container: InputContainer, stream: av.VideoStream) -> Crop:
         level = av.logging.get_level()
         av.logging.set_level(av.logging.INFO)
         try:
-            summary = container.dumps_format()
+            summary = container.dumps_format()  # type: ignore[attr-defined]
         finally:
             av.logging.set_level(level)
     sections = re.split(r"^ +Stream #0:(\d+)", summary, flags=re.MULTILINE)

@@ -56,7 +56,7 @@ class Display:
     def _visible(self, frame: av.VideoFrame, matrix: Colorspace | None, transparent: bool) -> np.ndarray:
         """Return the RGB pixels within the crop, laid over black."""
         layouts = ("rgb48le", "rgba64le") if self.transfer else ("rgb24", "rgba")
-        pixels = self.converter.reformat(
+        pixels: np.ndarray = self.converter.reformat(
             frame, format=layouts[transparent], src_colorspace=matrix, threads=1
         ).to_ndarray()
         pixels = pixels[_window(frame, self.crop)]

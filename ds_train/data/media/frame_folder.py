@@ -61,7 +61,9 @@ class FrameFolder(Recording):
         check_limits(path, len(found[0]), 0, 0)
         names, warnings = numbering.in_order(path, found[0])
         if ignored := sorted(set(pictures) - set(names)):
-            warnings.append(f"holds pictures that are not of its sequence, and are ignored: {some(ignored)}")
+            warnings.append(
+                f"holds pictures that are not of its sequence, and are ignored: {some(ignored, 20)}"
+            )
         with opened_picture(first := path / names[0]) as image:
             height, width = _upright_size(image, image.getexif())
         warnings += _check_headers(path, names)
