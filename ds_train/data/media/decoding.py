@@ -83,13 +83,14 @@ class Decoder(ExitStack):
         last += int(self.frame_of[last + 1] == NO_FRAME)  # It may hold an interlaced frame's second field.
         labels = self.frame_of[key.packet : last + 1]
         spare = ~np.isin(labels, wanted) & (self.may_skip and context.name in CAN_SKIP)
-        for label, is_spare, packet in zip(labels, spare, packets, strict=False):
+        numbers = range(key.packet, last + 1)
+        for number, label, is_spare, packet in zip(numbers, labels, spare, packets, strict=False):
             packet.pts = int(label)
             context.skip_frame = "NONREF" if is_spare else "DEFAULT"
             try:
                 yield from context.decode(packet)
             except av.InvalidDataError:
-                if label != NO_FRAME:  # Else it may be the packet in which the file was cut.
+                if number < len(self.frame_of) - 1:  # The one beyond all frames may be where a file was cut.
                     raise
         yield from context.decode(None)
 
