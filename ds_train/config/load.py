@@ -30,7 +30,7 @@ def load_config(name: str, options: Sequence[str] = (), ranks: int | None = 1) -
 def read_values(path: Path, options: Sequence[str]) -> dict[str, Any]:
     """The file with its overrides and its short forms written out, not yet checked."""
     values = read_config(path, [field.name for field in dataclasses.fields(Config)])
-    values.setdefault("work_dir", default_work_dir(path))
+    values.setdefault("work_dir", _default_work_dir(path))
     deepspeed_options = [option for option in options if option.startswith("engine.deepspeed.")]
     _spell_out_wandb(values)
     for option in options:
@@ -131,7 +131,13 @@ def _warm_starts(value: Any) -> list[Any]:
     ]
 
 
-def default_work_dir(path: Path) -> Path:
+def uses_default_work_dir(config: Config, path: Path, options: Sequence[str]) -> bool:
+    """Tell whether the run folder is merely named after the config file, as other files' may be too."""
+    is_chosen = any(option.partition("=")[0].strip() == "work_dir" for option in options)
+    return not is_chosen and config.work_dir == _default_work_dir(path).absolute()
+
+
+def _default_work_dir(path: Path) -> Path:
     """Name the run folder of a config file that sets none."""
     built_in = path.resolve().is_relative_to(BUILT_IN)
     return Path("runs", path.parent.name if built_in else "", path.stem)

@@ -14,7 +14,7 @@ from ds_train.checkpoint.sources import checkpoint_candidates
 from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config.component import to_json
 from ds_train.config.files import find_config
-from ds_train.config.load import blame, default_work_dir, load_config
+from ds_train.config.load import blame, load_config, uses_default_work_dir
 from ds_train.data.ownership import outputs_of
 from ds_train.data.writing import lock_holder, locked
 from ds_train.engine.agreement import check_same_config, check_same_data, check_shared
@@ -48,9 +48,7 @@ def train(
 ) -> bool:
     """Returns whether the job ran out of time, so that another should follow."""
     config, config_file = load_config(name, options, ranks.size), find_config(name)
-    in_default_folder = config.work_dir == default_work_dir(config_file).absolute() and not any(
-        option.partition("=")[0].strip() == "work_dir" for option in options
-    )
+    in_default_folder = uses_default_work_dir(config, config_file, options)
     if run_id is not None:
         config = dataclasses.replace(config, work_dir=config.work_dir / f"id{run_id}")
     folder = RunFolder(config.work_dir)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.checkpoint.folder import RunFolder, manifest_or_none, step_of
+from ds_train.checkpoint.manifest import Manifest
 from ds_train.checkpoint.record import editing_record, fingerprint, read_record, text_digest
 from ds_train.config.files import BUILT_IN
 from ds_train.errors import UserError, some
@@ -141,6 +142,14 @@ def _namesakes(config_file: Path, folder: RunFolder) -> Iterator[Path]:
                 yield other
 
 
+def _may_be_a_best(content: Manifest) -> bool:
+    """Tell whether a checkpoint may have been copied from best/: it was the best, and no save was due."""
+    step, best = content.progress.step, content.progress.best
+    every = str(content.config["checkpoint"]["every"]).removesuffix("_steps")
+    is_due = every.isdecimal() and int(every) > 0 and step % int(every) == 0
+    return best is not None and best.step == step and not is_due
+
+
 def adopt(folder: RunFolder, config_file: Path) -> None:
     """Begin the record of a folder that has none, with the checkpoints that are evidently its run's."""
     if read_record(folder.root):
@@ -150,17 +159,19 @@ def adopt(folder: RunFolder, config_file: Path) -> None:
         shelf: {path: content for path in shelf.newest_first() if (content := manifest_or_none(path))}
         for shelf in (folder.checkpoints, folder.best)
     }
-    own = {
+    from_here = {
         path: content
-        for path, content in found[folder.checkpoints].items()
-        if stored and content.config.get("work_dir") == stored["work_dir"]
+        for contents in found.values()
+        for path, content in contents.items()
+        if stored and all(content.config.get(key) == stored.get(key) for key in ("work_dir", "seed"))
     }
-    latest = next((content.progress for content in own.values()), None)
+    saved = [path for path in found[folder.checkpoints] if path in from_here]
+    own = {path: from_here[path] for path in saved if path == saved[0] or not _may_be_a_best(from_here[path])}
+    latest = from_here[saved[0]].progress if saved else None
     for path, content in found[folder.best].items():
         best = content.progress.best
         # A job may have been killed between saving a best and its next checkpoint.
-        is_ahead = stored and content.config.get("work_dir") == stored["work_dir"]
-        is_ahead = is_ahead and (latest is None or step_of(path) > latest.step)
+        is_ahead = path in from_here and (latest is None or step_of(path) > latest.step)
         if best and best.step == step_of(path) and (is_ahead or (latest and latest.best == best)):
             own[path] = content
     is_saved = any(content.config == stored for contents in found.values() for content in contents.values())

@@ -81,14 +81,17 @@ def test_a_namesake_config_is_refused_and_an_edited_one_goes_on(project, run):
 
 def test_a_released_run_goes_on_in_its_default_folder_but_not_for_a_namesake(tmp_path):
     run = shutil.copytree(RELEASED / "run", tmp_path / "runs/config")
-    config = json.loads((RELEASED / "config.json").read_text()) | dict(checkpoint=dict(keep=3))
+    config = json.loads((RELEASED / "config.json").read_text())
     write(tmp_path / "exp1/config.json", config)
     write(tmp_path / "exp2/config.json", config | dict(ema=None))
     before = contents(run)
     assert train_in(tmp_path, "exp2/config.json").statuses == [2] and contents(run) == before
     copied = shutil.copytree(run / "checkpoints/step_00000003", run / "best/step_00000003")
+    shutil.copytree(run / "best/step_00000002", run / "checkpoints/step_00000002")
     assert "Resuming from" in train_in(tmp_path, "exp1/config.json").ok().out
-    assert names(run / "best") == [3, 7] and contents(copied) == contents(checkpoints(RELEASED / "run")[0])
+    train_in(tmp_path, "exp1/config.json", "--cfg-options", "train.length=8", "checkpoint.keep=1").ok()
+    assert names(run / "checkpoints") == [2, 8]
+    assert names(run / "best") == [3, 8] and contents(copied) == contents(checkpoints(RELEASED / "run")[0])
     assert not (run / "set_aside").exists()
 
 
