@@ -36,10 +36,29 @@ def predict(
     if not source.exists():
         raise UserError(f"{source} does not exist.")
     inputs = [source, Path(name), *(Path(option.partition("=")[2]) for option in options)]
+    with outputs_of("predict", inputs):
+        _check_destination(destination, source, Path(name).expanduser())
+    stored = with_config(open_model(name), config)
+    loaded = build_for(stored, None, ema=ema)
+    if type(loaded.task).predict is Task.predict:
+        raise UserError(f"{type(loaded.task).__name__} has no `predict`. Use ds_train.load_model instead.")
+    if loaded.net != (main := next(iter(loaded.task.nets))):
+        raise UserError(f"{name} holds only {loaded.net}, and predicting needs {main}.")
+    given = {key: stored.clips[key] for key in loaded.task.options_from_data if key in stored.clips}
+    for option in options:
+        override(given, option)
+    arguments = validate_options(loaded.task.predict, given, "--options", supplied=("source", "destination"))
+    device = Ranks().device
+    fill(loaded.module, loaded.weights).to(device)
     try:
-        with outputs_of("predict", inputs), shortages_explained(LESS_MEMORY):
-            _check_destination(destination, source, Path(name).expanduser())
-            _predict(name, source, destination, config, ema, precision, options)
+        with (
+            outputs_of("predict", inputs),
+            shortages_explained(LESS_MEMORY),
+            torch.no_grad(),
+            autocast(precision, device),
+            _guarded(loaded.task, destination) as output,
+        ):
+            loaded.task.predict(source, output, **arguments)
     except OSError as error:
         raise RunError(f"{error.filename or destination}: {error.strerror or error}.") from None
 
@@ -67,28 +86,3 @@ def _guarded(task: Task, destination: Path) -> AbstractContextManager[Path]:
         if is_built_in or _is_stream(destination)
         else staged(destination, keep_finished=True)
     )
-
-
-def _predict(
-    name: str,
-    source: Path,
-    destination: Path,
-    config: str | None,
-    ema: bool,
-    precision: Precision,
-    options: Sequence[str],
-) -> None:
-    stored = with_config(open_model(name), config)
-    loaded = build_for(stored, None, ema=ema)
-    if type(loaded.task).predict is Task.predict:
-        raise UserError(f"{type(loaded.task).__name__} has no `predict`. Use ds_train.load_model instead.")
-    if loaded.net != (main := next(iter(loaded.task.nets))):
-        raise UserError(f"{name} holds only {loaded.net}, and predicting needs {main}.")
-    given = {key: stored.clips[key] for key in loaded.task.options_from_data if key in stored.clips}
-    for option in options:
-        override(given, option)
-    arguments = validate_options(loaded.task.predict, given, "--options", supplied=("source", "destination"))
-    device = Ranks().device
-    fill(loaded.module, loaded.weights).to(device)
-    with torch.no_grad(), autocast(precision, device), _guarded(loaded.task, destination) as output:
-        loaded.task.predict(source, output, **arguments)
