@@ -44,7 +44,7 @@ class Classes:
         self._exact = {name: number for number, name in enumerate(self.names)}
 
     def number(self, label: str) -> int | None:
-        return self._exact.get(label, self._numbers.get(folded(label)))
+        return self._exact[label] if label in self._exact else self._numbers.get(folded(label))
 
 
 def bare(name: str) -> str:
