@@ -13,11 +13,12 @@ from unittest import mock
 import mmengine.config
 
 from ds_train.config.yaml_text import Number, parse_yaml
-from ds_train.errors import UserError, suggest
+from ds_train.errors import UserError, either, suggest
 from ds_train.json_text import MAX_DEPTH, TOO_DEEP, parse_json
 
 BUILT_IN = (Path(__file__).parents[1] / "configs").resolve()
 MAX_BYTES = 2**20
+SUFFIXES = (".py", ".yaml", ".yml", ".json")
 
 
 def find_config(name: str) -> Path:
@@ -43,6 +44,8 @@ def read_text(path: Path) -> str:
 
 def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:
     """The file merged over its `_base_` files, without a Python config's helper variables."""
+    if path.suffix not in SUFFIXES:
+        raise UserError(f"a config's name must end in {either(SUFFIXES)}, in lower case. Rename it.")
     copy_with_variables = mmengine.config.Config._substitute_predefined_vars
     sources: dict[str, Path] = {}
     python_sources = []

@@ -76,8 +76,11 @@ def parse_yaml(text: str) -> Any:
         return loader.construct_document(root)
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
+    except yaml.MarkedYAMLError as error:
+        mark, cause = error.problem_mark, ", ".join(filter(None, [error.context, error.problem]))
+        raise ValueError(f"on line {mark.line + 1}, column {mark.column + 1}: {cause}") from None
     except yaml.YAMLError as error:
-        raise ValueError(str(error).replace('in "<unicode string>", ', "on ")) from None
+        raise ValueError(str(error).splitlines()[0]) from None
 
 
 def _nodes(node: yaml.Node, place: tuple[str, ...]) -> Iterator[tuple[yaml.Node, tuple[str, ...]]]:

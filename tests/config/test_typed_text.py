@@ -119,6 +119,7 @@ def test_a_fault_is_named_with_its_file_and_place(tmp_path, monkeypatch, fault, 
         ("c.yaml", as_yaml("train.time_limit", "4:00"), "train.time_limit='4:00'.*write H:MM:SS"),
         ("c.yaml", as_yaml("train.length", "1:30"), "train.length='1:30'"),
         ("c.yaml", as_yaml("seed", "0x10"), "seed='0x10'"),
+        ("c.YAML", "seed: 1", "must end in .* in lower case"),
         ("c.py", "seed = []\nfor _ in range(5000):\n    seed = [seed]", "nested more than 64 levels"),
     ],
 )

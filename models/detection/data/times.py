@@ -50,12 +50,12 @@ def seconds(text: str, mark: str | None) -> float:
         return sign * round(hours * 3600 + minutes * 60 + rest, 9)
     parts = _UNITS.fullmatch(text)
     assert parts
-    hours, minutes, rest = (_number(part, mark) for part in parts.groups("0"))
+    counts, units = [_number(part, mark) for part in parts.groups("0")], (3600, 60, 1)
     if parts[1] and not parts[2] and parts[3] and parts.end(3) == len(text):  # As in 1h30.
-        if rest >= 60 or hours % 1:
+        if counts[2] >= 60 or counts[0] % 1:
             raise ValueError(f"may end in minutes or in seconds. Write {text}m or {text}s")
-        minutes, rest = rest, 0
-    return sign * (hours * 3600 + minutes * 60 + rest)
+        units = (3600, 60, 60)
+    return sign * sum(count * unit for count, unit in zip(counts, units, strict=True))
 
 
 def _number(text: str, mark: str | None) -> float:

@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from ds_train.models.detection.scoring.segments import Segments, overlaps
 
 GONE = -1.0
-VOTES_AT_ONCE = 2**20
+VOTES_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True)
