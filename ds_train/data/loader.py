@@ -5,9 +5,9 @@ from collections.abc import Generator, Iterable
 from typing import Any, Protocol
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
+from ds_train.data.batches import collate, map_tensors, tensors_in
 from ds_train.data.order import Draw, MicroBatch, mix, seed_host
 from ds_train.data.workers import children_ignore_stop_signals
 from ds_train.errors import RunError, Unreadable, UserError
@@ -49,7 +49,7 @@ def read_batch(dataset: Samples, micro_batch: MicroBatch) -> tuple[MicroBatch, B
     found = [_read(dataset, draw, micro_batch.shape) for draw in micro_batch.draws]
     draws, samples, failures = zip(*found, strict=True)
     replaced = {place: failed for place, failed in enumerate(failures) if failed}
-    batch = getattr(dataset, "collate", default_collate)(list(samples))
+    batch = getattr(dataset, "collate", collate)(list(samples))
     return dataclasses.replace(micro_batch, draws=draws, replaced=replaced), batch
 
 
@@ -108,10 +108,9 @@ def load(
 
 def _upload(batch: Batch, copies: torch.cuda.Stream) -> Batch:
     with torch.cuda.stream(copies):
-        batch = tree_map_only(torch.Tensor, lambda each: each.to(copies.device, non_blocking=True), batch)
+        batch = map_tensors(lambda tensor: tensor.to(copies.device, non_blocking=True), batch)
     compute = torch.cuda.current_stream(copies.device)
     compute.wait_stream(copies)
-    for leaf in tree_leaves(batch):
-        if isinstance(leaf, torch.Tensor):
-            leaf.record_stream(compute)
+    for tensor in tensors_in(batch):
+        tensor.record_stream(compute)
     return batch
