@@ -99,7 +99,13 @@ def _scan(arguments: argparse.Namespace) -> int:
     sampling = Sampling(arguments.num_frames, arguments.stride, arguments.fps)
     with outputs_of("scan", [arguments.folder]):
         path = choose_sheet(arguments.sheet)
-        findings = scan(arguments.folder, sampling, decord=arguments.backend == "decord", jobs=arguments.jobs)
+        findings = scan(
+            arguments.folder,
+            sampling,
+            decord=arguments.backend == "decord",
+            jobs=arguments.jobs,
+            assume_bt709=arguments.assume_bt709,
+        )
         sheet = write_contact_sheet(findings, path)
     if arguments.json:
         print(json.dumps(to_json(findings, sheet), indent=2))
@@ -241,14 +247,14 @@ def _add_data_commands(commands: Any) -> None:
     prepare.add_argument(
         "--source-fps", type=_positive, help="the rate of frame folders and arrays (default: 25)"
     )
-    prepare.add_argument(
-        "--assume-bt709",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="read HD that names no colour matrix as players do (the default), or else as FFmpeg does",
-    )
     prepare.set_defaults(run=_prepare)
     for command in (scan, prepare):
+        command.add_argument(
+            "--assume-bt709",
+            action=argparse.BooleanOptionalAction,
+            default=True,
+            help="read HD that names no colour matrix as players do (the default), or else as FFmpeg does",
+        )
         command.add_argument("--jobs", type=_count, help="files at a time (default: one per core, up to 32)")
 
 

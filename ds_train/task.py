@@ -28,6 +28,8 @@ class Loss:
 
     value: Tensor
     terms: dict[str, Tensor] = field(default_factory=dict)
+    weight: float | Tensor = 1.0
+    """What `value` is the mean over, such as a count of tokens. A step is the mean with these weights."""
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Conclusion:
 
 @dataclass(frozen=True)
 class Pretrained:
-    """Weights that a part of a network starts from in a new run."""
+    """Weights that a helper has, or that a part of a network starts from."""
 
     key: str
     """Where the config names them."""
@@ -102,6 +104,9 @@ class Task(ABC):
     helpers: Mapping[str, nn.Module] = {}
     """Networks that are never trained or saved, such as a perceptual loss."""
 
+    unused_in_predict: tuple[str, ...] = ()
+    """Optional arguments of the constructor that `predict` leaves at None, to spare building them."""
+
     metrics: Mapping[str, Literal["min", "max"]] = {}
     """The metrics that can choose the best checkpoint, and which end of each is better."""
 
@@ -150,7 +155,7 @@ class Task(ABC):
         return {}
 
     def pretrained_parts(self) -> Sequence[Pretrained]:
-        """They are loaded before `init_from`, and only by a new run."""
+        """Parts of networks are loaded when these start, before `init_from`. Those of helpers always are."""
         return []
 
     def finish_initial_weights(self, loaded: Set[Tensor]) -> None:  # noqa: B027 (optional)

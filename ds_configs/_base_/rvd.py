@@ -13,7 +13,7 @@ data = dict(
     batch_size=8,
 )
 optim = dict(type="Adam", lr=5e-5, schedule=dict(type="Exponential", every=100_000, gamma=0.8, final=0.2))
-ema = dict(decay=0.99, start=2000, every=5)
+ema = dict(decay=0.99, start=2000, every=5, bias_correction=False)
 engine = dict(precision="fp32")
 train = dict(length="1000000_steps")
 evaluation = dict(every=4000, max_samples=16, previews=1, best="val_ema/crps")

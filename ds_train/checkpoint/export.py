@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ds_train.checkpoint.manifest import check_version
+from ds_train.checkpoint.origin import Origin
 from ds_train.checkpoint.stored import UNNAMED, StoredModel, Weights
 from ds_train.checkpoint.write import commit, write_synced
 from ds_train.data.tensor_files import Layout, blocks, file_order, header
@@ -93,7 +94,7 @@ def _content(weights: Weights, layouts: dict[str, Layout]) -> Iterator[bytes | m
 
 def read_export(folder: Path, config: dict[str, Any], weights: Weights) -> StoredModel:
     check_version(folder, config.get("version"), VERSION)
-    known = {key: config[key] for key in ("task", "custom_imports") if config.get(key)}
+    known = {key: config[key] for key in ("task", "custom_imports", "seed") if config.get(key)}
     return StoredModel(
         folder,
         {config.get("net") or UNNAMED: weights},
@@ -101,4 +102,5 @@ def read_export(folder: Path, config: dict[str, Any], weights: Weights) -> Store
         step=config.get("step"),
         is_ours="task" in known,
         clips=config.get("clips") or {},
+        origin=Origin(helpers=config["helpers"]) if config.get("helpers") else None,
     )

@@ -1,6 +1,6 @@
 """Files that other programs wrote: plain state dicts, and the original projects' checkpoints."""
 
-import json
+import pickle
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -9,9 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ds_train.checkpoint.stored import UNNAMED, StoredModel, Weights, in_safetensors, stored
+from ds_train.checkpoint.module_state import EXTRA_STATE, packed
+from ds_train.checkpoint.quantised import dequantised
+from ds_train.checkpoint.stored import UNNAMED, StoredModel, StoredTensor, Weights, in_safetensors, stored
 from ds_train.checkpoint.torch_files import load_torch_file
 from ds_train.errors import UserError
+from ds_train.json_text import parse_json_object
 from ds_train.registry import TASKS
 from ds_train.task import ForeignFile
 
@@ -21,6 +24,9 @@ WRAPPERS = ("state_dict", "model", "module", "model_state_dict")
 SUFFIXES = (".ckpt", ".safetensors", ".bin", ".pt", ".pth")
 """In order of preference. A training file beside exported weights is the newer of the two."""
 
+INDEX = ".index.json"
+MODEL_FILE = re.compile(r"(pytorch_|diffusion_pytorch_|adapter_)?model")
+"""How the weights' names start, among the optimizer's and the other files of a trainer's checkpoint."""
 SLOTS = 10
 
 
@@ -28,27 +34,36 @@ def read_json(path: Path) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
+        return parse_json_object(path.read_bytes())
+    except ValueError as error:
         raise UserError(f"{path} is not a JSON object: {error}") from None
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files of the one model in a folder. Of numbered checkpoints, that is the latest."""
+def indexed_files(index: Path) -> list[Path]:
+    """Return the files that one of Hugging Face's index files lists."""
+    if not isinstance(places := (read_json(index) or {}).get("weight_map"), dict) or not places:
+        raise UserError(f"{index} is no index of weights: it has no `weight_map`.")
+    return [index.with_name(Path(name).name) for name in sorted(set(map(str, places.values())))]
+
+
+def weight_files(path: Path) -> list[Path]:
+    """Return the files of the model that a path stands for. Of numbered checkpoints, it is the latest."""
+    if not path.is_dir():
+        return indexed_files(path) if re.search(r"\.index(\.\w+)?\.json$", path.name) else [path]
     for suffix in SUFFIXES:
-        files = sorted(path for path in folder.glob(f"*{suffix}") if not path.name.startswith("."))
-        if index := next(filter(None, map(read_json, sorted(folder.glob(f"*{suffix}.index.json")))), None):
-            return [folder / Path(name).name for name in sorted(set(index.get("weight_map", {}).values()))]
+        if indexes := sorted(path.glob(f"[!.]*{suffix}{INDEX}"), key=lambda index: len(index.name)):
+            return indexed_files(indexes[0])
+        files = sorted(path.glob(f"[!.]*{suffix}"))
         # Variants such as model.fp16.safetensors repeat the plain file.
-        files = [path for path in files if "." not in path.stem] or files
-        files = [path for path in files if path.name.startswith("model")] or files  # Not the optimizer's.
-        if len({re.sub(r"\d+", "", path.name) for path in files}) > 1 or any(
-            "-of-" in path.name for path in files
+        files = [file for file in files if "." not in file.stem] or files
+        files = [file for file in files if MODEL_FILE.match(file.name)] or files
+        if len({re.sub(r"\d+", "", file.name) for file in files}) > 1 or any(
+            "-of-" in file.name for file in files
         ):
-            raise UserError(f"{folder} holds {files[0].name} and more, with no index. Name one file.")
+            raise UserError(f"{path} holds {files[0].name} and more, with no index. Name one file.")
         if files:
             return [max(files, key=_age)] if files[1:] else files
-    raise UserError(f"{folder} holds no checkpoint and no weights.")
+    raise UserError(f"{path} holds no checkpoint and no weights.")
 
 
 def _age(path: Path) -> list[int]:
@@ -64,21 +79,39 @@ def read_files(files: list[Path]) -> StoredModel:
     if all(file.suffix == ".safetensors" for file in files):
         return from_weights(files[0], in_safetensors(files))
     content: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
     for file in files:
         if not isinstance(part := load_torch_file(file), Mapping):
             raise UserError(f"{file} holds no state dict. Save the model's state_dict(), not the model.")
         content |= part
+        metadata |= getattr(part, "_metadata", {})
     if model := _original(files[0], content):
         return model
     inner = next((content[key] for key in WRAPPERS if isinstance(content.get(key), Mapping)), content)
-    if not (tensors := {name: each for name, each in inner.items() if isinstance(each, Tensor)}):
+    if not (weights := _weights_of(inner, getattr(inner, "_metadata", metadata))):
         raise UserError(f"{files[0]} holds no state dict that we know. Its keys are {list(content)[:10]}.")
-    return from_weights(files[0], stored(tensors))
+    return from_weights(files[0], weights)
+
+
+def _weights_of(state: Mapping[str, Any], metadata: Mapping[str, Any]) -> Weights:
+    weights = {}
+    for name, value in state.items():
+        path = str(name).split(".")
+        above = [".".join(path[:depth]) for depth in reversed(range(len(path)))]
+        if path[-1] == EXTRA_STATE:
+            with suppress(AttributeError, pickle.PicklingError):  # It holds an object, which came back inert.
+                value = packed(value)
+        if isinstance(value, Tensor):
+            weights[name] = StoredTensor.of(
+                value, tuple(metadata.get(key, {}).get("version") for key in above)
+            )
+    return weights
 
 
 def from_weights(path: Path, weights: Weights) -> StoredModel:
     if all(name.startswith("module.") for name in weights):  # Saved through DistributedDataParallel.
         weights = {name.removeprefix("module."): each for name, each in weights.items()}
+    weights = dequantised(weights)
     return _original(path, _OnDemand(weights)) or StoredModel(path, {UNNAMED: weights})
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from ds_train.checkpoint.origin import Origin
 from ds_train.errors import UserError
+from ds_train.json_text import parse_json_object
 
 FORMAT = "ds-train checkpoint"
 VERSION = 1
@@ -28,6 +30,14 @@ class TensorEntry(BaseModel):
     dtype: str
 
 
+class Cohort(BaseModel):
+    """Parameters that joined the optimizer late, and count their own steps."""
+
+    parameters: list[str]
+    counters: dict[str, float] | None
+    """None before their first step."""
+
+
 class NetState(BaseModel):
     updates: int
     skipped: int
@@ -35,6 +45,9 @@ class NetState(BaseModel):
     loss_scaler: dict[str, int | float]
     optimizer: str
     optimizer_counters: dict[str, float]
+    cohorts: list[Cohort] = []
+    ema_bias: float = 0.0
+    """What the EMA's bias correction still divides out."""
     argument: str | None
     """The task's argument that this network is, if the config builds it."""
     aliases: dict[str, str]
@@ -62,6 +75,7 @@ class Manifest(BaseModel):
     nets: dict[str, NetState]
     config: dict[str, Any]
     predict_options: dict[str, Any] = {}
+    origin: Origin | None = None
     files: dict[str, FileEntry] = {}
     tensors: dict[str, TensorEntry] = {}
 
@@ -84,7 +98,7 @@ def check_version(path: Path, version: object, known: int) -> None:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        content = json.loads((folder / NAME).read_bytes())
+        content = parse_json_object((folder / NAME).read_bytes())
         check_version(folder, content.pop("version"), VERSION)
         if content.pop("format") != FORMAT or content.pop("crc32") != _checksum(content):
             raise Damaged(f"{folder} is damaged: {NAME} fails its checksum.")

@@ -51,7 +51,7 @@ def open_model(name: str | Path) -> StoredModel:
     config = read_json(folder / export.BESIDE_FOREIGN) or read_json(folder / export.CONFIG)
     if path.is_dir() and (native := find_native(path)):
         return from_weights(native, read_native(native))
-    files = weight_files(path) if path.is_dir() else [path]
+    files = weight_files(path)
     if config and config.get("format") == export.FORMAT and files[0].suffix == ".safetensors":
         return export.read_export(path, config, in_safetensors(files))
     return read_files(files)
@@ -81,12 +81,20 @@ def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     ema = {net: averaged for net in content.nets if (averaged := weights(net, "ema"))}
     clips = clips_of(content.config) | content.predict_options
     return StoredModel(
-        checkpoint.path, nets, ema, content.config, content.progress.step, is_ours=True, clips=clips
+        checkpoint.path,
+        nets,
+        ema,
+        content.config,
+        content.progress.step,
+        is_ours=True,
+        clips=clips,
+        origin=content.origin,
     )
 
 
 def _download(name: str) -> Path:
-    for wanted in (["*.safetensors"], ["*.ckpt", "*.bin", "*.pt", "*.pth"]):
+    """Fetch only the first kind of weights that the folder has. A trainer's also holds its optimizer."""
+    for wanted in (["*.safetensors"], ["*model*.bin"], ["*.ckpt", "*.bin", "*.pt", "*.pth"]):
         folder = fetch(name, [export.CONFIG, export.BESIDE_FOREIGN, "*.index.json", *wanted])
         if any(any(folder.glob(pattern)) for pattern in wanted):
             break

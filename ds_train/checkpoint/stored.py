@@ -6,8 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ds_train.checkpoint.origin import Origin
 from ds_train.data.tensor_files import Layout, TensorFile
 from ds_train.errors import UserError, suggest
 
@@ -21,10 +23,16 @@ CLIP_KEYS = ("size", "resize", "num_frames", "stride", "fps")
 class StoredTensor:
     layout: Layout
     read: Callable[[], Tensor]
+    parts: dict[str, "StoredTensor"] = field(default_factory=dict)
+    """If the file has it quantised: its codes and then their scales, by their names there."""
+    versions: tuple[int | None, ...] = ()
+    """What `torch.save` noted of its module, and of each one above that."""
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "StoredTensor":
-        return cls(Layout.of(tensor), tensor.detach)
+    def of(cls, tensor: Tensor, versions: tuple[int | None, ...] = ()) -> "StoredTensor":
+        if tensor.is_quantized:
+            return cls(Layout(tuple(tensor.shape), torch.float32), tensor.dequantize, versions=versions)
+        return cls(Layout.of(tensor), tensor.detach, versions=versions)
 
 
 Weights = dict[str, StoredTensor]
@@ -45,6 +53,7 @@ class StoredModel:
     """What is known of the clips that it was trained on."""
     assumed: str | None = None
     """What in the stored task is a guess."""
+    origin: Origin | None = None
 
     def choose(self, net: str | None) -> str:
         """The name of the wanted network, which by default is the main one."""

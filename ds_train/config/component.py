@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ds_train.config.lengths import Length
+from ds_train.config.standardise import standardise
 from ds_train.errors import UserError
 from ds_train.task import Task
 
@@ -40,6 +41,8 @@ def build_task(component: Component) -> tuple[Task, dict[str, str]]:
     task = component.call(arguments := component.build_arguments())
     if not isinstance(task, Task) or not getattr(task, "nets", None):
         raise UserError(f"task: {component.type} must subclass ds_train.task.Task, and set `nets`.")
+    for module in task.nets.values():
+        standardise(module)
     return task, {net: name for net in task.nets for name in arguments if arguments[name] is task.nets[net]}
 
 

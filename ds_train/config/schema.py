@@ -25,6 +25,7 @@ class Data:
     micro_batch_size: PositiveInt = 1
     num_workers: NonNegativeInt = 4
     max_unreadable: Annotated[float, Field(ge=0, le=1)] = 0.1
+    allow_overlap: bool = False
 
     def __post_init__(self) -> None:
         if self.batch_size % self.micro_batch_size:
@@ -85,6 +86,7 @@ class Ema:
     decay: Annotated[float, Field(ge=0, lt=1)] = 0.999
     start: Length = Length(0)
     every: PositiveInt = 1
+    bias_correction: bool = True
     nets: list[str] | None = None
 
 
@@ -158,6 +160,7 @@ class InitFrom:
     ema: bool = True
     prefixes: dict[str, str] = field(default_factory=dict)
     skip_mismatched: bool = False
+    partial: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

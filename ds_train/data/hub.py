@@ -10,16 +10,16 @@ FILE_ENDINGS = (".ckpt", ".safetensors", ".bin", ".pt", ".pth", ".json")
 
 
 def fetch(name: str, patterns: Sequence[str]) -> Path:
-    """The path itself, or a folder with those files of `owner/model` or `owner/model/subfolder`."""
+    """The path itself, or a folder with those files of `owner/model` or any `owner/model/sub/folder`."""
     if (path := Path(name).expanduser()).exists():
         return path
     # A mistyped path should not be sent to the hub, so a name must not look like one.
-    parts = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)(?:/(\w+))?", name)
+    parts = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)((?:/\w[\w.+= -]*)*)/?", name)
     if not parts or Path(parts[1]).exists() or name.endswith(FILE_ENDINGS):
         raise UserError(f"{name} does not exist.")
     import huggingface_hub
 
-    inner = f"{parts[3]}/" if parts[3] else ""
+    inner = f"{parts[3][1:]}/" if parts[3] else ""
     try:
         folder = huggingface_hub.snapshot_download(
             f"{parts[1]}/{parts[2]}",

@@ -2,29 +2,70 @@
 
 import secrets
 import time
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from ds_train.checkpoint.folder import RunFolder
-from ds_train.config.component import flattened, to_json
+from ds_train.checkpoint.origin import are_alike, fingerprint
+from ds_train.checkpoint.warm_start import helper_fingerprints
+from ds_train.config.changes import is_existing_path
+from ds_train.config.component import to_json
 from ds_train.data.order import mix
 from ds_train.engine.plan import Plan
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import UserError, some
 
 SHARING_TIMEOUT_SECONDS = 65  # NFS may remember for a minute that a folder did not exist.
-OWN_BUSINESS = ("data.num_workers", "init_from", "custom_imports", "logging.profile", "train.time_limit")
+OWN_BUSINESS = ("data.num_workers", "custom_imports", "logging.profile", "train.time_limit")
 
 
 def check_same_config(plan: Plan, ranks: Ranks) -> None:
     """Paths may differ, since code and data may be local."""
-    settings = flattened(to_json(plan.config))
+    settings = _leaves(to_json(plan.config))
     first, *others = ranks.gather(
-        {key: text for key, text in settings.items() if "/" not in text and not key.startswith(OWN_BUSINESS)}
+        {
+            key: [repr(value), is_existing_path(value) or str(value).startswith("/")]
+            for key, value in settings
+            if not key.startswith(OWN_BUSINESS)
+        }
     )
     for rank, own in enumerate(others, 1):
-        if keys := [key for key in first if own.get(key, first[key]) != first[key]]:
-            differences = some([f"{key} is {own[key]} and not {first[key]}" for key in keys])
+        differences = []
+        for key in first | own:
+            (text, is_path), (first_text, first_is_path) = (
+                side.get(key, ["absent", False]) for side in (own, first)
+            )
+            if text != first_text and not (is_path and first_is_path):
+                differences.append(f"{key} is {text} and not {first_text}")
+        if differences:
             raise UserError(
-                f"Rank {rank} has another config than rank 0: {differences}. Give all nodes the same."
+                f"Rank {rank} has another config than rank 0: {some(differences)}. Give all nodes the same."
+            )
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list) and value:
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, value
+
+
+def check_same_fixed_weights(plan: Plan, ranks: Ranks, restored: Collection[str]) -> None:
+    """Each rank loads its helpers and frozen weights for itself, perhaps from a file of its own node."""
+    fixed = helper_fingerprints(plan.task) | {
+        net: fingerprint(
+            {name: weight for name, weight in module.named_parameters() if not weight.requires_grad}
+        )
+        for net, module in plan.task.nets.items()
+        if net not in restored
+    }
+    first, *others = ranks.gather(fixed)
+    for rank, own in enumerate(others, 1):
+        if names := [name for name in first if not are_alike(first[name], own[name])]:
+            raise UserError(
+                f"Rank {rank} has other frozen weights than rank 0 in {some(names)}. Give all nodes the same "
+                "files, and draw random weights from torch's global generator."
             )
 
 

@@ -5,26 +5,30 @@ from contextlib import contextmanager
 
 import torch
 
+from ds_train.config.schema import Ema
 from ds_train.engine.shards import Shards
 from ds_train.errors import Interrupted
 
 
 class MovingAverage:
-    """Follows the weights up to update `start`. After that it averages them at every `every`-th update."""
+    """Follows the weights until its first averaging, which comes `every` updates after update `start`."""
 
-    def __init__(self, shards: Shards, decay: float, start: int, every: int) -> None:
+    def __init__(self, shards: Shards, settings: Ema, start: int) -> None:
         self.shards = shards
-        self.decay = decay
+        self.decay = settings.decay
         self.start = start
-        self.every = every
+        self.every = settings.every
         self.values = [master.detach().clone() for master in shards.masters]
+        self.bias = 1.0 if settings.bias_correction else 0.0
+        """The share that a plain average would still give to its start. It is divided out, as in Adam."""
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
-        if updates <= self.start:
+        if updates > self.start and (updates - self.start) % self.every == 0:
+            self.bias *= self.decay
+            torch._foreach_lerp_(self.values, self.shards.masters, (1 - self.decay) / (1 - self.bias))
+        elif updates <= self.start or self.bias == 1:
             torch._foreach_copy_(self.values, self.shards.masters)
-        elif (updates - self.start) % self.every == 0:
-            torch._foreach_lerp_(self.values, self.shards.masters, 1 - self.decay)
 
     @torch.no_grad()
     def swap(self) -> None:

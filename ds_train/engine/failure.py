@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch.distributed as dist
@@ -22,6 +22,19 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.5
 _ending = threading.Lock()
+_checks: list[Callable[[dist.Store], None]] = []
+_store: dist.Store | None = None
+
+
+def job_store() -> dist.Store:
+    """Return the store that all ranks share. Only the main thread may use it."""
+    assert _store is not None, "the job has one rank, or has not begun"
+    return _store
+
+
+def also_watch(check: Callable[[dist.Store], None]) -> None:
+    """Have the watching thread run `check` on the store now and then. A `RunError` from it ends the job."""
+    _checks.append(check)
 
 
 @contextmanager
@@ -33,7 +46,8 @@ def end_together(store: dist.Store, rank: int, size: int) -> Iterator[None]:
             log.debug(_explain(error, rank))
             raise
         return
-    finished = threading.Event()
+    global _store
+    _store, finished = store, threading.Event()
     # With a connection of its own: the main thread may be blocked on the shared one.
     watcher = threading.Thread(target=_watch, args=(store.clone(), finished, rank), daemon=True)
     watcher.start()
@@ -43,6 +57,8 @@ def end_together(store: dist.Store, rank: int, size: int) -> Iterator[None]:
         fail(store, error, rank)
     finished.set()
     watcher.join()
+    _store = None
+    _checks.clear()
 
 
 def _explain(error: BaseException, rank: int) -> str:
@@ -69,8 +85,12 @@ def _watch(store: dist.Store, finished: threading.Event, rank: int) -> None:
         while not store.check(["ds_train/failure"]):
             if finished.wait(POLL_SECONDS):
                 return
+            for check in _checks:
+                check(store)
         message, status = json.loads(store.get("ds_train/failure"))
         _ending.acquire()
+    except RunError as error:
+        fail(store, error, rank)
     except dist.DistError:
         _ending.acquire()
         message, status = f"Rank {rank} lost contact with rank 0, and stops.", 1

@@ -1,16 +1,20 @@
 """The only file that touches DeepSpeed's private attributes. test_internals.py is its contract."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
-from torch import Tensor
+from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+from deepspeed.utils import z3_leaf_module
+from torch import Tensor, nn
 
 from ds_train.engine.shards import Piece, Shards
 
 SMALLEST_LOSS_SCALE = 2.0**-24
+PIN = -1
+"""Stage 3 releases a weight when no module is using it. No module has this number."""
 
 
 def find_shards(engine: Any, names: dict[Tensor, str], rank: int) -> Shards:
@@ -98,3 +102,106 @@ def restore_loss_scaler(engine: Any, state: dict[str, float]) -> None:
     """Only a dynamic scale has a history. A fixed one is what the config says now."""
     if engine.fp16_enabled() and engine.optimizer.loss_scaler.dynamic and "cur_iter" in state:
         vars(engine.optimizer.loss_scaler).update(state)
+
+
+@contextmanager
+def gradients_divided_by(engine: Any, divisor: float) -> Iterator[None]:
+    """Inside, a step at stages 1 to 3 divides the gradients by this too, before it measures and clips them.
+
+    It also fixes the loss scale. DeepSpeed would raise that first, and divide by more than it had multiplied.
+    """
+    zero = engine.optimizer
+    zero.external_loss_scale, zero.custom_loss_scaler = zero.loss_scale * divisor, True
+    yield
+    zero.custom_loss_scaler = False
+
+
+def intercept_hooks(
+    engine: Any, before_backward: Callable[[nn.Module], None], may_release: Callable[[nn.Module, bool], bool]
+) -> None:
+    """Stage 3 then tells when a backward pass enters a module, and asks before it releases one."""
+    hooks = engine.optimizer.parameter_offload
+    gather = hooks.pre_sub_module_backward_function
+    after_forward, after_backward = (
+        hooks.post_sub_module_forward_function,
+        hooks.post_sub_module_backward_function,
+    )
+
+    def enter(module: nn.Module) -> None:
+        before_backward(module)
+        gather(module)
+
+    hooks.pre_sub_module_backward_function = enter
+    hooks.post_sub_module_forward_function = lambda module: (
+        may_release(module, False) and after_forward(module)
+    )
+    hooks.post_sub_module_backward_function = lambda module: (
+        may_release(module, True) and after_backward(module)
+    )
+
+
+def before_lone_gather(weight: Any, notify: Callable[[], None]) -> None:
+    """Stage 3 gathers a weight by itself when code reads it outside its module."""
+    gather = weight.all_gather
+
+    def all_gather(*arguments: Any, **keywords: Any) -> Any:
+        notify()
+        return gather(*arguments, **keywords)
+
+    weight.all_gather = all_gather
+
+
+def hooked_module(node: Any) -> tuple[nn.Module | None, bool]:
+    """Return the module that stage 3 gathers or releases at this node of a graph, and whether it gathers."""
+    if hasattr(node, "pre_backward_function"):
+        return node.module, True
+    return node.module if hasattr(node, "post_backward_function") else None, False
+
+
+def weights_gathered_for(module: nn.Module) -> Iterable[Any]:
+    return iter_params(module, recurse=z3_leaf_module(module))
+
+
+def gather_now(weights: Iterable[Any]) -> None:
+    for weight in weights:
+        weight.all_gather()
+
+
+def pin(weights: Iterable[Any]) -> None:
+    for weight in weights:
+        weight.ds_active_sub_modules.add(PIN)
+
+
+def unpin(engine: Any, modules: Collection[nn.Module]) -> None:
+    """Release these modules' weights, and leave the modules in a state that is the same on all ranks."""
+    engine.optimizer.parameter_offload.release_backward_leftovers()
+    for module in modules:
+        module.applied_pre_backward_ref_cnt = 0  # type: ignore[assignment]
+        for weight in weights_gathered_for(module):
+            weight.ds_active_sub_modules.discard(PIN)
+            if not (weight.ds_persist or weight.is_external_param or weight.ds_active_sub_modules):
+                weight.partition()
+
+
+def forget_trace(engine: Any) -> None:
+    """Stage 3 then prefetches nothing, until it has recorded the order of the modules anew."""
+    if not (coordinator := engine.optimizer.parameter_offload.get_param_coordinator()).is_invalid_trace():
+        coordinator._invalidate_trace()
+
+
+def defer_reduction(weights: Iterable[Any]) -> None:
+    for weight in weights:
+        weight.ds_grad_is_ready = False
+
+
+def reduce_deferred(engine: Any, weights: list[Any], missing_gradient: Tensor | None) -> None:
+    """Reduce the gradients of these gathered weights in the given order. None says that there are none."""
+    for weight in weights:
+        weight.ds_grad_is_ready = True
+    if missing_gradient is None:
+        return
+    for weight in weights:
+        if weight.grad is None:
+            weight.grad = missing_gradient.to(weight).expand_as(weight).clone()
+        engine.optimizer.reduce_ready_partitions_and_remove_grads(weight)
+    engine.optimizer.independent_gradient_partition_epilogue()

@@ -41,7 +41,7 @@ class Loop:
         self.trainer = Trainer(plan, resumption, ranks)
         self.networks = list(self.trainer.networks.values())
         self.evaluator = Evaluator(
-            self.task, self.config, ranks, self.networks[0].call, stop.requested_on_any_rank
+            self.task, self.config, ranks, self.trainer.call, stop.requested_on_any_rank
         )
         self.saver = Saver(plan, self.networks, ranks)
         self.best = BestKeeper(plan, self.folder.best, self.saver, ranks)
@@ -79,11 +79,12 @@ class Loop:
 
     def update(self, net: str, micro_batches: Batches) -> None:
         with self.tracing(), self.speed.training(self.order.samples_in(range(self.step, self.step + 1))):
-            update, terms = self.trainer.update(net, self.step, micro_batches)
+            update, results = self.trainer.update(net, self.step, micro_batches)
         prefix, skipped = f"train/{net}/", self.trainer.networks[net].skipped
         self.averages.note(prefix, lr=update.lr, loss_scale=update.loss_scale, skipped=skipped)
-        for each in terms if update.applied else []:
-            self.averages.add(prefix, each | {"grad_norm": update.grad_norm})
+        for measured in results if update.applied else []:
+            self.averages.add(prefix, measured.terms, measured.weight / update.mean_weight)
+            self.averages.add(prefix, {"grad_norm": update.grad_norm})
         self.step, self.reported = self.step + 1, False
         self.stop.time_limit = self.config.train.time_limit  # Only now, so that every job gets somewhere.
 

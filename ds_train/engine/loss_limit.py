@@ -13,17 +13,21 @@ class LossLimit:
 
     def __init__(self, limit: float | None, accumulation: int, ranks: Ranks) -> None:
         self.limit, self.accumulation, self.ranks = limit, accumulation, ranks
-        self.losses: list[Tensor] = []
+        self.weighted_losses: list[Tensor] = []
+        self.weights: list[float] = []
         self.excess: float | None = None
         """The latest step's loss, if it was finite and above the limit."""
 
-    def is_passed_with(self, loss: Tensor) -> bool:
-        """Takes each micro-batch's loss. It can be true only for a step's last, and then on all ranks."""
+    def exceeded_by(self, loss: Tensor, weight: float) -> bool:
+        """Take each micro-batch's loss. It can be true only for a step's last, and then on all ranks."""
         if self.limit is None:
             return False
-        self.losses.append(loss.reshape(()))
-        if len(self.losses) < self.accumulation:
+        self.weighted_losses.append(loss.double() * weight)
+        self.weights.append(weight)
+        if len(self.weights) < self.accumulation:
             return False
-        mean = self.ranks.mean(torch.stack(self.losses).double())
-        self.losses, self.excess = [], mean if self.limit < mean < math.inf else None
+        total, weight = (self.ranks.mean(torch.stack(self.weighted_losses)), self.ranks.mean(self.weights))
+        mean = total / weight if weight else math.nan
+        self.weighted_losses, self.weights = [], []
+        self.excess = mean if self.limit < mean < math.inf else None
         return self.excess is not None

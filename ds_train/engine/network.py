@@ -1,15 +1,16 @@
 """One trained network in its own DeepSpeed engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import deepspeed
 import torch
-from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from ds_train.checkpoint.manifest import Cohort
+from ds_train.checkpoint.module_state import as_stored
 from ds_train.config.deepspeed_json import lookup
 from ds_train.config.deepspeed_settings import derive_settings
 from ds_train.config.schema import HALF_WEIGHTS, Config
@@ -17,8 +18,12 @@ from ds_train.engine import internals, precision
 from ds_train.engine.blocks import marked, prepare_blocks
 from ds_train.engine.branches import BranchGuard
 from ds_train.engine.ema import MovingAverage
+from ds_train.engine.gathering import Gathering
+from ds_train.engine.lockstep import Lockstep
 from ds_train.engine.loss_limit import LossLimit
+from ds_train.engine.losses import Measured, unpack_loss
 from ds_train.engine.muon import Muon
+from ds_train.engine.nested_backward import BackwardGuard, without_reentrant_checkpoints
 from ds_train.engine.plan import NetPlan
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.shards import even_share
@@ -34,6 +39,8 @@ class Update:
     loss_scale: float
     grad_norm: Tensor
     """Before clipping. It stays on the device until it is logged."""
+    mean_weight: float
+    """Of the step's micro-batches on all ranks."""
     excess_loss: float | None
     """The step's loss, if `optim.max_loss` is why it was skipped."""
 
@@ -48,6 +55,15 @@ class _Entry(nn.Module):
     def forward(self, work: Callable[[], Tensor | None]) -> Tensor | None:
         return work()
 
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """Stage 3 takes the first one's type for the network's, and refuses a frozen integer."""
+        return iter(
+            sorted(
+                super().parameters(recurse),
+                key=lambda weight: weight.element_size() == 1 or not weight.is_floating_point(),
+            )
+        )
+
 
 class Network:
     def __init__(self, plan: NetPlan, config: Config, ranks: Ranks) -> None:
@@ -55,7 +71,7 @@ class Network:
         self.schedule = plan.schedule
         self.clip_grad_norm = config.optim.of(plan.name).clip_grad_norm
         self.stage, self.precision = config.engine.zero_stage, config.engine.precision
-        self.device = ranks.device
+        self.ranks, self.device = ranks, ranks.device
         self.accumulation = config.data.accumulation(ranks.size)
         self.limit = LossLimit(config.optim.of(plan.name).max_loss, self.accumulation, ranks)
         self.rates = [group["lr"] * group["lr_mult"] for group in self.optimizer.param_groups]
@@ -63,22 +79,27 @@ class Network:
         self.updates = 0
         self.skipped = 0
         self.skipped_in_a_row = 0
+        self.weights: list[float] = []
+        """Of this step's micro-batches so far."""
 
         parameters = dict(self.module.named_parameters())
         self.trained = {name: each for name, each in parameters.items() if each.requires_grad}
-        self.shapes = {name: tuple(each.shape) for name, each in parameters.items()}
+        self.shapes = {name: tuple(as_stored(weight).shape) for name, weight in parameters.items()}
         # Frozen parameters have no master, and half precision rounds them. Checkpoints get them from here.
         self.frozen = {
-            name: each.detach().flatten()[slice(*even_share(each.numel(), ranks.rank, ranks.size))].clone()
-            for name, each in parameters.items()
+            name: _own_share(as_stored(weight).flatten(), ranks)
+            for name, weight in parameters.items()
             if name not in self.trained
         }
         half = self.precision in HALF_WEIGHTS
         exact = {name: each.detach() for name, each in self.trained.items()} if half else {}
 
-        whole = self._prepare_module(config)
-        self.guard = BranchGuard(self.trained, whole, self.stage, ranks)
+        self.gathering = self._prepare_module(config)
+        self.branches = BranchGuard(self.trained.values(), self.stage, ranks)
+        self.backward_guard = BackwardGuard(self.name, self.trained, self.stage)
         self.engine = self._initialize(config, ranks)
+        if self.gathering:
+            self.gathering.attach(self.engine)
         names: dict[Tensor, str] = {each: name for name, each in self.trained.items()}
         self.shards = internals.find_shards(self.engine, names, ranks.rank)
         if half:  # DeepSpeed made its masters from the rounded weights.
@@ -86,25 +107,23 @@ class Network:
                 piece.of(self.shards.masters).copy_(exact[piece.name].flatten()[piece.start : piece.stop])
         if isinstance(self.optimizer, Muon):
             self.optimizer.attach(self.shards, self.trained, self.shapes, ranks)
+        self.cohorts: list[Cohort] = []
+        self.cohort_of_master: dict[int, int] = {}
         self.ema = None
         if config.ema and plan.ema_start is not None:
-            self.ema = MovingAverage(self.shards, config.ema.decay, plan.ema_start, config.ema.every)
+            self.ema = MovingAverage(self.shards, config.ema, plan.ema_start)
 
-    def _prepare_module(self, config: Config) -> list[nn.Module]:
-        """Returns the blocks that ZeRO-3 gathers whole."""
+    def _prepare_module(self, config: Config) -> Gathering | None:
         self.module.train()
         if self.precision in HALF_WEIGHTS:
             precision.widen_norms(self.module)
         prepare_blocks(self.module, config.engine)
         if self.stage < 3:
-            return []
+            return None
         # Hooks on a compiled block's children would break its graph at each of them.
         compiled = marked(self.module, "checkpointable") if config.engine.compile else []
         whole = list(dict.fromkeys(marked(self.module, "data_dependent") + compiled))
-        for block in whole:
-            set_z3_leaf_module(block, True)
-            block.register_forward_pre_hook(_inputs_need_gradients)
-        return whole
+        return Gathering(self.name, self.module, whole)
 
     def _initialize(self, config: Config, ranks: Ranks) -> Any:
         count, cuda = sum(each.numel() for each in self.trained.values()), self.device.type == "cuda"
@@ -135,24 +154,41 @@ class Network:
 
         return self.engine(in_precision)
 
-    def accumulate(self, compute: Callable[[], Loss]) -> dict[str, Tensor]:
-        """Add one micro-batch's gradient. Returns its loss and terms, still on the device."""
-        terms: dict[str, Tensor] = {}
+    def accumulate(self, compute: Callable[[], Loss], kind: str, lockstep: Lockstep | None) -> Measured:
+        """Add one micro-batch's gradient. Those of one `kind` usually call the same modules."""
+        results: list[tuple[Measured, bool]] = []
 
-        def forward() -> Tensor:
-            loss = compute()
-            for name, term in {"loss": loss.value, **loss.terms}.items():
-                # A copy: the mean from one of torch's losses holds on to the memory of all its elements.
-                terms[name] = torch.as_tensor(term).detach().clone()
-            # A loss can be infinite and its gradient finite. This makes every rank skip then too.
-            return loss.value.float() * torch.where(terms["loss"].isfinite(), 1.0, torch.nan)
+        def inside_engine() -> Tensor:
+            value, measured = unpack_loss(compute(), self.device)
+            results.append((measured, not value.requires_grad))
+            # The engine expects the backward pass to reach its output, so a constant needs a graph too.
+            return value if value.requires_grad else value + torch.zeros_like(value, requires_grad=True)
 
-        loss = self.guard.guarded(lambda: self._forward(forward))
-        if self.limit.is_passed_with(terms["loss"]):
-            loss = loss * torch.nan  # Stage 2 has no other way to drop the gradients so far.
-        with internals.closing_calls():
-            self.engine.backward(loss / self.accumulation, scale_wrt_gas=False)
-        return terms
+        def forward() -> tuple[Tensor, bool]:
+            return self._forward(inside_engine), results[0][1]
+
+        def backward(loss: Tensor) -> Tensor:
+            return self._backward(loss, results[0][0].weight)
+
+        with without_reentrant_checkpoints():
+            if lockstep:
+                lockstep.train(kind, forward, backward)
+            else:
+                self.branches.train(forward, backward)
+        return results[0][0]
+
+    def _backward(self, loss: Tensor, weight: float) -> Tensor:
+        """Return the factor on the loss. NaN makes all ranks skip, which is stage 2's only way to do so."""
+        self.weights.append(weight)
+        factor = torch.where(
+            loss.isfinite(), weight, torch.nan
+        )  # An infinite loss may have a finite gradient.
+        if self.limit.exceeded_by(loss.detach(), weight):
+            factor = factor * torch.nan
+        loss = loss * factor / self.accumulation
+        with internals.closing_calls(), self.backward_guard.backward_from(loss):
+            self.engine.backward(loss, scale_wrt_gas=False)
+        return factor
 
     def step(self) -> Update:
         """Apply the accumulated gradient, unless any rank's is not finite or the loss is above its limit."""
@@ -160,8 +196,11 @@ class Network:
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * factor
         scaler = internals.loss_scaler_state(self.engine)
-        self.guard.fill_gradients()
-        self.engine.step()
+        self.branches.fill_gradients()
+        # The gradients are the mean of weight times loss. Without any weight they are zero, and stay so.
+        self._mean_weight, self.weights = self.ranks.mean(self.weights) or 1.0, []
+        with internals.gradients_divided_by(self.engine, self._mean_weight) if self.stage else nullcontext():
+            self.engine.step()
         if self.limit.excess is not None:  # That was no overflow.
             internals.restore_loss_scaler(self.engine, scaler)
         if self.stage == 0:
@@ -175,12 +214,16 @@ class Network:
             self.updates += 1
             if self.ema:
                 self.ema.update(self.updates)
-        return Update(applied, self.base_rate * factor, scaler.get("cur_scale", 1.0), norm, self.limit.excess)
+        scale = scaler.get("cur_scale", 1.0)
+        return Update(applied, self.base_rate * factor, scale, norm, self._mean_weight, self.limit.excess)
 
     def _inspect_gradients(self) -> None:
         """At stage 0 DeepSpeed neither measures nor skips. By now all ranks have the same gradients."""
         parameters = list(self.trained.values())
-        self._norm = nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if self._mean_weight != 1:
+            torch._foreach_div_(gradients, self._mean_weight)
+        self._norm = nn.utils.get_total_norm(gradients)
         self._finite = bool(self._norm.isfinite())
         if not self._finite:
             self.module.zero_grad()  # An optimizer passes over parameters without a gradient.
@@ -188,16 +231,5 @@ class Network:
             nn.utils.clip_grads_with_norm_(parameters, self.clip_grad_norm, self._norm)
 
 
-def _inputs_need_gradients(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """ZeRO-3 collects a whole block's gradients when its inputs get theirs, and too early if none does."""
-    if not torch.is_grad_enabled() or not any(each.requires_grad for each in block.parameters()):
-        return inputs
-
-    def needing(tensor: Tensor) -> Tensor:
-        return (
-            tensor.detach().requires_grad_()
-            if tensor.is_floating_point() and not tensor.requires_grad
-            else tensor
-        )
-
-    return tree_map_only(Tensor, needing, inputs)
+def _own_share(flat: Tensor, ranks: Ranks) -> Tensor:
+    return flat[slice(*even_share(len(flat), ranks.rank, ranks.size))].clone()

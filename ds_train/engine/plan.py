@@ -1,24 +1,29 @@
 """Builds and checks all of a run that needs no process group, so that mistakes show before one starts."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import IterableDataset
 
+from ds_train.checkpoint.origin import Origin
 from ds_train.config.component import build_task
 from ds_train.config.deepspeed_settings import check_settings
 from ds_train.config.lengths import Clock
 from ds_train.config.load import blame
 from ds_train.config.schema import Config
+from ds_train.config.standardise import standardise
 from ds_train.data.loader import Samples, listing, read_batch, shapes_of
 from ds_train.data.order import Draw, MicroBatch, TrainingOrder, mix, seed_host
+from ds_train.data.overlap import check_disjoint
 from ds_train.engine.batch_norm import synchronise_batch_norm
 from ds_train.engine.blocks import marked
 from ds_train.engine.groups import parameter_groups, unmatched_rules
 from ds_train.engine.schedules import Schedule, Timeline, constant
+from ds_train.engine.unsupported import tensors_without_values, unsupported
 from ds_train.engine.watchdog import bounded
 from ds_train.errors import UserError, suggest
 from ds_train.task import Batch, Task
@@ -51,6 +56,8 @@ class Plan:
     nets: list[NetPlan]
     predict_options: dict[str, Any]
     """What the task has learnt of the data."""
+    origin: Origin | None = None
+    """Known once the first weights are loaded."""
 
     def listing(self, split: str) -> dict[str, Any]:
         return listing(self.datasets[split], self.config.data.micro_batch_size)
@@ -69,9 +76,11 @@ def make_plan(config: Config, *, cuda: bool) -> Plan:
 def finish_plan(
     config: Config, task: Task, arguments: dict[str, str], datasets: dict[str, Samples], *, cuda: bool
 ) -> Plan:
+    if not config.data.allow_overlap:
+        check_disjoint(datasets)
     options = task.survey_data(datasets, score=config.evaluation.score, known={})
-    if found := list(mismatches(config, task, [split for split in datasets if split != "train"])):
-        raise UserError("\n".join(found))
+    _refuse(mismatches(config, task, [split for split in datasets if split != "train"]))
+    _refuse(tensors_without_values(task))
     if config.engine.activation_checkpointing and not any(
         marked(net, "checkpointable") for net in task.nets.values()
     ):
@@ -80,8 +89,17 @@ def finish_plan(
         synchronise_batch_norm(task.nets.values(), cuda=cuda)
     order = training_order(config, datasets["train"])
     clock = Clock(order.steps_per_epoch)
-    nets = [_plan_net(net, arguments.get(net), task, config, clock, cuda) for net in task.nets]
+    groups = {net: parameter_groups(net, module, config.optim.of(net)) for net, module in task.nets.items()}
+    for module in task.nets.values():
+        standardise(module)  # The groups may have thawed half-precision weights.
+    _refuse(unsupported(task, config.engine))
+    nets = [_plan_net(net, arguments.get(net), groups[net], task, config, clock, cuda) for net in task.nets]
     return Plan(config, task, datasets, order, clock, nets, options)
+
+
+def _refuse(causes: Iterator[str]) -> None:
+    if message := "\n".join(causes):
+        raise UserError(message)
 
 
 def training_order(config: Config, dataset: Samples) -> TrainingOrder:
@@ -95,6 +113,12 @@ def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples
         if component := getattr(config.data, split):
             seed_host(mix(config.seed, "data", split))
             datasets[split] = component.build(training=split == "train")
+            if isinstance(datasets[split], IterableDataset) or not isinstance(datasets[split], Sized):
+                raise UserError(
+                    f"data.{split}: {component.type} is an IterableDataset, or has no length. Its order "
+                    "would depend on the number of ranks, and could not be resumed. Give it __len__ and "
+                    "__getitem__ instead of __iter__."
+                )
             if not len(datasets[split]):
                 raise UserError(f"data.{split} has no samples.")
     return datasets
@@ -118,7 +142,7 @@ def mismatches(config: Config, task: Task, held_out: list[str]) -> Iterator[str]
     named = {
         "optim.nets": list(config.optim.nets) if config.optim else [],
         "ema.nets": ema_nets or [],
-        "resume.reset_nets": config.resume.reset_nets,
+        "resume.reset_nets": [name for name in config.resume.reset_nets if name not in task.helpers],
         "init_from.nets": [net for source in config.init_from for net in source.nets or []],
     }
     for key, names in named.items():
@@ -137,11 +161,16 @@ def mismatches(config: Config, task: Task, held_out: list[str]) -> Iterator[str]
 
 
 def _plan_net(
-    net: str, argument: str | None, task: Task, config: Config, clock: Clock, cuda: bool
+    net: str,
+    argument: str | None,
+    groups: list[dict[str, Any]],
+    task: Task,
+    config: Config,
+    clock: Clock,
+    cuda: bool,
 ) -> NetPlan:
     optim, ema = config.optim.of(net), config.ema
     timeline = Timeline(clock, config.train.length, lambda step: task.active_net(step) == net)
-    groups = parameter_groups(net, task.nets[net], optim)
     on_gpu = cuda and config.engine.offload not in ("optimizer", "all")
     return NetPlan(
         net,

@@ -85,8 +85,9 @@ class Ranks:
             return [number]
         return self._stack(torch.tensor([int(number)], device=self.device)).flatten().tolist()
 
-    def mean(self, values: torch.Tensor) -> float:
-        """Of equally many values from every rank."""
+    def mean(self, values: torch.Tensor | list[float]) -> float:
+        """Return the mean of equally many values from every rank."""
+        values = torch.as_tensor(values, dtype=torch.float64)
         return (values if self.size == 1 else self._stack(values.to(self.device))).mean().item()
 
     def gather(self, value: Any) -> list[Any]:

@@ -3,19 +3,25 @@
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.manifest import Damaged
+from ds_train.checkpoint.module_state import EXTRA_STATE, as_stored, saved_tensors
+from ds_train.checkpoint.origin import Origin, fingerprint
 from ds_train.checkpoint.read import Checkpoint
+from ds_train.checkpoint.restart import changed_helpers, restart_weights
 from ds_train.checkpoint.sources import checkpoint_candidates
+from ds_train.checkpoint.warm_start import helper_fingerprints
+from ds_train.config.changes import Change, changes_between, with_new_defaults
 from ds_train.config.component import to_json
-from ds_train.config.schema import Config, Resume, Train
+from ds_train.config.schema import Resume
 from ds_train.engine.plan import DATA_FILE, NetPlan, Plan
 from ds_train.engine.ranks import Ranks
-from ds_train.errors import UserError
+from ds_train.engine.sources_on_resume import is_a_move, other_weights
+from ds_train.errors import UserError, some
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +36,8 @@ class Resumption:
     nets: list[str]
     """Those that are restored. The others start afresh."""
     with_optimizer: bool
+    changes: dict[str, Change]
+    """Of the config since that checkpoint, by dotted key."""
 
 
 def find_resumption(plan: Plan, folder: RunFolder, chosen: Path | None, ranks: Ranks) -> Resumption | None:
@@ -45,30 +53,61 @@ def find_resumption(plan: Plan, folder: RunFolder, chosen: Path | None, ranks: R
             "--resume out to go on from those, or choose another --work-dir."
         )
     checkpoint = _newest_whole(candidates, ranks)
-    old, new = _with_defaults(checkpoint.manifest.config), to_json(plan.config)
+    old, new = with_new_defaults(checkpoint.manifest.config, plan.config), to_json(plan.config)
     # The same command runs again after each preemption, so a reset that the checkpoint has seen is spent.
     options, spent = plan.config.resume, Resume(**old["resume"]) if chosen is None else Resume()
     nets = [net for net in plan.task.nets if net not in options.reset_nets or net in spent.reset_nets]
-    resumption = Resumption(checkpoint, nets, not options.reset_optimizer or spent.reset_optimizer)
-
-    changes = dict(_changes(old, new))
-    if refusals := list(_refusals(plan, resumption, changes)):
-        raise UserError(
-            "\n".join(
-                [f"This config cannot go on from {checkpoint.path}:", *(f"  {line}" for line in refusals)]
-            )
-            + "\nUndo the change, or start a new run in another --work-dir, with init_from set to this one."
-        )
+    with_optimizer = not options.reset_optimizer or spent.reset_optimizer
+    resumption = Resumption(checkpoint, nets, with_optimizer, dict(changes_between(old, new)))
+    # Only networks that fit the checkpoint can be compared with the run's first weights.
+    origin, changes = checkpoint.manifest.origin, resumption.changes
+    _refuse(
+        checkpoint,
+        list(_refusals(plan, resumption)) or list(other_weights(plan.task, nets, changes, origin, old)),
+    )
     log.info("Resuming from %s", checkpoint.path)
     for key, change in changes.items():
         log.info("  changed %s: %s", key, change)
+    if nets and any(key.startswith("task.") for key in changes):
+        log.info("  the weights of %s are the checkpoint's", some(nets))
     for name in [net.name for net in plan.nets if net.name not in nets]:
         log.info("  %s starts afresh", name)
-    if "init_from" in changes and plan.config.init_from:
-        log.warning("init_from is ignored, since this run has a checkpoint. Use another --work-dir for it.")
+    if "init_from" in changes and plan.config.init_from and nets:
+        log.warning(
+            "init_from is ignored for %s, which the checkpoint holds. Use another --work-dir for it.",
+            some(nets),
+        )
     if not resumption.with_optimizer:
         log.info("  the optimizers start afresh")
     return resumption
+
+
+def load_unstored_weights(plan: Plan, resumption: Resumption) -> Origin | None:
+    """Fill the helpers and the networks that start afresh. Return the origin that later checkpoints keep."""
+    task, origin = plan.task, resumption.checkpoint.manifest.origin
+    reset = {
+        net: fingerprint(saved_tensors(task.nets[net])) for net in task.nets if net not in resumption.nets
+    }
+    parts = restart_weights(task, plan.config.init_from, resumption.nets, origin)
+    if origin is None:
+        return None
+    is_explained = any(key.startswith(("task.", "init_from")) for key in resumption.changes)
+    for helper in changed_helpers(task, origin):
+        if not is_explained and helper not in plan.config.resume.reset_nets:
+            cause = (
+                f"the helper {helper} has other weights than before, though the task's settings are the same"
+            )
+            _refuse(resumption.checkpoint, [f"{cause} (resume.reset_nets=[{helper}] accepts them)"])
+        log.info("  the helper %s has other weights from here on", helper)
+    return Origin(nets=origin.nets | reset, parts=origin.parts | parts, helpers=helper_fingerprints(task))
+
+
+def _refuse(checkpoint: Checkpoint, causes: list[str]) -> None:
+    if causes:
+        raise UserError(
+            "\n  ".join([f"This config cannot go on from {checkpoint.path}:", *causes])
+            + "\nUndo the change, or start a new run in another --work-dir, with init_from set to this one."
+        )
 
 
 def _newest_whole(candidates: list[Path], ranks: Ranks) -> Checkpoint:
@@ -89,45 +128,36 @@ def _newest_whole(candidates: list[Path], ranks: Ranks) -> Checkpoint:
     )
 
 
-def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """A key that an earlier release lacked is no change, if it is at its default."""
-    defaults = {each.name: to_json(each.default) for each in fields(Config) if is_dataclass(each.default)}
-    defaults["train"] = {"hang_timeout": Train.hang_timeout}
-    return config | {name: values | config[name] for name, values in defaults.items()}
-
-
-def _changes(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in old | new:
-            yield from _changes(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
-    elif old != new:
-        yield key, f"{old!r} -> {new!r}"
-
-
-def _refusals(plan: Plan, resumption: Resumption, changes: dict[str, str]) -> Iterator[str]:
-    checkpoint = resumption.checkpoint
+def _refusals(plan: Plan, resumption: Resumption) -> Iterator[str]:
+    checkpoint, changes = resumption.checkpoint, resumption.changes
     yield from (f"{key}: {changes[key]}" for key in ("task.type", *FIXED_KEYS) if key in changes)
     if gone := [net for net in checkpoint.manifest.nets if net not in plan.task.nets]:
         yield f"the task no longer has {', '.join(gone)}"
     for net in plan.nets:
         if net.name in resumption.nets:
-            yield from _net_refusals(net, plan, resumption, changes)
+            yield from _net_refusals(net, plan, resumption)
     if not plan.config.resume.allow_changed_data:
         yield from _data_refusals(
             json.loads((checkpoint.path / DATA_FILE).read_bytes()), plan.listing("train")
         )
 
 
-def _net_refusals(net: NetPlan, plan: Plan, resumption: Resumption, changes: dict[str, str]) -> Iterator[str]:
+def _net_refusals(net: NetPlan, plan: Plan, resumption: Resumption) -> Iterator[str]:
     checkpoint = resumption.checkpoint
     if (saved := checkpoint.manifest.nets.get(net.name)) is None:
         yield f"the checkpoint has no {net.name}; resume.reset_nets=[{net.name}] starts it afresh"
         return
-    settings = [key for key in changes if key.startswith(f"task.{net.argument}.")]
-    yield from (f"{key}: {changes[key]}" for key in settings)
-    old = {name: checkpoint.layouts[key].shape for name, key in checkpoint.keys(net.name, "weights").items()}
-    new = {name: tuple(tensor.shape) for name, tensor in net.module.state_dict().items()}
-    yield from _first([f"{net.name}.{name}: {change}" for name, change in _changes(old, new)], "tensors")
+    for key, change in resumption.changes.items():
+        if key.startswith(f"task.{net.argument}.") and not is_a_move(plan.task, change):
+            yield f"{key}: {change}"
+    keys = checkpoint.keys(net.name, "weights")
+    old = {
+        name: checkpoint.layouts[key].shape for name, key in keys.items() if not name.endswith(EXTRA_STATE)
+    }
+    new = {name: tuple(as_stored(tensor).shape) for name, tensor in saved_tensors(net.module).items()}
+    yield from _first(
+        [f"{net.name}.{name}: {change}" for name, change in changes_between(old, new)], "tensors"
+    )
     optimizer = plan.config.optim.of(net.name).optimizer.type
     if resumption.with_optimizer and optimizer != saved.optimizer:
         yield f"{net.name}'s optimizer: {saved.optimizer} -> {optimizer} (needs resume.reset_optimizer=True)"

@@ -17,11 +17,16 @@ from ds_train.config.files import find_config
 from ds_train.config.load import blame, load_config, uses_default_work_dir
 from ds_train.data.ownership import outputs_of
 from ds_train.data.writing import lock_holder, locked
-from ds_train.engine.agreement import check_same_config, check_same_data, check_shared
+from ds_train.engine.agreement import (
+    check_same_config,
+    check_same_data,
+    check_same_fixed_weights,
+    check_shared,
+)
 from ds_train.engine.hardware import prepare_process
 from ds_train.engine.plan import Plan, make_plan
 from ds_train.engine.ranks import Ranks
-from ds_train.engine.resuming import find_resumption
+from ds_train.engine.resuming import find_resumption, load_unstored_weights
 from ds_train.engine.rewinding import first_unreported, rewind, still_chosen
 from ds_train.engine.run_identity import check_is_ours, clash_in_default_folder
 from ds_train.engine.stopping import Stop
@@ -58,7 +63,7 @@ def train(
         prepare_process(config, ranks)
         plan = make_plan(config, cuda=ranks.device.type == "cuda")
         if not (checkpoint_candidates(resume) if resume else folder.checkpoints.newest_first()):
-            start_weights(plan.task, config.init_from)
+            plan = dataclasses.replace(plan, origin=start_weights(plan.task, config.init_from))
 
     from ds_train.engine.loop import Loop  # It imports DeepSpeed, which `prepare_process` must precede.
 
@@ -99,6 +104,9 @@ def train(
             return False
         if only_looking:  # The newest checkpoint was damaged.
             occupy_folder()
+        if resumption:
+            plan = dataclasses.replace(plan, origin=load_unstored_weights(plan, resumption))
+        check_same_fixed_weights(plan, ranks, resumption.nets if resumption else [])
         stop = Stop(listener, ranks, folder.stop_file)
         loop = Loop(plan, resumption, ranks, stop)
         began = loop.step, loop.reported

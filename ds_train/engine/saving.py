@@ -83,6 +83,7 @@ class Saver:
             nets=nets,
             config=to_json(config),
             predict_options=options,
+            origin=self.plan.origin,
             files=files,
             tensors=dict(sorted(tensors.items())),
         )

@@ -7,11 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_train.checkpoint.manifest import NetState
+from ds_train.checkpoint.manifest import Cohort, NetState
+from ds_train.checkpoint.module_state import (
+    as_stored,
+    copy_into,
+    extra_state_owners,
+    packed,
+    saved_buffers,
+    saved_tensors,
+    unpacked,
+)
 from ds_train.checkpoint.read import Checkpoint
 from ds_train.checkpoint.write import Range
 from ds_train.engine import internals
-from ds_train.engine.buffers import saved_buffers
 from ds_train.engine.network import Network
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.shards import even_share
@@ -46,25 +54,38 @@ def own_ranges(network: Network, ranks: Ranks) -> Iterator[Range]:
     for name, values in network.frozen.items():
         first, _ = even_share(math.prod(network.shapes[name]), ranks.rank, ranks.size)
         yield Range(f"{network.name}/weights/{name}", network.shapes[name], first, values)
-    for name, owner, own_name in saved_buffers(network.module) if ranks.is_first else []:
-        buffer = getattr(owner, own_name).detach()
-        yield Range(f"{network.name}/weights/{name}", tuple(buffer.shape), 0, buffer.flatten())
+    if ranks.is_first:
+        whole = {name: as_stored(getattr(owner, own)) for name, owner, own in saved_buffers(network.module)}
+        whole |= {
+            name: packed(owner.get_extra_state())
+            for name, owner in extra_state_owners(network.module).items()
+        }
+        for name, tensor in whole.items():
+            yield Range(f"{network.name}/weights/{name}", tuple(tensor.shape), 0, tensor.flatten())
 
 
 def net_state(network: Network, optimizer: str, argument: str | None) -> NetState:
-    counters = {
-        name: value
-        for master in network.shards.masters
-        for name, value in network.optimizer.state.get(master, {}).items()
-        if value is not None and _is_counter(name, value, master)
-    }
+    def counters(cohort: int | None) -> dict[str, float]:
+        return {
+            name: float(value)
+            for number, master in enumerate(network.shards.masters)
+            if network.cohort_of_master.get(number) == cohort
+            for name, value in network.optimizer.state.get(master, {}).items()
+            if value is not None and _is_counter(name, value, master)
+        }
+
     return NetState(
         updates=network.updates,
         skipped=network.skipped,
         skipped_in_a_row=network.skipped_in_a_row,
         loss_scaler=internals.loss_scaler_state(network.engine),
         optimizer=optimizer,
-        optimizer_counters={name: float(value) for name, value in counters.items()},
+        optimizer_counters=counters(None),
+        cohorts=[
+            Cohort(parameters=cohort.parameters, counters=counters(number))
+            for number, cohort in enumerate(network.cohorts)
+        ],
+        ema_bias=network.ema.bias if network.ema else 0.0,
         argument=argument,
         aliases=_aliases(network.module),
     )
@@ -74,17 +95,23 @@ def _aliases(module: nn.Module) -> dict[str, str]:
     """Tied parameters, and the buffers of modules that are registered twice."""
     stored = {id(getattr(owner, own_name)): name for name, owner, own_name in saved_buffers(module)}
     stored |= {id(parameter): name for name, parameter in module.named_parameters()}
-    every = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-    return {name: stored[id(tensor)] for name, tensor in every if stored.get(id(tensor), name) != name}
+    return {
+        name: stored[id(tensor)]
+        for name, tensor in saved_tensors(module).items()
+        if stored[id(tensor)] != name
+    }
 
 
 @torch.no_grad()
 def restore_unsharded(net: str, module: nn.Module, checkpoint: Checkpoint) -> None:
-    """Frozen parameters and buffers, which have no master. They are loaded before DeepSpeed starts."""
-    frozen = {name: each for name, each in module.named_parameters() if not each.requires_grad}
-    buffers = {name: getattr(owner, own_name) for name, owner, own_name in saved_buffers(module)}
-    for name, tensor in (frozen | buffers).items():
-        tensor.copy_(checkpoint.tensor(f"{net}/weights/{name}"))
+    """Load what has no master, before DeepSpeed starts: frozen parameters, buffers and extra state."""
+    keys = checkpoint.keys(net, "weights")
+    for name, tensor in saved_tensors(module).items():
+        if not (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
+            copy_into(tensor, checkpoint.tensor(keys[name]))
+    for name, owner in extra_state_owners(module).items():
+        if name in keys:
+            owner.set_extra_state(unpacked(checkpoint.tensor(keys[name])))
 
 
 @torch.no_grad()
@@ -94,8 +121,14 @@ def restore_shards(network: Network, checkpoint: Checkpoint, *, with_optimizer: 
     moments = {
         key.removeprefix(prefix).partition("/")[0] for key in checkpoint.layouts if key.startswith(prefix)
     }
-    for master in network.shards.masters if with_optimizer and moments else []:
-        counters = {name: master.new_tensor(value) for name, value in state.optimizer_counters.items()}
+    afresh = set()
+    for number, master in enumerate(network.shards.masters):
+        cohort = network.cohort_of_master.get(number)
+        saved = state.optimizer_counters if cohort is None else network.cohorts[cohort].counters
+        if not (with_optimizer and moments) or saved is None:
+            afresh.add(number)
+            continue
+        counters = {name: master.new_tensor(value) for name, value in saved.items()}
         # Muon has made its state by now, which is not of the same kind for every master.
         made = network.optimizer.state.get(master)
         zeros = made or {name: torch.zeros_like(master) for name in sorted(moments)}
@@ -105,9 +138,11 @@ def restore_shards(network: Network, checkpoint: Checkpoint, *, with_optimizer: 
             key = f"{network.name}/{kind}/{piece.name}"
             if kind == "ema" and key not in checkpoint.layouts:  # A new EMA, or a parameter that was frozen.
                 key = f"{network.name}/weights/{piece.name}"
-            if key in checkpoint.layouts:
+            if key in checkpoint.layouts and not (kind.startswith(OPTIMIZER) and piece.master in afresh):
                 piece.within(flat).copy_(checkpoint.read(key, piece.start, piece.stop))
     network.shards.publish()
+    if network.ema and checkpoint.keys(network.name, "ema"):
+        network.ema.bias = min(network.ema.bias, state.ema_bias)
     network.updates, network.skipped = state.updates, state.skipped
     network.skipped_in_a_row = state.skipped_in_a_row
     internals.restore_loss_scaler(network.engine, state.loss_scaler)

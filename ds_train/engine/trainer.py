@@ -3,15 +3,18 @@
 import functools
 import logging
 import math
-from collections.abc import Iterable
-
-from torch import Tensor
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from ds_train.data.loader import describe
 from ds_train.data.order import MicroBatch, seed_host
 from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.buffers import StepBuffers
+from ds_train.engine.cohorts import cohorts_of_masters, find_cohorts, split_groups
+from ds_train.engine.extra_state import StepExtraState
 from ds_train.engine.hardware import seed_device
+from ds_train.engine.lockstep import Lockstep
+from ds_train.engine.losses import Measured
 from ds_train.engine.network import Network, Update
 from ds_train.engine.plan import NetPlan, Plan
 from ds_train.engine.ranks import Ranks
@@ -24,7 +27,7 @@ from ds_train.task import Batch
 
 log = logging.getLogger(__name__)
 
-Terms = dict[str, Tensor]
+Result = TypeVar("Result")
 SAMPLES_NAMED = 8
 
 
@@ -33,7 +36,10 @@ class Trainer:
         self.task, self.config, self.ranks = plan.task, plan.config, ranks
         self.dataset = plan.datasets["train"]
         self.networks = {net.name: self._start(net, resumption) for net in plan.nets}
-        self.buffers = StepBuffers(self.task.nets.values(), plan.config.data.micro_batches)
+        gatherings = [network.gathering for network in self.networks.values() if network.gathering]
+        self.lockstep = Lockstep(gatherings, ranks) if gatherings else None
+        self.buffers = StepBuffers(self.task.nets, plan.config.data.micro_batches)
+        self.extra_state = StepExtraState(self.task.nets.values(), ranks)
         for helper in self.task.helpers.values():
             prepare_blocks(helper.to(ranks.device).requires_grad_(False).eval(), plan.config.engine)
         self.active: Network | None = None
@@ -45,31 +51,47 @@ class Trainer:
         if resumption is None or net.name not in resumption.nets:
             return Network(net, self.config, self.ranks)
         restore_unsharded(net.name, net.module, resumption.checkpoint)
+        cohorts = []
+        if resumption.with_optimizer:
+            cohorts = find_cohorts(net.name, net.module, net.optimizer, resumption.checkpoint)
+            split_groups(net.optimizer, net.module, cohorts)
         network = Network(net, self.config, self.ranks)
+        network.cohorts, network.cohort_of_master = (
+            cohorts,
+            cohorts_of_masters(network.shards, cohorts, self.ranks),
+        )
         restore_shards(network, resumption.checkpoint, with_optimizer=resumption.with_optimizer)
         return network
 
     def update(
         self, net: str, step: int, batches: Iterable[tuple[MicroBatch, Batch]]
-    ) -> tuple[Update, list[Terms]]:
-        """Train one network on this rank's share of a step. Returns the terms of each micro-batch too."""
-        network = self._activate(net)
-        micro_batches, terms = [], []
-        self.buffers.begin_step()
+    ) -> tuple[Update, list[Measured]]:
+        """Train one network on this rank's share of a step. Return each micro-batch's figures too."""
+        network, states = self._activate(net), (self.buffers, self.extra_state)
+        results = []
+        for state in states:
+            state.begin_step()
         for micro_batch, batch in batches:
             seed_host(micro_batch.seed)
             seed_device(micro_batch.seed, self.ranks.device)
-            with self.flops.counting(f"{net} {micro_batch.shape}"):
-                terms.append(network.accumulate(functools.partial(self.task.loss, net, batch, step)))
+            compute = functools.partial(self.task.loss, net, batch, step)
+            with self.flops.counting(kind := f"{net} {micro_batch.shape}"):
+                results.append((micro_batch, network.accumulate(compute, kind, self.lockstep)))
             pulse()
-            micro_batches.append(micro_batch)
-            self.buffers.end_micro_batch()
+            for state in states:
+                state.end_micro_batch()
         update = network.step()
         if update.applied:
-            self.buffers.apply_step()
+            for state in states:
+                state.apply_step()
         else:
-            self._explain_skip(network, step, update, list(zip(micro_batches, terms, strict=True)))
-        return update, terms
+            self._explain_skip(network, step, update, results)
+        return update, [measured for _, measured in results]
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        """Run a forward pass that trains nothing, in the networks' precision."""
+        forward = functools.partial(next(iter(self.networks.values())).call, work)
+        return self.lockstep.evaluate("evaluation", forward) if self.lockstep else forward()
 
     def _activate(self, net: str) -> Network:
         if net not in self.networks:
@@ -83,11 +105,14 @@ class Trainer:
         return self.networks[net]
 
     def _explain_skip(
-        self, network: Network, step: int, update: Update, results: list[tuple[MicroBatch, Terms]]
+        self, network: Network, step: int, update: Update, results: list[tuple[MicroBatch, Measured]]
     ) -> None:
         own = [
-            ([draw.sample for draw in each.draws], {name: float(terms[name]) for name in terms})
-            for each, terms in results
+            (
+                [draw.sample for draw in micro_batch.draws],
+                {name: float(term) for name, term in measured.terms.items()},
+            )
+            for micro_batch, measured in results
         ]
         found = [entry for share in self.ranks.gather(own) for entry in share]
         names = list(dict.fromkeys(name for _, terms in found for name in _not_finite(terms)))

@@ -19,14 +19,14 @@ class Averages:
     """Means over all micro-batches of all ranks. Values stay on their device until they are pooled."""
 
     def __init__(self, totals: dict[str, list[float]], latest: Metrics) -> None:
-        self.pending: dict[str, list[Tensor]] = defaultdict(list)
+        self.pending: dict[str, list[tuple[Tensor, float]]] = defaultdict(list)
         self.totals = dict(totals)
-        """The sum and the count of each value, over all ranks."""
+        """The weighted sum and the total weight of each value, over all ranks."""
         self.latest = dict(latest)
 
-    def add(self, prefix: str, values: Mapping[str, Tensor]) -> None:
-        for name, value in values.items():
-            self.pending[prefix + name].append(value.reshape(()))
+    def add(self, prefix: str, values: Mapping[str, Tensor], weight: float = 1) -> None:
+        for name, value in values.items() if weight else ():
+            self.pending[prefix + name].append((value.reshape(()), weight))
 
     def note(self, prefix: str, **values: float) -> None:
         """Values that all ranks share, and of which only the last counts."""
@@ -37,9 +37,7 @@ class Averages:
         self.latest[name] = self.latest.get(name, 0) + more
 
     def pool(self, gather: Callable[[Any], list[Any]]) -> None:
-        own = {
-            name: (torch.stack(values).double().sum(), len(values)) for name, values in self.pending.items()
-        }
+        own = {name: _weighted_sum(entries) for name, entries in self.pending.items()}
         self.pending.clear()
         for share in gather(own):
             for name, (total, count) in share.items():
@@ -50,6 +48,14 @@ class Averages:
         metrics = {name: total / count for name, (total, count) in self.totals.items()} | self.latest
         self.totals, self.latest = {}, {}
         return metrics
+
+
+def _weighted_sum(entries: list[tuple[Tensor, float]]) -> tuple[Tensor, float]:
+    """Return the sum of value times weight, and the sum of the weights."""
+    device = next((value.device for value, _ in entries if not value.is_cpu), "cpu")
+    values = torch.stack([value.to(device) for value, _ in entries]).double()
+    weights = [weight for _, weight in entries]
+    return (values * values.new_tensor(weights)).sum(), sum(weights)
 
 
 class Speed:

@@ -6,37 +6,38 @@ import os
 import shutil
 import traceback
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config import deepspeed_json
-from ds_train.config.component import build_task
+from ds_train.config.component import build_task, to_json
 from ds_train.config.deepspeed_settings import check_settings
 from ds_train.config.files import find_config
-from ds_train.config.load import blame, read_values, validate_config, validate_optim
+from ds_train.config.load import blame, read_values, uses_default_work_dir, validate_config, validate_optim
 from ds_train.config.overrides import as_mapping
 from ds_train.config.schema import Config, Data
 from ds_train.config.validate import validate
+from ds_train.data.batches import tensors_in
 from ds_train.data.loader import Samples, read_batch
-from ds_train.data.order import Draw, MicroBatch
+from ds_train.data.order import Draw, MicroBatch, mix, seed_host
 from ds_train.data.writing import lock_holder
 from ds_train.engine.plan import Plan, build_datasets, check_batch, finish_plan, mismatches
 from ds_train.engine.ranks import Ranks
-from ds_train.engine.resuming import find_resumption
-from ds_train.engine.run_identity import check_is_ours
+from ds_train.engine.resuming import find_resumption, load_unstored_weights
+from ds_train.engine.run_identity import check_is_ours, clash_in_default_folder
+from ds_train.engine.unsupported import tensors_without_values
 from ds_train.errors import UserError
 from ds_train.task import Task
 from ds_train.use.planning.command import kept_at_once, size
-from ds_train.use.planning.estimate import trace_passes
 from ds_train.use.planning.state import checkpoint_bytes, count_nets
+from ds_train.use.trial import try_job
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +72,11 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
     problems.attempt(partial(config.data.accumulation, ranks))
     problems.attempt(partial(check_settings, config.engine, cuda=True))
     if config.work_dir:
-        problems.attempt(partial(_check_folder, config.work_dir), "work_dir")
+        problems.attempt(partial(_check_folder, config.work_dir, path), "work_dir")
+    if is_whole and uses_default_work_dir(config, path, options):
+        problems += filter(None, [clash_in_default_folder(RunFolder(config.work_dir), path, to_json(config))])
 
+    seed_host(mix(config.seed, "task"))
     built = problems.attempt(partial(build_task, config.task), "task") if config.task else None
     task, arguments = built or (None, {})
     datasets = {}
@@ -84,16 +88,23 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
             split for split in SPLITS[1:] if _section(values, "data").get(split) not in (None, "None")
         ]
         problems += mismatches(config, task, held_out)
-        if not (config.work_dir and RunFolder(config.work_dir).checkpoints.newest_first()):
+        problems += (unbuilt := list(tensors_without_values(task)))
+        if not (unbuilt or (config.work_dir and RunFolder(config.work_dir).checkpoints.newest_first())):
             problems.attempt(partial(start_weights, task, config.init_from))
     if task and is_whole and not problems:  # What is left needs all the parts.
         plan = problems.attempt(partial(finish_plan, config, task, arguments, datasets, cuda=False))
         if plan:
-            problems.attempt(partial(find_resumption, plan, RunFolder(config.work_dir), None, Ranks()))
+            problems.attempt(partial(_try_start, name, options, plan, ranks))
             if not problems:
                 return _summarise(name, plan, ranks)
     listed = ("- " + each.replace("\n", "\n  ") for each in dict.fromkeys(problems))
     raise UserError("\n".join([f"{name} cannot start:", *listed]))
+
+
+def _try_start(name: str, options: Sequence[str], plan: Plan, ranks: int) -> None:
+    if resumption := find_resumption(plan, RunFolder(plan.config.work_dir), None, Ranks()):
+        load_unstored_weights(plan, resumption)
+    try_job(name, options, plan, ranks, resumption)
 
 
 def _accumulation(config: Config, ranks: int) -> int | None:
@@ -125,11 +136,11 @@ def _sound_parts(values: dict[str, Any]) -> Config:
     return Config(**parts)
 
 
-def _check_folder(root: Path) -> None:
+def _check_folder(root: Path, config_file: Path) -> None:
     nearest = _nearest(root)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise UserError(f"{root} cannot be written, since {nearest} is no folder that you may write to.")
-    check_is_ours(RunFolder(root))
+    check_is_ours(RunFolder(root), config_file)
 
 
 def _nearest(path: Path) -> Path:
@@ -144,7 +155,7 @@ def _tried(config: Config, task: Task | None, split: str) -> Samples:
         log.warning("data.%s: %s", split, failure)
     if task:
         check_batch(task, split, batch)
-    items = batch.items() if isinstance(batch, dict) else [("", each) for each in tree_leaves(batch)]
+    items = batch.items() if isinstance(batch, Mapping) else [("", tensor) for tensor in tensors_in(batch)]
     shapes = [
         f"{key} {tuple(each.shape[1:])}".strip()
         for key, each in items
@@ -178,12 +189,8 @@ def _summarise(name: str, plan: Plan, ranks: int) -> None:
 
 
 def _warn(plan: Plan, ranks: int, steps: int) -> None:
-    """Of what may be no fault."""
+    """Warn of what may be no fault."""
     config, settings = plan.config, plan.config.logging
-    try:
-        trace_passes(config, plan.datasets["train"], checkpointing=False)
-    except UserError as error:
-        log.warning("Warning: %s", error)
     if holder := lock_holder(config.work_dir):
         log.warning("Warning: %s is in use by %s, which must end first.", config.work_dir, holder)
     if settings.profile_steps and (

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from ds_train.checkpoint.export import check_is_free, write_export
+from ds_train.checkpoint.module_state import whole_state
 from ds_train.checkpoint.overlay import laid_over
 from ds_train.checkpoint.sources import open_model
+from ds_train.checkpoint.stored import StoredTensor
 from ds_train.registry import TASKS
-from ds_train.use.loading import build_for, with_config
+from ds_train.use.loading import load_network, with_config
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +40,12 @@ def convert(
             sources[-1],
         )
     elif not stored.is_ours:
-        with torch.device("meta"):  # Only to see that the weights fit.
-            loaded = build_for(stored, net, ema=ema)
-        name, weights = loaded.net, loaded.weights
+        name, module = load_network(stored, net, ema=ema)
+        weights = {key: StoredTensor.of(tensor) for key, tensor in whole_state(module).items()}
     about: dict[str, Any] = {"net": name or None, "ema": averaged, "step": stored.step, "dtype": dtype}
     about |= {"custom_imports": stored.config.get("custom_imports", []), "task": stored.config.get("task")}
-    about["clips"] = stored.clips
+    about |= {"clips": stored.clips, "seed": stored.config.get("seed")}
+    about["helpers"] = stored.origin.helpers if stored.origin else {}
     task = TASKS.everything().get(about["task"]["type"]) if about["task"] else None
     foreign = task.foreign_export(about["task"], name) if task and hasattr(task, "foreign_export") else None
     write_export(destination, weights, about, DTYPES[dtype], max_file_bytes, foreign)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.checkpoint.sources import open_model
-from ds_train.checkpoint.stored import UNNAMED, StoredModel
-from ds_train.config.component import build_task, to_json
+from ds_train.checkpoint.stored import StoredModel
+from ds_train.config.changes import with_moved_paths, with_new_defaults
+from ds_train.config.component import to_json
 from ds_train.config.load import blame, load_config, validate_config
 from ds_train.config.overrides import override
 from ds_train.config.schema import Config
@@ -18,7 +19,8 @@ from ds_train.engine.precision import autocast
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import RunError, UserError
 from ds_train.task import Metrics
-from ds_train.use.loading import fill, fitted, import_hint
+from ds_train.use.filling import check_holds_main, fill_helpers, fill_nets, move_to
+from ds_train.use.loading import build_stored_task, import_hint
 
 
 def evaluate(name: str, config_name: str | None, options: Sequence[str], output: Path | None) -> Metrics:
@@ -30,14 +32,15 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str], output:
         raise UserError(
             "There is no data.val or data.test to evaluate on. Set one with --cfg-options or --config."
         )
-    task, _ = build_task(config.task)
+    task = build_stored_task(stored, config.task)
     check_batches(task, datasets)
     task.survey_data(datasets, score=config.evaluation.score, known=stored.clips)
-    for module in [*task.nets.values(), *task.helpers.values()]:
-        module.to(ranks.device).eval()
-    main = next(iter(task.nets))
-    if UNNAMED not in stored.nets and main not in stored.nets:
-        raise UserError(f"{stored.path} holds only {', '.join(stored.nets)}, and evaluation needs {main}.")
+    check_holds_main(stored, task, "evaluation")
+    fill_helpers(
+        stored,
+        task,
+        is_same_task=with_new_defaults(stored.config.get("task"), config.task) == to_json(config.task),
+    )
 
     def call(work: Callable[[], Any]) -> Any:
         with autocast(config.engine.precision, ranks.device):
@@ -46,10 +49,8 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str], output:
     evaluator = Evaluator(task, config, ranks, call)
     metrics: Metrics = {}
     for suffix in ["", "_ema"] if stored.ema else [""]:
-        for net in stored.nets:
-            if (net or main) in task.nets:
-                module = task.nets[net or main]
-                fill(module, fitted(stored, module, stored.weights(net, ema=bool(suffix))))
+        fill_nets(stored, task, ema=bool(suffix))
+        move_to(task, ranks.device)
         for split, dataset in datasets.items():
             try:
                 scores = evaluator.score(dataset, output and output / f"{split}{suffix}")
@@ -68,7 +69,9 @@ def _config(stored: StoredModel, config_name: str | None, options: Sequence[str]
         given = to_json(load_config(config_name, ranks=None))
         same_task = given["task"]["type"] == values.get("task", given["task"])["type"]
         task = {key: value for key, value in values.get("task", {}).items() if value is not None}
-        values = given | {"task": given["task"] | task if same_task else task}
+        values = given | {
+            "task": given["task"] | with_moved_paths(task, given["task"]) if same_task else task
+        }
     try:
         with blame(config_name or str(stored.path)):
             for option in options:

@@ -4,44 +4,35 @@ import dataclasses
 import inspect
 import logging
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
-import torch
 from torch import nn
 
 from ds_train.checkpoint.sources import open_model
-from ds_train.checkpoint.stored import UNNAMED, StoredModel, Weights, clips_of
+from ds_train.checkpoint.stored import UNNAMED, StoredModel, clips_of
+from ds_train.config.changes import with_moved_paths
 from ds_train.config.component import Component, build_task
 from ds_train.config.load import blame, load_task_section
 from ds_train.config.validate import validate
-from ds_train.errors import UserError, some, suggest
+from ds_train.data.order import mix, seeded
+from ds_train.errors import UserError, suggest
 from ds_train.registry import TASKS
 from ds_train.task import Task
+from ds_train.use.filling import fill
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Loaded:
-    task: Task
-    net: str
-    weights: Weights
-
-    @property
-    def module(self) -> nn.Module:
-        return self.task.nets[self.net]
-
-
 def with_config(stored: StoredModel, config: str | None) -> StoredModel:
-    """`config` imports the user's modules, and gives the architecture if the files have none."""
+    """`config` imports the user's modules, and tells a moved file's place or an unknown architecture."""
     if config is None:
         return stored
     given, known = load_task_section(config), {} if stored.assumed else stored.config
     clips = clips_of(given, getattr(TASKS.find(given["task"]["type"]), "options_from_data", ()))
     clips = clips | stored.clips if stored.is_ours else stored.clips | clips
-    return dataclasses.replace(stored, config=given | known, clips=clips, assumed=None)
+    moved = {"task": with_moved_paths(known["task"], given["task"])} if "task" in known else {}
+    return dataclasses.replace(stored, config=given | known | moved, clips=clips, assumed=None)
 
 
 def task_component(stored: StoredModel) -> Component:
@@ -66,57 +57,40 @@ def import_hint(config: Mapping[str, Any]) -> str:
     return hint if missing else ""
 
 
-def build_for(stored: StoredModel, net: str | None, *, ema: bool) -> Loaded:
-    """The task with the wanted network, not yet filled, and without the optional modules of its config.
+def build_stored_task(stored: StoredModel, component: Component, left_out: Collection[str] = ()) -> Task:
+    """Build the task as its run did, so that a helper with random weights gets the same ones."""
+    arguments = {name: value for name, value in component.arguments.items() if name not in left_out}
+    try:
+        with seeded(mix(stored.config.get("seed", 0), "task")):
+            return build_task(dataclasses.replace(component, arguments=arguments))[0]
+    except OSError as error:
+        raise UserError(
+            f"{stored.path} needs a file to build its task: {error}\nIf that has moved, give a config "
+            "that says where as --config. `ds-train convert` then makes an export that knows the place."
+        ) from None
 
-    Those would cost time and, for LPIPS, a download.
-    """
+
+def load_network(stored: StoredModel, net: str | None, *, ema: bool) -> tuple[str, nn.Module]:
+    """Return the wanted network with its name. Optional modules are built only if it is among them."""
     component, source = task_component(stored), stored.choose(net)
     net = net if source == UNNAMED else source
     parameters = inspect.signature(component.factory).parameters
-    optional = [name for name in parameters if parameters[name].default is None and name != net]
-    needed = {
-        name: value
+    optional = [
+        name
         for name, value in component.arguments.items()
-        if not (name in optional and isinstance(value, Component))
-    }
-    task, _ = build_task(dataclasses.replace(component, arguments=needed))
+        if isinstance(value, Component)
+        and name != net
+        and name in parameters
+        and parameters[name].default is None
+    ]
+    task = build_stored_task(stored, component, optional)
     if net is not None and net not in task.nets:
-        task, _ = build_task(component)
+        task = build_stored_task(stored, component)
     net = net or next(iter(task.nets))
     if net not in task.nets:
         raise UserError(f"{component.type} has no network {net!r}. {suggest(net, task.nets)}")
-    return Loaded(task, net, fitted(stored, task.nets[net], stored.weights(source, ema=ema)))
-
-
-def fitted(stored: StoredModel, module: nn.Module, weights: Weights) -> Weights:
-    """Exactly the module's state dict. A tensor left random would go unnoticed, so that is an error."""
-    own = module.state_dict(keep_vars=True)
-    tied = {id(own[name]): weights[name] for name in own if name in weights}  # Some files name those once.
-    problems = {
-        "lacks": [name for name in own if id(own[name]) not in tied],
-        "has no place for": [name for name in weights if name not in own],
-        "has another shape for": [n for n in own if n in weights and weights[n].layout.shape != own[n].shape],
-    }
-    if listed := [f"it {problem} {some(names)}" for problem, names in problems.items() if names]:
-        hint = (
-            "\nIf another file has the rest, `ds-train convert FIRST SECOND FOLDER` lays one over the other."
-        )
-        raise UserError(
-            f"{stored.path} does not fit the config's {type(module).__name__}: {'; '.join(listed)}."
-            + hint * (len(listed) == 1 and bool(problems["lacks"]))
-        )
-    return {name: weights.get(name, tied[id(own[name])]) for name in own}
-
-
-@torch.no_grad()
-def fill(module: nn.Module, weights: Weights) -> nn.Module:
-    for name, tensor in module.state_dict().items():
-        tensor.copy_(weights[name].read())
-    return module.eval()
+    return net, fill(stored, task.nets[net], stored.weights(source, ema=ema))
 
 
 def load_model(name: str, *, net: str | None, ema: bool) -> nn.Module:
-    with torch.random.fork_rng(devices=[]):  # Loading should not move the caller's random numbers.
-        loaded = build_for(open_model(name), net, ema=ema)
-    return fill(loaded.module, loaded.weights)
+    return load_network(open_model(name), net, ema=ema)[1]

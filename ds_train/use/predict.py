@@ -16,7 +16,8 @@ from ds_train.engine.precision import autocast
 from ds_train.engine.ranks import Ranks
 from ds_train.errors import RunError, UserError, shortages_explained
 from ds_train.task import Task
-from ds_train.use.loading import build_for, fill, with_config
+from ds_train.use.filling import check_holds_main, fill_helpers, fill_nets, move_to
+from ds_train.use.loading import build_stored_task, task_component, with_config
 
 LESS_MEMORY = (
     "Try a smaller size or shorter clips through --options, --precision bf16, or a machine with more memory."
@@ -39,26 +40,27 @@ def predict(
     with outputs_of("predict", inputs):
         _check_destination(destination, source, Path(name).expanduser())
     stored = with_config(open_model(name), config)
-    loaded = build_for(stored, None, ema=ema)
-    if type(loaded.task).predict is Task.predict:
-        raise UserError(f"{type(loaded.task).__name__} has no `predict`. Use ds_train.load_model instead.")
-    if loaded.net != (main := next(iter(loaded.task.nets))):
-        raise UserError(f"{name} holds only {loaded.net}, and predicting needs {main}.")
-    given = {key: stored.clips[key] for key in loaded.task.options_from_data if key in stored.clips}
+    component = task_component(stored)
+    task = build_stored_task(stored, component, getattr(component.factory, "unused_in_predict", ()))
+    if type(task).predict is Task.predict:
+        raise UserError(f"{type(task).__name__} has no `predict`. Use ds_train.load_model instead.")
+    check_holds_main(stored, task, "predicting")
+    given = {key: stored.clips[key] for key in task.options_from_data if key in stored.clips}
     for option in options:
         override(given, option)
-    arguments = validate_options(loaded.task.predict, given, "--options", supplied=("source", "destination"))
-    device = Ranks().device
-    fill(loaded.module, loaded.weights).to(device)
+    arguments = validate_options(task.predict, given, "--options", supplied=("source", "destination"))
+    fill_helpers(stored, task, is_same_task=True)
+    fill_nets(stored, task, ema=ema)
+    move_to(task, device := Ranks().device)
     try:
         with (
             outputs_of("predict", inputs),
             shortages_explained(LESS_MEMORY),
             torch.no_grad(),
             autocast(precision, device),
-            _guarded(loaded.task, destination) as output,
+            _guarded(task, destination) as output,
         ):
-            loaded.task.predict(source, output, **arguments)
+            task.predict(source, output, **arguments)
     except OSError as error:
         raise RunError(f"{error.filename or destination}: {error.strerror or error}.") from None
 

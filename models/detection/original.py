@@ -70,7 +70,7 @@ def _detector(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def video_weights(backbone: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """For a backbone's `pretrain`. A frozen tensor left random would go unnoticed, so that is an error."""
+    """For a backbone's `pretrain`. A tensor left random would go unnoticed, so that is an error."""
     weights = _renamed(state, _VIDEOMAE)
     for start in [
         name.removesuffix("query.weight") for name in weights if name.endswith(".attn.query.weight")
@@ -78,9 +78,8 @@ def video_weights(backbone: nn.Module, state: Mapping[str, Tensor]) -> dict[str,
         parts = [weights.pop(f"{start}{part}.weight") for part in ("query", "key", "value")]
         weights[f"{start}qkv.weight"] = torch.cat(parts)
         weights.pop(f"{start}key.bias", None)  # It adds the same to all logits of a query.
-    frozen = [name for name, each in backbone.named_parameters() if not each.requires_grad]
-    if lacking := [
-        name for name in frozen if name not in weights and not re.search("pos_embed|adapter", name)
-    ]:
+    own = backbone.state_dict()
+    needed = [name for name, _ in backbone.named_parameters() if not re.search("pos_embed|adapter", name)]
+    if lacking := [name for name in needed if name not in weights]:
         raise UserError(f"the file lacks {some(lacking)}. Name the weights of a backbone of this size.")
-    return weights
+    return {name: tensor for name, tensor in weights.items() if name in own}

@@ -53,6 +53,7 @@ class Predictor:
     """That of the videos that the model knows. It serves for a file that has none."""
     duration: float | None
     affixes: tuple[str, str]
+    assume_bt709: bool
 
     def detect_each(self, source: Path, destination: Path, min_score: float) -> None:
         def detect(path: Path, output: Path) -> None:
@@ -110,7 +111,7 @@ class Predictor:
             features = read_features([path])
             duration, fps = self._length(path, self.pacing.frames(len(features)))
             return self.pacing.track(name, features, duration, fps)
-        recording = open_recording(path)
+        recording = open_recording(path, assume_bt709=self.assume_bt709)
         if not (info := recording.info).fps:
             info = dataclasses.replace(info, fps=info.frames / self._length(path, info.frames)[0])
         return self.pacing.track(name, dataclasses.replace(recording, info=info), self.fps or info.fps)

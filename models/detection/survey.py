@@ -90,18 +90,6 @@ def check_held_out(split: str, dataset: LabelledSet, classifier: Classifier | No
         )
 
 
-def warn_of_overlap(split: str, held_out: LabelledSet, training: LabelledSet) -> None:
-    learnt = set(training.paths())
-    if shared := [path.name for path in held_out.paths() if path in learnt]:
-        log.warning(
-            "data.%s shares %d videos with data.train (%s), so its figures flatter the model. Give both the "
-            "same val_share, or each its subset_name.",
-            split,
-            len(shared),
-            some(shared),
-        )
-
-
 def predict_options(dataset: LabelledSet, keys: tuple[str, ...]) -> dict[str, Any]:
     """`predict` then treats a video as this set does."""
     options = {

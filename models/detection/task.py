@@ -45,6 +45,7 @@ class ActionDetection(Task):
         *(
             "class_map",
             "class_agnostic",
+            "assume_bt709",
             "fps",
             "usual_fps",
             "feature_stride",
@@ -152,8 +153,6 @@ class ActionDetection(Task):
         survey.align_classes(sets, self.model.rpn_head.num_classes, known.get("class_map"))
         for split in sorted(sets.keys() - {"train"}):
             survey.check_held_out(split, sets[split], self.post_processing.external_cls, score=score)
-            if "train" in sets:
-                survey.warn_of_overlap(split, sets[split], sets["train"])
         return survey.predict_options(list(sets.values())[-1], self.options_from_data)
 
     def pretrained_parts(self) -> Sequence[Pretrained]:
@@ -191,6 +190,7 @@ class ActionDetection(Task):
         size: Sides = 160,
         resize: Resize = "cover",
         frames_per_step: PositiveInt = 1,
+        assume_bt709: bool = True,
     ) -> None:
         pacing: FeatureSteps | FrameSteps
         if self.model.backbone is None:
@@ -218,6 +218,7 @@ class ActionDetection(Task):
             usual_fps=usual_fps,
             duration=duration,
             affixes=(prefix, suffix),
+            assume_bt709=assume_bt709,
         )
         if features:
             predictor.extract_each(source, destination)

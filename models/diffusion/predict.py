@@ -20,10 +20,17 @@ from ds_train.models.layers.shown_times import shown_times
 
 
 def continue_clip(
-    source: Path, destination: Path, *, forecaster: Forecaster, framing: Framing, given: Sampling, frames: int
+    source: Path,
+    destination: Path,
+    *,
+    forecaster: Forecaster,
+    framing: Framing,
+    given: Sampling,
+    frames: int,
+    assume_bt709: bool,
 ) -> None:
     """Write the clip as the model sees it, and then the forecast from its last `given.num_frames`."""
-    recording = open_recording(source)
+    recording = open_recording(source, assume_bt709=assume_bt709)
     numbers, fps = given.up_to_the_end(recording)
     if len(numbers) < (needed := min(FIRST_TARGET, given.num_frames)):
         raise Unreadable(

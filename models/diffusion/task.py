@@ -30,7 +30,9 @@ from ds_train.task import Batch, ForeignFile, Loss, Original, Record, Task
 class VideoDiffusion(Task):
     """Batches are `{"video": uint8 (B, T, H, W, C)}`. docs/diffusion.md explains the arguments."""
 
-    options_from_data = ("size", "resize", "stride", "fps")
+    options_from_data = ("size", "resize", "stride", "fps", "assume_bt709")
+
+    unused_in_predict = ("lpips_metric",)
 
     def __init__(
         self,
@@ -103,6 +105,7 @@ class VideoDiffusion(Task):
         resize: Resize = "cover",
         stride: PositiveInt = 1,
         fps: PositiveFloat | None = None,
+        assume_bt709: bool = True,
     ) -> None:
         framing = Framing.of(size, resize, grey=self.model.channels == 1)
         self.model.check_size(*framing.size)
@@ -113,7 +116,14 @@ class VideoDiffusion(Task):
             seed=seed,
         )
         given = Sampling(context_frames or self.context_frames, stride, fps)
-        convert = partial(continue_clip, forecaster=forecaster, framing=framing, given=given, frames=frames)
+        convert = partial(
+            continue_clip,
+            forecaster=forecaster,
+            framing=framing,
+            given=given,
+            frames=frames,
+            assume_bt709=assume_bt709,
+        )
         convert_each(source, destination, convert)
 
     @staticmethod

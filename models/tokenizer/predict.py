@@ -38,7 +38,10 @@ class Tokens:
 
 
 class Codec:
-    def __init__(self, model: FSQTokenizer, size: Sides, resize: Resize, window: int, stride: int) -> None:
+    def __init__(
+        self, model: FSQTokenizer, size: Sides, resize: Resize, window: int, stride: int, assume_bt709: bool
+    ) -> None:
+        self.assume_bt709 = assume_bt709
         self.model, self.framing, self.window, self.stride = model, Framing.of(size, resize), window, stride
         self.device = next(model.parameters()).device
         model.check_size(*self.framing.size)
@@ -53,7 +56,7 @@ class Codec:
             write_video(destination, frames, tokens.fps, times=tokens.times)
 
     def encode(self, path: Path) -> Tokens:
-        recording = open_recording(path)
+        recording = open_recording(path, assume_bt709=self.assume_bt709)
         numbers = range(0, recording.info.frames, self.stride)
         shape = len(numbers), *(side // self.model.patch_size for side in self.framing.size)
         frames = self.framing.stream(recording, numbers)

@@ -25,7 +25,9 @@ from ds_train.task import Batch, ForeignFile, Loss, Metrics, Original, Record, T
 class VideoTokenizer(Task):
     """Batches are `{"video": uint8 (B, T, H, W, 3)}`."""
 
-    options_from_data = ("size", "resize", "num_frames")
+    options_from_data = ("size", "resize", "num_frames", "assume_bt709")
+
+    unused_in_predict = ("lpips_metric",)
 
     def __init__(self, model: FSQTokenizer, lpips_metric: nn.Module | None = None) -> None:
         self.model, self.lpips = model, lpips_metric
@@ -79,11 +81,12 @@ class VideoTokenizer(Task):
         num_frames: PositiveInt = 4,
         stride: PositiveInt = 1,
         suffix: Literal[".mp4", ".safetensors"] | None = None,
+        assume_bt709: bool = True,
     ) -> None:
         convert_each(
             source,
             destination,
-            Codec(self.model, size, resize, num_frames, stride).convert,
+            Codec(self.model, size, resize, num_frames, stride, assume_bt709).convert,
             codes=True,
             suffix=lambda path: suffix or (".mp4" if holds_codes(path) else CODES),
         )

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 class VideoVAE(Task):
     """Batches are `{"video": uint8 (B, T, H, W, 3)}`. docs/video_vae.md explains the arguments."""
 
+    unused_in_predict = ("discriminator", "perceptual", "lpips_metric")
+
     def __init__(
         self,
         model: nn.Module,

@@ -81,7 +81,11 @@ def source(tmp_path):
 def test_prefixes_are_mapped_and_the_outcome_is_reported(source, report):
     model = Mlp()
     head = model.head.weight.clone()
-    warm_start({"main": model}, InitFrom(path=source, prefixes={"old.": ""}, skip_mismatched=True), set())
+    warm_start(
+        {"main": model},
+        [InitFrom(path=source, prefixes={"old.": ""}, skip_mismatched=True, partial=True)],
+        set(),
+    )
     assert model.norm.weight.eq(7).all() and model.head.weight.equal(head)
     for part in (
         "loaded 1 of 22",
@@ -98,11 +102,24 @@ def test_prefixes_are_mapped_and_the_outcome_is_reported(source, report):
 )
 def test_a_source_that_does_not_fit_is_an_error(source, prefixes, words):
     with pytest.raises(UserError, match=words):
-        warm_start({"main": Mlp()}, InitFrom(path=source, prefixes=prefixes), set())
+        warm_start({"main": Mlp()}, [InitFrom(path=source, prefixes=prefixes)], set())
+
+
+def test_tensors_left_over_on_both_sides_are_an_error_unless_another_source_fills_them(source, tmp_path):
+    part = InitFrom(path=source, prefixes={"old.": ""}, skip_mismatched=True)
+    with pytest.raises(
+        UserError, match=r"leaves 20 tensors of main random .* 1 of its own .*spare.*partial=True"
+    ):
+        warm_start({"main": Mlp()}, [part], set())
+    torch.save(Mlp().state_dict(), base := tmp_path / "base.pt")
+    warm_start({"main": (model := Mlp())}, [InitFrom(path=str(base)), part], set())
+    assert model.norm.weight.eq(7).all()
+    with pytest.raises(UserError, match="put the base model first"):
+        warm_start({"main": Mlp()}, [part, InitFrom(path=str(base))], set())
 
 
 @pytest.mark.slow
 def test_a_hugging_face_name(report):
     model = torchvision.models.resnet18(num_classes=3)
-    warm_start({"main": model}, InitFrom(path="timm/resnet18.a1_in1k", skip_mismatched=True), set())
+    warm_start({"main": model}, [InitFrom(path="timm/resnet18.a1_in1k", skip_mismatched=True)], set())
     assert "loaded 120 of 122" in report.text and model.bn1.num_batches_tracked > 0

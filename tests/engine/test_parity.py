@@ -113,7 +113,7 @@ def test_an_unmarked_branch_is_refused_at_stage_3(run):
         regression(), run, "task.model.fork=plain", "engine.zero_stage=3", "engine.deepspeed=None", ranks=2
     )
     assert result.statuses == [2, 2]
-    assert "fork.even.weight" in result.err and "data_dependent = True" in result.err
+    assert "main.fork.even" in result.err and "data_dependent = True" in result.err
 
 
 @pytest.mark.device

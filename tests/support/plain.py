@@ -114,6 +114,7 @@ def _train(text, options, skipping, rate):
     }
     trained = {net: {name: p for name, p in nets[net].named_parameters() if p.requires_grad} for net in nets}
     ema = {net: {name: p.detach().clone() for name, p in trained[net].items()} for net in nets}
+    history = collections.defaultdict(list)
     order = training_order(config, dataset)
     buffers = [buffer for module in nets.values() for buffer in module.buffers()]
     initial, losses, norms = weights_of(nets), [], []
@@ -149,10 +150,13 @@ def _train(text, options, skipping, rate):
         schedules[net].step()
         for name, parameter in trained[net].items() if config.ema else []:
             updates, decay = schedules[net].last_epoch - config.ema.start.count, config.ema.decay
-            if updates <= 0:
+            if updates > 0 and updates % config.ema.every == 0:
+                history[net, name].append(parameter.detach().double())
+            if not (seen := history[net, name]):
                 ema[net][name] = parameter.detach().clone()
-            elif updates % config.ema.every == 0:
-                ema[net][name] = decay * ema[net][name] + (1 - decay) * parameter.detach()
+            else:  # The weights at each averaging so far, and no others, in shares that fall with their age.
+                shares = [decay**age for age in reversed(range(len(seen)))]
+                ema[net][name] = (sum(map(torch.mul, seen, shares)) / sum(shares)).float()
 
     state = weights_of(nets)
     for net in nets:

@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from tests.support.brought import brought, small_pretrained_model
 from tests.support.commands import command
 from tests.support.jobs import train, write_config
 from tests.support.toys import regression
@@ -51,3 +54,45 @@ def test_it_knows_whether_a_run_would_resume(run, capsys):
     assert command("check", run / "config.json") == 0 and "Resuming from" in capsys.readouterr().err
     assert command("check", run / "config.json", "--cfg-options", "seed=1") == 2
     assert "seed: 0 -> 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("trait", "options", "words"),
+    [
+        ("WrongShapes", [], "shapes cannot be multiplied"),
+        ("Complex", [], "complex parameter"),
+        pytest.param("OwnReentrant", [], "reentrant backward pass", marks=pytest.mark.slow),
+        pytest.param(
+            "ReentrantBranch", ["engine.zero_stage=3"], "different branches", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "FailsInEvaluation", ["data.val={type: Rows}"], "ZeroDivisionError", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_job_that_would_not_reach_its_first_save_is_not_ready(run, capsys, trait, options, words):
+    config = write_config(brought(trait), run)
+    assert command("check", config, "--gpus", 2, "--work-dir", run, "--cfg-options", "seed=0", *options) == 2
+    assert words in capsys.readouterr().err and not run.exists()
+
+
+def test_a_loss_that_needs_real_values_passes_without_a_warning(run, capsys):
+    assert command("check", write_config(brought("ReadsItsValues"), run), "--work-dir", run) == 0
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["transformers", "diffusers"])
+def test_a_task_that_calls_from_pretrained_is_checked_and_planned(run, tmp_path, capsys, library):
+    import accelerate  # noqa: F401 (the libraries load through it when it is installed)
+
+    (model := small_pretrained_model(library)).bfloat16().save_pretrained(tmp_path / "model")
+    task = dict(type="FromPretrained", library=library, folder=str(tmp_path / "model"))
+    config = write_config(brought("Plain", task=task), run)
+    assert command("check", config, "--work-dir", run) == 0 and "Warning" not in capsys.readouterr().err
+    assert command("plan", config, "--json") == 0
+    first = json.loads(capsys.readouterr().out)["settings"][0]
+    assert (
+        first["gradients"] == 4 * sum(weight.numel() for weight in model.parameters())
+        and first["activations"]
+    )

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ds_train.config.lengths import Clock
 from ds_train.config.schema import HALF_WEIGHTS, Config
+from ds_train.data.batches import tensors_in
 from ds_train.data.loader import Samples, read_batch
 from ds_train.data.order import TrainingOrder
 from ds_train.engine import precision
 from ds_train.engine.blocks import prepare_blocks
+from ds_train.engine.nested_backward import without_reentrant_checkpoints
 from ds_train.engine.plan import training_order
 from ds_train.task import Batch, Task
 from ds_train.use.planning.weightless import Weightless, autocast_as_on_cuda
@@ -73,16 +74,17 @@ def _largest_batch(dataset: Samples, order: TrainingOrder) -> Batch:
 
 
 def _bytes_of(batch: Batch) -> int:
-    return sum(each.nbytes for each in tree_leaves(batch) if isinstance(each, Tensor))
+    return sum(tensor.nbytes for tensor in tensors_in(batch))
 
 
 def _one_pass(config: Config, task: Task, net: str, batch: Batch, step: int, mode: Weightless) -> Activations:
     start = mode.peak = mode.bytes
-    with mode, autocast_as_on_cuda():
+    with mode, autocast_as_on_cuda(), without_reentrant_checkpoints():
         with precision.autocast(config.engine.precision, torch.device("cpu")):
             loss = task.loss(net, batch, step).value
         saved = mode.bytes - start
-        loss.backward()
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            loss.backward()
     return Activations(
         saved, mode.peak - start + 2 * _bytes_of(batch)
     )  # The next batch is on its way already.

@@ -10,6 +10,7 @@ from ds_train.config.component import build_task
 from ds_train.config.schema import Config, Engine
 from ds_train.data.loader import Samples
 from ds_train.engine.plan import build_datasets, check_batches
+from ds_train.engine.unsupported import tensors_without_values
 from ds_train.errors import UserError
 from ds_train.task import Task
 from ds_train.use.planning.activations import Activations, trace
@@ -55,8 +56,16 @@ def room(gib: float) -> float:
 
 
 def weightless_task(config: Config) -> tuple[Task, list[Net], Weightless]:
-    with (mode := Weightless()).building():
-        task = build_task(config.task)[0]
+    try:
+        with (mode := Weightless()).building():
+            task = build_task(config.task)[0]
+    except (
+        Exception
+    ):  # Its constructor needs the values, as `from_pretrained` does. A true fault comes again.
+        task, mode = build_task(config.task)[0], Weightless()
+    if unbuilt := "\n".join(tensors_without_values(task)):
+        raise UserError(unbuilt)
+    mode.empty([*task.nets.values(), *task.helpers.values()])
     return task, count_nets(config, task), mode
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ds_train.checkpoint.module_state import saved_buffers
 from ds_train.config.deepspeed_json import lookup
 from ds_train.config.deepspeed_settings import derive_settings
 from ds_train.config.schema import HALF_WEIGHTS, Config
-from ds_train.engine.buffers import saved_buffers
 from ds_train.engine.groups import parameter_groups
 from ds_train.engine.muon import Muon
 from ds_train.task import Task

@@ -4,10 +4,11 @@ Whatever follows from a parameter is a fake tensor too. What follows from the ba
 loss may still look at its labels.
 """
 
+import functools
 import logging
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 from unittest.mock import patch
@@ -43,17 +44,27 @@ class Weightless(TorchDispatchMode):
         """A parameter loses its values as it is registered, before they are initialised."""
 
         def emptied(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-            if isinstance(parameter, FakeTensor):
-                return None
-            with self.fakes:
-                fake = torch.empty(parameter.shape, dtype=parameter.dtype)
-            return nn.Parameter(fake, parameter.requires_grad)
+            # A library that builds on the meta device goes on to load real values.
+            return None if parameter.is_meta or nn.parameter.is_lazy(parameter) else self._fake(parameter)
 
         # `module.to(...)` cannot swap fake tensors, and the engine decides on device and precision anyway.
         unmoved = patch.object(nn.Module, "_apply", lambda module, *_, **__: module)
         hook = register_module_parameter_registration_hook(cast(Any, emptied))
         with hook, unmoved, warnings.catch_warnings(action="ignore"), self:
             yield
+
+    def empty(self, networks: Iterable[nn.Module]) -> None:
+        """Take the values from all parameters that still have them. Tied ones stay tied."""
+        fake = functools.cache(self._fake)
+        for module in (module for network in networks for module in network.modules()):
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, fake(parameter))
+
+    def _fake(self, parameter: nn.Parameter) -> nn.Parameter:
+        if isinstance(parameter, FakeTensor):
+            return parameter
+        with self.fakes:
+            return nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype), parameter.requires_grad)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]

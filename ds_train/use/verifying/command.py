@@ -137,9 +137,9 @@ def _differences(run: Path, buffers: set[str]) -> tuple[dict[str, float], str]:
     with safe_open(run.with_name(FIRST), "pt") as first, safe_open(run.with_name(LAST), "pt") as last:
         for key in last.keys():  # noqa: SIM118 (it is no dict)
             net, _, name = key.partition("/")
-            plain = last.get_tensor(key).double().nan_to_num()
+            plain = _real(last.get_tensor(key))
             others = stored.nets[net][name].read(), first.get_tensor(key)
-            sums = torch.stack([(each.double().nan_to_num() - plain).square().sum() for each in others])
+            sums = torch.stack([(_real(each) - plain).square().sum() for each in others])
             group = net, "buffers" if key in buffers else "updates"
             squares[group], gaps[key] = squares.get(group, 0) + sums, sums[0].item()
     shares: dict[str, float] = {}
@@ -149,6 +149,10 @@ def _differences(run: Path, buffers: set[str]) -> tuple[dict[str, float], str]:
     if "updates" not in shares:
         raise UserError("No weight moved in these steps, so there is nothing to compare. Is the loss finite?")
     return shares, max(gaps, key=gaps.__getitem__)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().nan_to_num()
 
 
 def _causes(findings: dict[str, Any], failures: dict[int, str]) -> Iterator[str]:

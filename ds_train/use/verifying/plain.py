@@ -8,12 +8,15 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ds_train.checkpoint.module_state import as_stored, saved_buffers
 from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config.schema import Config
 from ds_train.data.loader import read_batch
 from ds_train.data.order import seed_host
-from ds_train.engine.buffers import saved_buffers
+from ds_train.engine.extra_state import StepExtraState
+from ds_train.engine.losses import unpack_loss
 from ds_train.engine.plan import make_plan
+from ds_train.engine.ranks import Ranks
 from ds_train.task import Task
 from ds_train.use.verifying.causes import Observer
 
@@ -31,6 +34,7 @@ def train_plainly(config: Config, folder: Path) -> None:
         for net in plan.nets
     }
     optimizers = {net.name: net.optimizer for net in plan.nets}
+    extra_state = StepExtraState(task.nets.values(), Ranks())
     save_file(_state(task), folder / FIRST)
 
     observer, start, steps = (
@@ -45,16 +49,24 @@ def train_plainly(config: Config, folder: Path) -> None:
                 parameter.requires_grad_(name == net).grad = (
                     torch.zeros_like(parameter) if name == net else None
                 )
+        weights = []
+        extra_state.begin_step()
         for micro_batch in plan.order.micro_batches(range(step, step + 1), rank=0, ranks=1):
             batch = read_batch(dataset, micro_batch)[1]
             seed_host(micro_batch.seed)
             with observer.watching(step):
-                loss = task.loss(net, batch, step).value
-            (loss / config.data.micro_batches).backward()
+                loss, measured = unpack_loss(task.loss(net, batch, step), torch.device("cpu"))
+            if loss.requires_grad:
+                (loss * measured.weight).backward()
+            weights.append(measured.weight)
             after.append(_buffers(task))
             _set_buffers(task, before)
+            extra_state.end_micro_batch()
+        for parameter in trained[net]:
+            parameter.grad /= sum(weights) or 1  # type: ignore[operator]
         if torch.nn.utils.clip_grad_norm_(trained[net], config.optim.clip_grad_norm or torch.inf).isfinite():
             optimizers[net].step()
+            extra_state.apply_step()
             _set_buffers(task, [_mean(values) for values in zip(*after, strict=True)])
         observer.note_attributes()
     seconds = (time.monotonic() - start) / len(steps)
@@ -64,7 +76,7 @@ def train_plainly(config: Config, folder: Path) -> None:
         _set_buffers(task, before)
         batch = read_batch(dataset, micro_batch)[1]
         seed_host(micro_batch.seed)
-        return batch, task.loss(net, batch, step).value.detach()
+        return batch, torch.as_tensor(task.loss(net, batch, step).value).detach()
 
     observer.try_repeating(same_loss_again)
     findings = {
@@ -80,7 +92,7 @@ def train_plainly(config: Config, folder: Path) -> None:
 
 def _state(task: Task) -> dict[str, Tensor]:
     return {
-        f"{net}/{name}": tensor.detach().contiguous().clone()
+        f"{net}/{name}": as_stored(tensor).contiguous().clone()
         for net, module in task.nets.items()
         for name, tensor in [
             *module.named_parameters(),
@@ -104,5 +116,12 @@ def _set_buffers(task: Task, values: list[Tensor]) -> None:
 
 
 def _mean(values: tuple[Tensor, ...]) -> Tensor:
-    mean = torch.stack(values).double().mean(0)
-    return mean if values[0].is_floating_point() else mean.round()
+    first = values[0]
+    if first.is_floating_point() or first.is_complex():
+        return torch.stack(
+            [value.to(torch.cdouble if first.is_complex() else torch.double) for value in values]
+        ).mean(0)
+    return (
+        first.long()
+        + torch.stack([value.long() - first.long() for value in values]).double().mean(0).round().long()
+    )

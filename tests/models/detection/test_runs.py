@@ -189,7 +189,9 @@ def test_data_that_does_not_fit_the_model_is_refused(name, options, words):
         make_plan(load_config(f"detection/{name}", options), cuda=False)
 
 
-@pytest.mark.parametrize(("subset", "warns"), [("validation", False), (None, True)])
-def test_training_videos_in_a_held_out_set_draw_a_warning(caplog, subset, warns):
-    make_plan(load_config("detection/tiny", [f"data.val.subset_name={subset}"]), cuda=False)
-    assert ("data.val shares 64 videos with data.train" in caplog.text) == warns
+def test_training_videos_in_a_held_out_set_are_refused_unless_that_is_meant():
+    everything = "data.val.subset_name=None"
+    with pytest.raises(UserError, match=r"overlaps data\.train"):
+        make_plan(load_config("detection/tiny", [everything]), cuda=False)
+    plan = make_plan(load_config("detection/tiny", [everything, "data.allow_overlap=True"]), cuda=False)
+    assert set(plan.datasets["train"].paths()) < set(plan.datasets["val"].paths())

@@ -27,7 +27,7 @@ def small(*roots, **sections):
     config = to_json(load_config("reconstruction/tiny"))
     for split in ("train", "val"):
         config["data"][split]["root"] = list(map(str, roots))
-    config["data"] |= dict(batch_size=18, micro_batch_size=3, num_workers=0)
+    config["data"] |= dict(batch_size=18, micro_batch_size=3, num_workers=0, allow_overlap=True)
     zero = STRICT_ZERO | dict(sub_group_size=100_000, reduce_bucket_size=100_000)
     short = dict(
         optim=dict(type="SGD", lr=0.02, momentum=0.9, clip_grad_norm=1.0),

@@ -1,0 +1,44 @@
+"""Fingerprints of the weights that a run began with, by which a later job tells a moved file from another."""
+
+import base64
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+SAMPLES = 4096
+TOLERANCE = 1e-5
+"""Two kinds of CPU round the same random start differently."""
+
+
+class Part(BaseModel):
+    path: str
+    fingerprint: str
+
+
+class Origin(BaseModel):
+    nets: dict[str, str] = {}
+    """As the task's constructor left them."""
+    parts: dict[str, Part] = {}
+    """The task's pretrained parts, by their keys."""
+    helpers: dict[str, str] = {}
+    """As training uses them."""
+
+
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """Return two numbers for each tensor, as text: the norm of an even sample of it, and a projection."""
+    directions = torch.arange(SAMPLES, dtype=torch.float64).square().cos()
+    numbers = []
+    for name in sorted(tensors):
+        flat = tensors[name].detach().to_dense().flatten()
+        sample = flat[:: len(flat) // SAMPLES + 1].cpu()
+        sample = (sample.real if sample.is_complex() else sample).double().nan_to_num(0, 0, 0)
+        numbers.append([float(sample.norm()), float(sample @ directions[: len(sample)])])
+    return base64.b64encode(np.array(numbers, dtype="<f8").clip(-1e38, 1e38).astype("<f4").tobytes()).decode()
+
+
+def are_alike(first: str, second: str) -> bool:
+    old, new = (np.frombuffer(base64.b64decode(text), dtype="<f4").reshape(-1, 2) for text in (first, second))
+    return old.shape == new.shape and bool((np.abs(old - new) <= TOLERANCE * old[:, :1]).all())

@@ -1,0 +1,46 @@
+"""Checks what a task's `loss` returns, and brings it into one form."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ds_train.errors import UserError
+from ds_train.task import Loss
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What stays of a micro-batch's loss after its backward pass."""
+
+    terms: dict[str, Tensor]
+    """Scalars on the device, the loss itself among them as "loss"."""
+    weight: float
+
+
+def unpack_loss(loss: Loss, device: torch.device) -> tuple[Tensor, Measured]:
+    """Return the fp32 scalar to differentiate, and the figures to log."""
+    if not isinstance(loss, Loss):
+        raise UserError(
+            f"The task's loss returned a {type(loss).__name__}. Return ds_train.task.Loss(value)."
+        )
+    weight = float(
+        _scalar("weight", loss.weight).detach() if isinstance(loss.weight, Tensor) else loss.weight
+    )
+    if not 0 <= weight < math.inf:
+        raise UserError(f"The task's loss has the weight {weight}. It must be a finite number of 0 or more.")
+    value = _scalar("value", loss.value).to(device, torch.float32)
+    if weight == 0 and not value.isfinite():  # It is the mean of nothing.
+        value = torch.zeros_like(value)
+    # Copies: the mean from one of torch's losses holds on to the memory of all its elements.
+    terms = {
+        name: _scalar(name, term).detach().clone() for name, term in {"loss": value, **loss.terms}.items()
+    }
+    return value, Measured(terms if weight else {"loss": terms["loss"]}, weight)
+
+
+def _scalar(name: str, value: Tensor | float) -> Tensor:
+    if (tensor := torch.as_tensor(value)).numel() != 1:
+        raise UserError(f"The {name} of the task's loss has the shape {tuple(tensor.shape)}. Take its mean.")
+    return tensor.reshape(())

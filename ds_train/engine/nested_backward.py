@@ -1,0 +1,65 @@
+"""Backward passes inside the loop's own, as reentrant activation checkpointing runs them.
+
+They hide their parameters from the graph, and give one parameter several gradients. Stages 2 and 3 would
+mix those up across ranks. torch's reentrant checkpoint is run in its other form, and any other is refused.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction, checkpoint, set_checkpoint_early_stop
+
+from ds_train.errors import UserError
+
+
+@contextmanager
+def without_reentrant_checkpoints() -> Iterator[None]:
+    """Inside, `torch.utils.checkpoint` ignores `use_reentrant=True`, however a model has imported it."""
+    reentrant = CheckpointFunction.apply
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *arguments: Any) -> Any:
+        if not any(isinstance(value, Tensor) and value.requires_grad for value in arguments):
+            return reentrant(function, preserve_rng_state, *arguments)  # No backward pass will come.
+        with set_checkpoint_early_stop(False):
+            return checkpoint(
+                function, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state
+            )
+
+    CheckpointFunction.apply = staticmethod(apply)
+    try:
+        yield
+    finally:
+        del CheckpointFunction.apply
+
+
+class BackwardGuard:
+    """Refuses a gradient that does not come from the loop's backward pass. Make it before the engine."""
+
+    def __init__(self, net: str, trained: Mapping[str, nn.Parameter], stage: int) -> None:
+        self.allows_nested = stage < 2
+        self.graph_task: int | None = None
+        for name, parameter in trained.items():
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._check, f"{net}.{name}"))
+
+    @contextmanager
+    def backward_from(self, loss: Tensor) -> Iterator[None]:
+        loss.register_hook(lambda _: setattr(self, "graph_task", torch._C._current_graph_task_id()))
+        yield
+        self.graph_task = None
+
+    def _check(self, name: str, _parameter: Tensor) -> None:
+        if self.graph_task is None:
+            raise UserError(
+                f"The task's loss calls backward() itself, which gives {name} a gradient that the loop "
+                "cannot scale or share. Return the loss instead. For an inner gradient, use autograd.grad."
+            )
+        if not self.allows_nested and torch._C._current_graph_task_id() != self.graph_task:
+            raise UserError(
+                f"{name} gets its gradient from a reentrant backward pass, such as that of a library's own "
+                "activation checkpointing, which ZeRO-2 and ZeRO-3 cannot share between ranks. Use "
+                "torch.utils.checkpoint, or engine.zero_stage=1."
+            )
