@@ -76,6 +76,8 @@ class Original:
     """What in `task` is a guess. The user is told, and a config of theirs replaces it."""
     clips: dict[str, Any] = field(default_factory=dict)
     """What is known of the training clips, as `VideoFolder`'s arguments."""
+    is_base: bool = False
+    """Whether it is the model that the family's other files are fine-tuned from, and are laid over."""
 
 
 @dataclass(frozen=True)

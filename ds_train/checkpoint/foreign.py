@@ -130,7 +130,15 @@ def _original(path: Path, content: Mapping[str, Any]) -> StoredModel | None:
         if original:
             nets, ema = ({net: stored(each[net]) for net in each} for each in (original.nets, original.ema))
             config = {"task": original.task} if original.task else {}
-            return StoredModel(path, nets, ema, config, clips=original.clips, assumed=original.assumed)
+            return StoredModel(
+                path,
+                nets,
+                ema,
+                config,
+                clips=original.clips,
+                assumed=original.assumed,
+                is_base=original.is_base,
+            )
     return None
 
 

@@ -41,7 +41,12 @@ def check_order(layers: Sequence[tuple[StoredModel, Set[str]]]) -> None:
     """Refuse sources whose order would lose a fine-tune. Each comes with the tensor names that it fills."""
     for place, (source, names) in enumerate(layers):
         hiding = [(later, filled) for later, filled in layers[place + 1 :] if names & filled]
-        if hiding and names <= set().union(*(filled for _, filled in hiding)):
+        if base := next((later for later, _ in hiding if later.is_base), None):
+            raise UserError(
+                f"{base.path} is a base model, and would replace the weights of {source.path}. "
+                "A later source wins, so put the base model first."
+            )
+        if hiding and not source.is_base and names <= set().union(*(filled for _, filled in hiding)):
             raise UserError(
                 f"{source.path} would have no effect: all its tensors are replaced by those of "
                 f"{some([str(later.path) for later, _ in hiding])}. A later source wins, so put the base "

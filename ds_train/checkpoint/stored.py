@@ -54,6 +54,8 @@ class StoredModel:
     assumed: str | None = None
     """What in the stored task is a guess."""
     origin: Origin | None = None
+    is_base: bool = False
+    """Whether other sources are laid over it, and never the reverse."""
 
     def choose(self, net: str | None) -> str:
         """The name of the wanted network, which by default is the main one."""

@@ -83,6 +83,22 @@ def untyped(value: Any) -> Any:
     return value
 
 
+def unambiguous(value: Any, key: str) -> Any:
+    """Do as `untyped` does for a field without a type, where `no` could be a switch or a word."""
+    if isinstance(value, Typed):
+        if value.lower() in ("yes", "no", "on", "off"):
+            raise UserError(
+                f"{key}={value}: this key has no type, so that could be a switch or a word. "
+                "Write true or false, or put the word in quotes."
+            )
+        value = value.items() if _SEQUENCE.fullmatch(value) else as_mapping(value)
+    if isinstance(value, dict):
+        return {name: unambiguous(item, f"{key}.{name}") for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(unambiguous(item, f"{key}.{index}") for index, item in enumerate(value))
+    return untyped(value)
+
+
 def as_mapping(value: Any) -> Any:
     """Typed text as a dict, if it is written as one. Anything else is returned as it is."""
     entries = value.entries() if isinstance(value, Typed) else None

@@ -15,7 +15,7 @@ from torch import nn
 
 from ds_train.config.component import Component
 from ds_train.config.lengths import Length
-from ds_train.config.overrides import Typed, as_mapping, untyped
+from ds_train.config.overrides import Typed, as_mapping, unambiguous, untyped
 from ds_train.errors import UserError, either, suggest
 from ds_train.registry import MODELS, Catalog
 
@@ -27,7 +27,7 @@ def validate(annotation: Any, value: Any, key: str = "") -> Any:
     kind, *notes = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if kind in (Any, Parameter.empty):
-        return untyped(value)
+        return unambiguous(value, key)
     if origin in (Union, UnionType) and NoneType in arguments:
         if value is None or (isinstance(value, Typed) and value.is_none()):
             return None
@@ -84,6 +84,8 @@ def _leaf(annotation: Any, value: Any, key: str) -> Any:
         readings = [value.text(), value.guess(), [item.text() for item in value.items()]]
         if isinstance(readings[1], list | dict):  # In brackets, it is text only where nothing else fits.
             readings.reverse()
+    if isinstance(value, list):  # A YAML list of names, such as [none, 7].
+        readings.append([item.text() if isinstance(item, Typed) else item for item in value])
     if isinstance(value, str):
         readings += [value.strip().lower(), Typed(value.strip()).guess()]
     if isinstance(untyped(value), bool) and not _admits(annotation, str) and not _admits(annotation, bool):

@@ -21,6 +21,7 @@ class Samples(Protocol):
     """A map-style data set. It may also have `collate(samples)`, `describe(index)` and `names()`.
 
     One that plans its micro-batches has `micro_batch_shapes(micro_batch_size)` and `read(index, shape)`.
+    A held-out one whose samples must not share a micro-batch has `evaluated_alone = True`.
     """
 
     def __len__(self) -> int: ...

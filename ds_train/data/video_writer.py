@@ -34,7 +34,9 @@ def write_video(
     ticks = None if times is None else _rising(np.rint(times / float(TICK)).astype(np.int64))
     with av.open(str(path.absolute()), "w") as container:
         container.metadata.update({"comment": comment} if comment else {})
-        stream = container.add_stream("h264", rate=rate, options={**DEFAULT_OPTIONS, **(options or {})})
+        # With B-frames, an MP4 file would lose how long the last frame of an uneven video lasts.
+        settings = {**DEFAULT_OPTIONS, **({} if times is None else {"bf": "0"}), **(options or {})}
+        stream = container.add_stream("h264", rate=rate, options=settings)
         if ticks is not None:
             stream.time_base = stream.codec_context.time_base = TICK
 

@@ -36,6 +36,7 @@ class Evaluator:
         settings, ranks = self.config.evaluation, self.ranks
         samples = spread(settings.max_samples, len(dataset))
         size = settings.micro_batch_size or self.config.data.micro_batch_size
+        size = 1 if getattr(dataset, "evaluated_alone", False) else size
         order = held_out_order(samples, size, self.config.seed, ranks.rank, ranks.size)
         workers = min(len(order) - 1, self.config.data.num_workers)
         records: list[Any] = []

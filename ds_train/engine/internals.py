@@ -162,6 +162,14 @@ def weights_gathered_for(module: nn.Module) -> Iterable[Any]:
     return iter_params(module, recurse=z3_leaf_module(module))
 
 
+def is_whole_and_exact(engine: Any, weight: Any) -> bool:
+    """At stage 3, only small weights are so between the passes, and only if ZeRO++ does not quantise them."""
+    if engine.zero_optimization_stage() < 3:
+        return True
+    is_quantised = engine.zero_quantized_weights() or engine.zero_quantized_nontrainable_weights()
+    return weight.ds_persist and weight.ds_status.name == "AVAILABLE" and not is_quantised
+
+
 def gather_now(weights: Iterable[Any]) -> None:
     for weight in weights:
         weight.all_gather()

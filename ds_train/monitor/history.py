@@ -36,12 +36,6 @@ def read_lines(path: Path, offset: int = 0) -> Iterator[tuple[Line, int]]:
                 yield line, offset
 
 
-def lines_from(path: Path, offset: int = 0) -> tuple[list[Line], int]:
-    """Return all that `read_lines` yields, and where the last ends."""
-    found = list(read_lines(path, offset))
-    return [line for line, _ in found], found[-1][1] if found else offset
-
-
 def cut_after(path: Path, step: int) -> None:
     """Drop the lines of later steps, and one that a kill cut short. It reads only what it drops."""
     if not path.exists() or not path.stat().st_size:

@@ -43,7 +43,8 @@ def read(file: ForeignFile) -> Original | None:
             model |= _encoder_sizes({name.removeprefix("encoder."): weights[name] for name in weights})
     except KeyError as error:
         raise UserError(f"it looks like a file of Pi3 or Robo3R, but lacks {error}.") from None
-    return Original({"model": weights}, task={"type": "Reconstruction", "model": {"type": "Robo3R", **model}})
+    task = {"type": "Reconstruction", "model": {"type": "Robo3R", **model}}
+    return Original({"model": weights}, task=task, is_base="scale_token" not in weights)
 
 
 def _count(weights: Mapping[str, Tensor], pattern: str) -> int:

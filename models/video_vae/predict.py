@@ -16,19 +16,17 @@ from torch import Tensor
 
 from ds_train.data import video_writer
 from ds_train.data.index import open_recording
-from ds_train.data.media.recording import DEFAULT_FPS, Recording
+from ds_train.data.media.recording import DEFAULT_FPS
 from ds_train.data.tensor_files import Layout, TensorFile, blocks, header
 from ds_train.data.writing import written
 from ds_train.errors import UserError
 from ds_train.models.layers.files import convert_each, find_inputs, holds_codes
 from ds_train.models.layers.pixels import to_frames, to_signal
+from ds_train.models.layers.shown_times import shown_times
 from ds_train.models.video_vae.adapter import Adapter
 from ds_train.models.video_vae.wfvae import SPATIAL_COMPRESSION, WFVAE
 
 log = logging.getLogger(__name__)
-
-EVEN_SECONDS = 0.002
-"""Frames this near to an even pace have a constant rate. Matroska rounds times to milliseconds."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +50,14 @@ class Encoded(NamedTuple):
 
 class Codec:
     def __init__(
-        self, model: WFVAE | Adapter, device: torch.device, short_side: int | None, chunk_frames: int
+        self,
+        model: WFVAE | Adapter,
+        device: torch.device,
+        short_side: int | None,
+        chunk_frames: int,
+        assume_bt709: bool,
     ) -> None:
-        self.model, self.short_side = model, short_side
+        self.model, self.short_side, self.assume_bt709 = model, short_side, assume_bt709
         self.device, self.side = device, getattr(model, "spatial_compression", SPATIAL_COMPRESSION)
         self.frame_step = getattr(model, "frame_step", model.temporal_compression)
         self.chunk_frames = chunk_frames + -chunk_frames % self.frame_step
@@ -80,16 +83,14 @@ class Codec:
             self.write(destination, encoded)
         else:
             extent = encoded.extent
-            # With B-frames, an MP4 file loses how long the last frame of an uneven video lasts.
-            options = {} if extent.times is None else {"bf": "0"}
-            frames = self.decode(encoded)
-            video_writer.write_video(destination, frames, extent.fps, times=extent.times, options=options)
+            video_writer.write_video(destination, self.decode(encoded), extent.fps, times=extent.times)
 
     def encode(self, path: Path) -> Encoded:
         """The posterior's mean. The last frame, row and column are repeated up to a size that fits."""
-        video = open_recording(path)
+        video = open_recording(path, assume_bt709=self.assume_bt709)
         size = video.info.size_for(self.short_side)
-        extent = Extent(video.info.frames, *size, video.info.fps or DEFAULT_FPS, _uneven_times(video))
+        times = shown_times(video, range(video.info.frames), stride=1)
+        extent = Extent(video.info.frames, *size, video.info.fps or DEFAULT_FPS, times)
         frames = extent.frames + (1 - extent.frames) % self.frame_step
         clips = self._clips(video.stream(size), extent)
         if isinstance(self.model, Adapter):
@@ -178,14 +179,6 @@ class Codec:
                 sums += torch.stack([values.sum(dim=1), values.square().sum(dim=1)])
         mean, squares = sums / count
         return {"shift": mean.tolist(), "scale": (squares - mean.square()).clamp(min=1e-24).rsqrt().tolist()}
-
-
-def _uneven_times(video: Recording) -> np.ndarray | None:
-    """Return `Extent.times`, or None if the frame rate says as much."""
-    if not video.info.fps:
-        return None
-    times = np.append(video.times(), video.info.duration)
-    return times if abs(times - np.arange(len(times)) / video.info.fps).max() > EVEN_SECONDS else None
 
 
 def _stored_times(file: TensorFile, frames: int) -> np.ndarray | None:

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 class VideoVAE(Task):
     """Batches are `{"video": uint8 (B, T, H, W, 3)}`. docs/video_vae.md explains the arguments."""
 
+    options_from_data = ("assume_bt709",)
     unused_in_predict = ("discriminator", "perceptual", "lpips_metric")
 
     def __init__(
@@ -171,13 +172,15 @@ class VideoVAE(Task):
         chunk_frames: PositiveInt = 16,
         suffix: Literal[".mp4", ".safetensors"] = ".mp4",
         tiling: bool = False,
+        assume_bt709: bool = True,
     ) -> None:
         if tiling and not isinstance(self.model, Adapter):
             raise UserError("tiling is for diffusers' models. WFVAE runs in chunks of chunk_frames.")
         if tiling:
             cast(Adapter, self.model).vae.enable_tiling()
         device = next(self.nets["generator"].parameters()).device
-        predict.Codec(cast(WFVAE, self.model), device, size, chunk_frames).run(source, destination, suffix)
+        codec = predict.Codec(cast(WFVAE, self.model), device, size, chunk_frames, assume_bt709)
+        codec.run(source, destination, suffix)
 
     @staticmethod
     def read_original(file: ForeignFile) -> Original | None:

@@ -82,7 +82,7 @@ def test_overrides_may_be_whole_sections():
     ]
     assert resolved("optim.groups=[{match: 007, lr_mult: 1e-1}]", "optim.groups.0.match") == "007"
     assert resolved("init_from=runs/007") == [
-        dict(path="runs/007", nets=None, ema=True, prefixes={}, skip_mismatched=False)
+        dict(path="runs/007", nets=None, ema=True, prefixes={}, skip_mismatched=False, partial=False)
     ]
     assert resolved("init_from={path: a, prefixes: {'x.': ''}}", "init_from.0.prefixes") == {"x.": ""}
     assert resolved("engine.deepspeed.zero_optimization.sub_group_size=1e8") == 1e8

@@ -1,6 +1,7 @@
 """Config files that a parser would misread without a word: repeated keys, YAML 1.1, and deep nesting."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from ds_train.config.component import to_json
 from ds_train.config.files import BUILT_IN
 from ds_train.config.load import load_config
+from ds_train.config.validate import validate
 from ds_train.config.yaml_text import parse_yaml
 from ds_train.errors import UserError
 from ds_train.json_text import parse_json
@@ -79,6 +81,10 @@ ema: ~
     assert parse_yaml("{on: a, 1: b}") == {"on": "a", 1: "b"}
 
 
+def test_a_list_of_names_may_look_like_other_values():
+    assert validate(Path | list[str], parse_yaml("[none, no, walk]")) == ["none", "no", "walk"]
+
+
 def nested(depth):
     return "[" * depth + "]" * depth
 
@@ -120,6 +126,7 @@ def test_a_fault_is_named_with_its_file_and_place(tmp_path, monkeypatch, fault, 
         ("c.yaml", as_yaml("train.length", "1:30"), "train.length='1:30'"),
         ("c.yaml", as_yaml("seed", "0x10"), "seed='0x10'"),
         ("c.YAML", "seed: 1", "must end in .* in lower case"),
+        ("c.yaml", as_yaml("engine.deepspeed.bf16.enabled", "no"), "bf16.enabled=no: .*Write true or false"),
         ("c.py", "seed = []\nfor _ in range(5000):\n    seed = [seed]", "nested more than 64 levels"),
     ],
 )

@@ -139,6 +139,7 @@ def test_a_constant_that_is_not_finite_skips_the_step(run, stage):
         ("Plain", ["data.train.type=Stream"], ["IterableDataset", "__getitem__"]),
         pytest.param("OwnReentrant", [], ["main.block", "reentrant", "zero_stage=1"], marks=pytest.mark.slow),
         pytest.param("CallsBackward", [], ["calls backward() itself"], marks=pytest.mark.slow),
+        pytest.param("WritesItsCodebook", [], ["main.codebook", "buffer"], marks=pytest.mark.slow),
         pytest.param("GrowingBuffer", [], ["main.cache", "persistent=False"], marks=pytest.mark.slow),
     ],
 )

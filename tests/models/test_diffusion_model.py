@@ -102,5 +102,5 @@ def test_the_grey_recipe_trains_on_frame_folders(run, tmp_path):
     ]
     smaller = "task.model.dim=8", "task.sampling_steps=1", "task.ensemble=1", "task.lpips_metric=None"
     short = "train.length=1", "evaluation.start=1", "data.batch_size=2", "data.num_workers=0"
-    train("diffusion/rvd_64_grey", run, *data, *smaller, *short).ok()
+    train("diffusion/rvd_64_grey", run, *data, *smaller, *short, "data.allow_overlap=True").ok()
     assert lines(run)[-1]["val_ema/crps"] > 0 and list(run.glob("previews/**/*.mp4"))

@@ -302,6 +302,16 @@ class GrowingBuffer(Plain):
         return x
 
 
+class WritesItsCodebook(Plain):
+    def __init__(self):
+        super().__init__()
+        self.codebook = nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
+
+    def middle(self, x, index):
+        self.codebook.data.lerp_(x.detach().mean(dim=(0, 1)), 0.1)
+        return x
+
+
 class OpaqueExtraState(ExtraState):
     def __init__(self):
         super().__init__()

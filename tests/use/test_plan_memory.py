@@ -247,5 +247,5 @@ class Moved(Task):
 def test_a_users_model_is_planned_and_a_bug_in_its_loss_is_named(run, planned, capsys):
     config = write_config(regression(task=dict(type="Moved"), optim=dict(type="SGD", lr=1)), run)
     assert planned(config)["settings"][0]["weights"] == 4 * (7 + 1) * 3
-    assert command("check", config, "--cfg-options", "task.inputs=5") == 0
+    assert command("plan", config, "--cfg-options", "task.inputs=5") == 0
     assert "loss fails on a trial run" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import av
 
-from ds_train.monitor.history import Line, lines_from
+from ds_train.monitor.history import Line, read_lines
 from ds_train.monitor.preview_files import Preview, previews_at
 
 SAYS = "> "
@@ -38,8 +38,8 @@ def feed(name: str, run: Path, first: int) -> None:
         offset, ending, following = 0, False, first
         while not ending:
             ending = bool(select.select([sys.stdin], [], [], POLL_SECONDS)[0])
-            lines, offset = lines_from(run / "metrics.jsonl", offset)
-            for line in lines:
+            for line, end in read_lines(run / "metrics.jsonl", offset):
+                offset = end
                 if line.step >= first:
                     _send(dashboard, line, run)
                     following = line.step + 1

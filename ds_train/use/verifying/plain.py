@@ -62,8 +62,8 @@ def train_plainly(config: Config, folder: Path) -> None:
             after.append(_buffers(task))
             _set_buffers(task, before)
             extra_state.end_micro_batch()
-        for parameter in trained[net]:
-            parameter.grad /= sum(weights) or 1  # type: ignore[operator]
+        for gradient in (parameter.grad for parameter in trained[net] if parameter.grad is not None):
+            gradient.div_(sum(weights) or 1)
         if torch.nn.utils.clip_grad_norm_(trained[net], config.optim.clip_grad_norm or torch.inf).isfinite():
             optimizers[net].step()
             extra_state.apply_step()

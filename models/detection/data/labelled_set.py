@@ -109,6 +109,13 @@ class LabelledSet(ABC):
             Video(each.labelled.name, each.files, *length, distinct(own))
             for each, length, own in zip(found, lengths, actions, strict=True)
         ]
+        self._numbers = {
+            video.name: np.array(
+                [0 if self.class_agnostic else self._classes.number(label) for label in video.actions.labels],
+                dtype=np.int64,
+            )
+            for video in self.videos
+        }
         self._samples = [(video, window) for video in self.videos for window in self._windows(video)]
         if self.training and not self.keep_empty:
             self._drop_empty()
@@ -154,8 +161,7 @@ class LabelledSet(ABC):
             & (times[:, 0] < video.duration)
             & (times[:, 1] > clock.origin)
         )
-        numbers = [0 if self.class_agnostic else self._classes.number(each) for each in video.actions.labels]
-        return Segments(clock.steps(times), np.array(numbers, dtype=np.int64), video.actions.scores)[usable]
+        return Segments(clock.steps(times), self._numbers[video.name], video.actions.scores)[usable]
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -189,6 +195,11 @@ class LabelledSet(ABC):
     def describe(self, index: int) -> str:
         return self._samples[index][0].name
 
+    @property
+    def evaluated_alone(self) -> bool:
+        """A detector's output depends on its padding, which a longer video in its batch would add to."""
+        return not (self.window_size or self.resize_length or getattr(self, "pad_length", None))
+
     def whole_length(self, track: Track) -> int:
         return track.steps
 
@@ -198,7 +209,11 @@ class LabelledSet(ABC):
         targets = self._targets(video, track.clock)
         if window and self.window_size:
             targets = cutting.in_window(targets, window, self.ioa_thresh)
-            sample = track.sample(window, self.window_size, len(self._windows(video)), video.actions)
+            # Only the first window carries all the video's actions, or the records would grow quadratically.
+            start, end = track.clock.seconds(window.start), track.clock.seconds(window.stop)
+            near = (video.actions.times[:, 1] >= start) & (video.actions.times[:, 0] <= end)
+            actions = video.actions[near] if window.start else video.actions
+            sample = track.sample(window, self.window_size, len(self._windows(video)), actions)
         elif self.training and self.trunc_len:
             span, targets = cutting.truncated(
                 track.steps, targets, self.trunc_len, self.trunc_thresh, self.crop_ratio

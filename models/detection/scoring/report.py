@@ -30,7 +30,11 @@ def by_video(
     for video, own in grouped.items():
         parts = [Segments.of(*each["detections"]) for each in own]
         detections[video] = processing.pool(parts, windows=own[0]["windows"] > 0)
-        truth[video] = Segments.of(*own[0]["actions"])
+        # The first window has all the actions. Without it, the others have those that they show.
+        longest_first = sorted((record["actions"][:2] for record in own), key=lambda part: -len(part[0]))
+        actions = [((*times,), label) for part in longest_first for times, label in zip(*part, strict=True)]
+        actions = list(dict.fromkeys(actions))
+        truth[video] = Segments.of([times for times, _ in actions], [label for _, label in actions])
         if len(own) < own[0]["windows"]:  # With `max_samples`, what was never shown cannot be missed.
             starts, ends = np.sort([record["span"] for record in own], axis=0).T
             centres = truth[video].times.mean(axis=1)

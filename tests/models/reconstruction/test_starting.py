@@ -37,6 +37,16 @@ def test_robo3r_laid_over_pi3_is_the_whole_model(tmp_path):
     assert_is_the_reference_model(ds_train.load_model(tmp_path / "export"))
 
 
+def test_pi3_laid_over_robo3r_is_refused(tmp_path, capsys):
+    assert command("convert", robo3r_file(tmp_path), pi3_file(tmp_path), tmp_path / "export") == 2
+    assert "pi3.pth is a base model" in capsys.readouterr().err and not (tmp_path / "export").exists()
+
+
+def test_a_robo3r_with_its_own_encoder_may_hide_all_of_pi3(tmp_path):
+    assert command("convert", pi3_file(tmp_path), robo3r_file(tmp_path, **WEIGHTS), tmp_path / "export") == 0
+    assert_is_the_reference_model(ds_train.load_model(tmp_path / "export"))
+
+
 def test_a_run_from_pi3_copies_the_point_head(tmp_path):
     _, model = started(pi3_file(tmp_path))
     assert model.point_head.proj.weight.equal(WEIGHTS["point_head.proj.weight"] + 0.01)
