@@ -1,4 +1,4 @@
-"""Every family on every stage and in every precision. A family joins by registering a task and shipping a tiny.py."""
+"""Every family on each stage and in each precision. One joins by registering a task and a tiny.py."""
 
 import itertools
 import json

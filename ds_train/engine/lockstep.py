@@ -46,7 +46,7 @@ class Lockstep:
         """Run both passes of a micro-batch. `backward` returns the factor by which it scaled the loss."""
         with self._forward_pass(kind):
             loss, is_constant = forward()
-        if not self.holds_all and (not self._graphs_agree(loss) or is_constant):
+        if not self.holds_all and (not self._graphs_agree(loss, is_constant) or is_constant):
             self._hold_all()
         zero = 0 * backward(loss)
         for network in self.networks:
@@ -76,7 +76,7 @@ class Lockstep:
         if self.is_checking and not self.order.agrees(what, may_differ_from_end=is_call):
             self._hold_all()
 
-    def _graphs_agree(self, loss: Tensor) -> bool:
+    def _graphs_agree(self, loss: Tensor, is_constant: bool) -> bool:
         """Whether the backward pass reaches the same modules and weights on all ranks."""
         if self.ranks.size == 1 and not self.inside_whole_blocks:
             return True
@@ -87,7 +87,7 @@ class Lockstep:
             part = getattr(node, "variable", module)
             if part in self.numbers and part not in self.inside_whole_blocks:
                 reached.append(self.numbers[part])
-        if len(set(self.ranks.numbers(hash(tuple(reached))))) > 1:
+        if len(set(self.ranks.numbers(hash((is_constant, *reached))))) > 1:
             return False
         for network in self.networks:
             for block in network.whole:

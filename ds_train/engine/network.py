@@ -28,6 +28,7 @@ from ds_train.engine.nested_backward import BackwardGuard, without_reentrant_che
 from ds_train.engine.plan import NetPlan
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.shards import even_share
+from ds_train.errors import UserError
 from ds_train.task import Loss
 
 Result = TypeVar("Result")
