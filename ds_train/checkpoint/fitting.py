@@ -6,6 +6,7 @@ at once: a transformers model renames them, and torch's hooks upgrade those of o
 
 import copy
 import logging
+import re
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -148,23 +149,35 @@ def _as_transformers_reads(module: Any, state: dict[str, Any]) -> OrderedDict[st
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-    except (
-        TypeError
-    ) as error:  # A user's subclass may need further arguments. Its names are then used as they are.
+    except TypeError as error:  # A user's subclass may need further arguments. Its names then stay.
         log.debug("from_pretrained cannot build %s: %s", type(module).__name__, error)
         return OrderedDict(state)
     finally:
         their_logging.set_verbosity(verbosity)
         if shows_progress:
             their_logging.enable_progress_bar()
-    # What the twin has no place for may still fit the module, whose user may have changed a layer.
-    others = {name: torch.empty(shape) for name, shape, _ in report["mismatched_keys"]}
-    others |= {name: torch.empty(0) for name in report["unexpected_keys"]}
-    own = saved_tensors(module)
-    for name, stand_in in others.items():
-        unfit = torch.empty(0) if name in own and stand_in.shape == own[name].shape else stand_in
-        others[name] = state.get(name, unfit)
-    missing = set(report["missing_keys"])
+    read, own = _read_by_twin(twin, report, state), saved_tensors(module)
+    # What the twin has no place for may still fit the module, whose user may have changed a layer. If the
+    # library has renamed it, its values are not to be had, and an empty tensor gets it reported.
+    for name, shape, _ in report["mismatched_keys"]:
+        fits_module = name in own and tuple(shape) == own[name].shape
+        read[name] = state.get(name, torch.empty(0 if fits_module else shape))
+    for name in {*report["unexpected_keys"], *(state.keys() & own.keys() - twin.state_dict().keys())}:
+        read[name] = state.get(name, torch.empty(0))
+    return read
+
+
+def _read_by_twin(twin: Any, report: dict[str, Any], state: dict[str, Any]) -> OrderedDict[str, Any]:
+    """Return the twin's tensors without those that the library has initialised, under any of their names."""
+    tensors = twin.state_dict(keep_vars=True)
+    unreported = twin._keys_to_ignore_on_load_missing or ()
+    new = {
+        id(tensors[name])
+        for name in (*report["missing_keys"], *(key[0] for key in report["mismatched_keys"]))
+    }
     return OrderedDict(
-        {name: tensor for name, tensor in twin.state_dict().items() if name not in missing} | others
+        (name, tensor)
+        for name, tensor in tensors.items()
+        if id(tensor) not in new
+        and (name in state or not any(re.search(pattern, name) for pattern in unreported))
     )

@@ -72,8 +72,13 @@ def to_bytes(state: Any) -> bytes:
 
 
 def from_bytes(data: bytes, device: torch.device | str = "cpu") -> Any:
+    """Tensors that were on the CPU stay there. Those of any GPU go to `device`."""
+
+    def placed(storage: Any, location: str) -> Any:
+        return storage if "cpu" in (location, str(device)) else storage.to(device=torch.device(device))
+
     try:
-        return torch.load(io.BytesIO(data), weights_only=True, map_location=device)
+        return torch.load(io.BytesIO(data), weights_only=True, map_location=placed)
     except pickle.UnpicklingError:
         raise UserError("it holds an object that cannot be loaded without running code") from None
 

@@ -40,5 +40,10 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
 
 
 def are_alike(first: str, second: str) -> bool:
+    return len(first) == len(second) and not differing_tensors(first, second).any()
+
+
+def differing_tensors(first: str, second: str) -> np.ndarray:
+    """Return a flag for each tensor of two fingerprints that have equally many."""
     old, new = (np.frombuffer(base64.b64decode(text), dtype="<f4").reshape(-1, 2) for text in (first, second))
-    return old.shape == new.shape and bool((np.abs(old - new) <= TOLERANCE * old[:, :1]).all())
+    return (np.abs(old - new) > TOLERANCE * old[:, :1]).any(axis=1)

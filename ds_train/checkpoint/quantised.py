@@ -53,7 +53,7 @@ def as_module_needs(weights: Weights, own: Mapping[str, Tensor]) -> Weights:
             result |= renamed
         elif name in own or not FOR_KERNELS.fullmatch(_own_name(name)):
             result[name] = tensor
-    if packed := [name for name in result if PACKED.fullmatch(name) and name not in own]:
+    if packed := [name for name in result if _is_packed(name, result[name], own)]:
         raise UserError(f"its weights are quantised and packed ({some(packed)}). {WAY_OUT}")
     if unscaled := [
         name
@@ -66,6 +66,17 @@ def as_module_needs(weights: Weights, own: Mapping[str, Tensor]) -> Weights:
             f"it has quantised int8 codes for {some(unscaled)}, but no scale that we know. {WAY_OUT}"
         )
     return result
+
+
+def _is_packed(name: str, tensor: StoredTensor, own: Mapping[str, Tensor]) -> bool:
+    """Two 4-bit codes in a byte make a row half as long. Libraries differ in which of them comes first."""
+    if name not in own:
+        return bool(PACKED.fullmatch(name))
+    shape, codes = tensor.layout.shape, next(iter(tensor.parts.values()), None)
+    return bool(codes and shape and not codes.layout.dtype.is_floating_point) and own[name].shape == (
+        *shape[:-1],
+        2 * shape[-1],
+    )
 
 
 def _holds_codes(dtype: torch.dtype) -> bool:
@@ -108,6 +119,8 @@ def _renamed_parts(name: str, tensor: StoredTensor) -> Weights:
 
 
 def _read(name: str, codes: str, parts: Weights) -> Tensor:
+    if parts[codes].layout.dtype == torch.uint8 and f"{name}_scale_2" in parts:  # As NVFP4 has it.
+        raise UserError(f"{name} is quantised and packed. {WAY_OUT}")
     values, factors = parts[codes].read().float(), []
     for part in (part for part in parts if part != codes):
         ending, companion = part.removeprefix(name), parts[part].read()

@@ -164,9 +164,9 @@ def _mismatches(module: nn.Module, fit: Fit) -> list[str]:
 
 
 def _left_random(module: nn.Module, filled: set[Tensor], skipped: Collection[str]) -> list[str]:
-    return [
-        name for name, tensor in saved_tensors(module).items() if tensor not in filled and name not in skipped
-    ]
+    own = saved_tensors(module)
+    known = filled | {own[name] for name in skipped}
+    return [name for name, tensor in own.items() if tensor not in known]
 
 
 def _lost_tensors(

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **k
 
     def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
         before = [(owner, name, getattr(owner, name).clone()) for _, owner, name in saved_buffers(block)]
-        return nullcontext(), _bound(before)
+        return nullcontext(), _BoundBuffers(before)
 
     # A block may change a list or dict that it is given, as a cache. Its second run gets them as they were.
     given, runs = _copied((args, kwargs)), itertools.count()
@@ -68,14 +68,21 @@ def _copied(value: Any) -> Any:
     return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
-@contextmanager
-def _bound(buffers: list[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
-    """The second run of a block sees the buffers that the first saw, and its updates are thrown away."""
-    current = [(owner, name, getattr(owner, name)) for owner, name, _ in buffers]
-    try:
-        for owner, name, buffer in buffers:
-            setattr(owner, name, buffer)
-        yield
-    finally:
-        for owner, name, buffer in current:
+class _BoundBuffers(AbstractContextManager[None]):
+    """Each further run of a block sees the buffers that the first saw, and its updates are thrown away.
+
+    A gradient penalty walks the block backward twice, so this is entered more than once.
+    """
+
+    def __init__(self, buffers: list[tuple[nn.Module, str, Tensor]]) -> None:
+        self.buffers = buffers
+        self.replaced: list[list[Tensor]] = []
+
+    def __enter__(self) -> None:
+        self.replaced.append([getattr(owner, name) for owner, name, _ in self.buffers])
+        for owner, name, buffer in self.buffers:
+            setattr(owner, name, buffer.clone())
+
+    def __exit__(self, *_: object) -> None:
+        for (owner, name, _first), buffer in zip(self.buffers, self.replaced.pop(), strict=True):
             setattr(owner, name, buffer)

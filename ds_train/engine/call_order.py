@@ -86,5 +86,5 @@ def different_branches(rank: int, call: str, other_rank: int, other_call: str) -
     return UserError(
         f"The ranks took different branches of the network: rank {rank} needs {call} where rank {other_rank} "
         f"needs {other_call}. ZeRO-3 cannot train that. Set `data_dependent = True` on the module that "
-        "chooses, or use engine.zero_stage=2."
+        "chooses. If the loss chooses, run both ways and multiply one by zero. Or use engine.zero_stage=2."
     )

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ds_train.engine import internals
+from ds_train.errors import UserError
 
 
 class _Boxed(list[Any]):
@@ -52,6 +53,8 @@ class Gathering:
         for part in self.names:
             part.register_forward_hook(_unbox)
         internals.intercept_hooks(engine, self._before_backward, self._may_release)
+        if self.whole:
+            internals.filter_block_hooks(engine, self._reduces_on_leaving)
         for weight, name in self.weight_names.items():
             internals.before_lone_gather(weight, functools.partial(self._announce_read, name))
 
@@ -93,6 +96,11 @@ class Gathering:
 
     @torch.compiler.disable
     def _announce(self, module: nn.Module, _inputs: Any) -> None:
+        if any(layer.key().name != "Vmap" for layer in torch._C._functorch.get_interpreter_stack() or ()):
+            raise UserError(
+                f"{self.names[module]} is called in a gradient of torch.func, which ZeRO-3 cannot follow. "
+                "Use torch.autograd.grad with create_graph=True, or engine.zero_stage=2."
+            )
         self.before_gather(self.names[module], True)
 
     def _announce_read(self, weight: str) -> None:
@@ -115,10 +123,16 @@ class Gathering:
 
     def _before_backward(self, module: nn.Module) -> None:
         self.in_backward.add(module)
-        if self.in_forward and torch._C._autograd._get_current_graph_task_keep_graph():
+        if not self.in_forward:
+            return
+        self.before_gather(f"the gradient of {self.names.get(module, 'the loss')}", False)
+        if torch._C._autograd._get_current_graph_task_keep_graph():
             # The loss takes a gradient and keeps the graph, so the loop's own backward pass comes here again.
-            self.before_gather(f"the gradient of {self.names.get(module, 'the loss')}", False)
-            self.hold(module)
+            (self.hold_block if module in self.whole else self.hold)(module)
+
+    def _reduces_on_leaving(self, block: nn.Module) -> bool:
+        """Only the loop's own backward pass does, and only for the network that it trains."""
+        return not self.in_forward and any(weight.requires_grad for weight in block.parameters())
 
     @torch.compiler.disable
     def _check_whole_block(self, block: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:

@@ -162,12 +162,22 @@ def weights_gathered_for(module: nn.Module) -> Iterable[Any]:
     return iter_params(module, recurse=z3_leaf_module(module))
 
 
-def is_whole_and_exact(engine: Any, weight: Any) -> bool:
-    """At stage 3, only small weights are so between the passes, and only if ZeRO++ does not quantise them."""
-    if engine.zero_optimization_stage() < 3:
-        return True
-    is_quantised = engine.zero_quantized_weights() or engine.zero_quantized_nontrainable_weights()
-    return weight.ds_persist and weight.ds_status.name == "AVAILABLE" and not is_quantised
+def is_whole(weight: Any) -> bool:
+    return not hasattr(weight, "ds_status") or weight.ds_status.name == "AVAILABLE"
+
+
+def stays_whole(weight: Any) -> bool:
+    """Stage 3 keeps only small weights gathered from one module's call to the next."""
+    return getattr(weight, "ds_persist", True)
+
+
+def filter_block_hooks(engine: Any, is_wanted: Callable[[nn.Module], bool]) -> None:
+    """Stage 3 reduces a whole block's gradients whenever any backward pass leaves it. This asks first."""
+    for handle in engine.optimizer._leaf_module_hooks:
+        hooks = handle.hooks_dict_ref()
+        hooks[handle.id] = lambda block, *gradients, reduce=hooks[handle.id]: (
+            reduce(block, *gradients) if is_wanted(block) else None
+        )
 
 
 def gather_now(weights: Iterable[Any]) -> None:

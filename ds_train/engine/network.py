@@ -1,6 +1,5 @@
 """One trained network in its own DeepSpeed engine."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -28,12 +27,9 @@ from ds_train.engine.nested_backward import BackwardGuard, without_reentrant_che
 from ds_train.engine.plan import NetPlan
 from ds_train.engine.ranks import Ranks
 from ds_train.engine.shards import even_share
-from ds_train.errors import UserError
 from ds_train.task import Loss
 
 Result = TypeVar("Result")
-
-WRITE_CHECK_EVERY = 100
 
 
 @dataclass(frozen=True)
@@ -83,7 +79,6 @@ class Network:
         self.updates = 0
         self.skipped = 0
         self.skipped_in_a_row = 0
-        self.steps_in_job = 0
         self.weights: list[float] = []
         """Of this step's micro-batches so far."""
 
@@ -202,9 +197,6 @@ class Network:
             group["lr"] = rate * factor
         scaler = internals.loss_scaler_state(self.engine)
         self.branches.fill_gradients()
-        if self.steps_in_job % WRITE_CHECK_EVERY == 0:
-            self._refuse_written_weights()
-        self.steps_in_job += 1
         # The gradients are the mean of weight times loss. Without any weight they are zero, and stay so.
         self._mean_weight, self.weights = self.ranks.mean(self.weights) or 1.0, []
         with internals.gradients_divided_by(self.engine, self._mean_weight) if self.stage else nullcontext():
@@ -224,22 +216,6 @@ class Network:
                 self.ema.update(self.updates)
         scale = scaler.get("cur_scale", 1.0)
         return Update(applied, self.base_rate * factor, scale, norm, self._mean_weight, self.limit.excess)
-
-    def _refuse_written_weights(self) -> None:
-        """What a task writes into a weight is lost wherever its master or saved copy is another tensor."""
-        kept = [(piece.name, piece.start, piece.of(self.shards.masters)) for piece in self.shards.pieces]
-        for name, share in self.frozen.items():
-            start, _ = even_share(math.prod(self.shapes[name]), self.ranks.rank, self.ranks.size)
-            kept.append((name, start, share))
-        weights = dict(self.module.named_parameters())
-        for name, start, values in kept:
-            if len(values) and internals.is_whole_and_exact(self.engine, weights[name]):
-                current = as_stored(weights[name]).flatten()[start : start + len(values)]
-                if not current.view(torch.uint8).equal(values.to(current).view(torch.uint8)):
-                    raise UserError(
-                        f"The task writes to the parameter {self.name}.{name}, and checkpoints would lose "
-                        "that. Make it a buffer or, to limit a trained weight, clamp a copy of it in forward."
-                    )
 
     def _inspect_gradients(self) -> None:
         """At stage 0 DeepSpeed neither measures nor skips. By now all ranks have the same gradients."""

@@ -63,7 +63,7 @@ def find_resumption(plan: Plan, folder: RunFolder, chosen: Path | None, ranks: R
     origin, changes = checkpoint.manifest.origin, resumption.changes
     _refuse(
         checkpoint,
-        list(_refusals(plan, resumption)) or list(other_weights(plan.task, nets, changes, origin, old)),
+        list(_refusals(plan, resumption)) or list(other_weights(plan, nets, changes, origin, old)),
     )
     log.info("Resuming from %s", checkpoint.path)
     for key, change in changes.items():
@@ -149,7 +149,7 @@ def _net_refusals(net: NetPlan, plan: Plan, resumption: Resumption) -> Iterator[
         return
     for key, change in resumption.changes.items():
         if key.startswith(f"task.{net.argument}.") and not is_a_move(plan.task, change):
-            yield f"{key}: {change}"
+            yield f"{key}: {change} (resume.reset_nets=[{net.name}] starts that network afresh)"
     keys = checkpoint.keys(net.name, "weights")
     old = {
         name: checkpoint.layouts[key].shape for name, key in keys.items() if not name.endswith(EXTRA_STATE)

@@ -4,18 +4,23 @@ A checkpoint's networks keep their weights. So a setting that names other ones c
 refused. One that names the same weights in another place is accepted.
 """
 
+import functools
 import logging
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from ds_train.checkpoint.module_state import saved_tensors
-from ds_train.checkpoint.origin import Origin, are_alike, fingerprint
+from ds_train.checkpoint.origin import Origin, are_alike, differing_tensors, fingerprint
 from ds_train.checkpoint.restart import unstored_parts
 from ds_train.checkpoint.warm_start import load_pretrained, start_weights
 from ds_train.config.changes import Change, is_existing_path
 from ds_train.config.component import Component, build_task
+from ds_train.config.schema import Config
 from ds_train.config.validate import validate
+from ds_train.data.digests import sampled_digest_of
 from ds_train.data.order import mix, seeded
+from ds_train.engine.plan import Plan
 from ds_train.errors import some
 from ds_train.registry import TASKS
 from ds_train.task import Task
@@ -25,14 +30,17 @@ log = logging.getLogger(__name__)
 
 def is_a_move(task: Task, change: Change) -> bool:
     """Whether a setting went from one place of a file to another. `other_weights` compares what they hold."""
-    is_place = is_existing_path(change.new) or any(
-        str(part.path) == change.new for part in task.pretrained_parts()
-    )
-    return isinstance(change.old, str) and is_place
+    if not isinstance(change.old, str):
+        return False
+    if any(str(part.path) == change.new for part in task.pretrained_parts()):
+        return True
+    if is_existing_path(change.new) and is_existing_path(change.old):  # It may hold settings, and no weights.
+        return len({sampled_digest_of([Path(path).expanduser()]) for path in (change.old, change.new)}) == 1
+    return is_existing_path(change.new)
 
 
 def other_weights(
-    task: Task,
+    plan: Plan,
     restored: Collection[str],
     changes: Mapping[str, Change],
     origin: Origin | None,
@@ -43,8 +51,13 @@ def other_weights(
     if not naming or (origin := origin or _rebuilt_origin(old)) is None:
         return
     way_out = "The run would keep its own; resume.reset_nets starts a network afresh"
+    task = plan.task
+    reseeded = functools.cache(lambda: _fingerprints_by_another_seed(plan.config))
     for net in restored:
-        if not are_alike(origin.nets[net], fingerprint(saved_tensors(task.nets[net]))):
+        now = fingerprint(saved_tensors(task.nets[net]))
+        changed = differing_tensors(origin.nets[net], now)
+        # A random tensor changes with whatever is built before it, and no setting has named it.
+        if changed.any() and (changed & ~differing_tensors(now, reseeded()[net])).any():
             yield f"{some(naming)} gives {net} other first weights. {way_out}"
     reloaded = {part.key for part in unstored_parts(task, restored)}
     for part in task.pretrained_parts():
@@ -53,6 +66,12 @@ def other_weights(
             continue
         if not (before and are_alike(before.fingerprint, load_pretrained(part, set(), quiet=True))):
             yield f"{part.key}: {part.path} has other weights than the run began with. {way_out}"
+
+
+def _fingerprints_by_another_seed(config: Config) -> dict[str, str]:
+    with seeded(mix(config.seed, "another task")):
+        nets = build_task(config.task)[0].nets
+    return {net: fingerprint(saved_tensors(module)) for net, module in nets.items()}
 
 
 def _may_name_weights(key: str, change: Change) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -21,14 +22,16 @@ from ds_train.engine.ranks import Ranks
 from ds_train.engine.resuming import Resumption
 from ds_train.engine.state import restore_shards, restore_unsharded
 from ds_train.engine.watchdog import pulse
+from ds_train.engine.weight_writes import WriteAudit, is_audit_due
 from ds_train.errors import RunError, UserError, some, suggest
 from ds_train.monitor.flops import Flops
-from ds_train.task import Batch
+from ds_train.task import Batch, Loss
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 SAMPLES_NAMED = 8
+EVALUATION = "the evaluation"
 
 
 class Trainer:
@@ -38,6 +41,12 @@ class Trainer:
         self.networks = {net.name: self._start(net, resumption) for net in plan.nets}
         gatherings = [network.gathering for network in self.networks.values() if network.gathering]
         self.lockstep = Lockstep(gatherings, ranks) if gatherings else None
+        self.audit = WriteAudit(
+            self.task.nets, (module for gathering in gatherings for module in gathering.names)
+        )
+        self.passes: Counter[str] = Counter()
+        """This job's steps of each network, and its micro-batches of evaluation."""
+        self.last_step = plan.clock.steps(plan.config.train.length) - 1
         self.buffers = StepBuffers(self.task.nets, plan.config.data.micro_batches)
         self.extra_state = StepExtraState(self.task.nets.values(), ranks)
         for helper in self.task.helpers.values():
@@ -56,10 +65,8 @@ class Trainer:
             cohorts = find_cohorts(net.name, net.module, net.optimizer, resumption.checkpoint)
             split_groups(net.optimizer, net.module, cohorts)
         network = Network(net, self.config, self.ranks)
-        network.cohorts, network.cohort_of_master = (
-            cohorts,
-            cohorts_of_masters(network.shards, cohorts, self.ranks),
-        )
+        network.cohorts = cohorts
+        network.cohort_of_master = cohorts_of_masters(network.shards, cohorts, self.ranks)
         restore_shards(network, resumption.checkpoint, with_optimizer=resumption.with_optimizer)
         return network
 
@@ -74,7 +81,9 @@ class Trainer:
         for micro_batch, batch in batches:
             seed_host(micro_batch.seed)
             seed_device(micro_batch.seed, self.ranks.device)
-            compute = functools.partial(self.task.loss, net, batch, step)
+            compute: Callable[[], Loss] = functools.partial(self.task.loss, net, batch, step)
+            if not results:
+                compute = self._audited(compute, net, always=step == self.last_step)
             with self.flops.counting(kind := f"{net} {micro_batch.shape}"):
                 results.append((micro_batch, network.accumulate(compute, kind, self.lockstep)))
             pulse()
@@ -90,8 +99,15 @@ class Trainer:
 
     def call(self, work: Callable[[], Result]) -> Result:
         """Run a forward pass that trains nothing, in the networks' precision."""
-        forward = functools.partial(next(iter(self.networks.values())).call, work)
-        return self.lockstep.evaluate("evaluation", forward) if self.lockstep else forward()
+        forward = functools.partial(next(iter(self.networks.values())).call, self._audited(work, EVALUATION))
+        return self.lockstep.evaluate(EVALUATION, forward) if self.lockstep else forward()
+
+    def _audited(
+        self, work: Callable[[], Result], kind: str, *, always: bool = False
+    ) -> Callable[[], Result]:
+        is_due = always or is_audit_due(self.passes[kind])
+        self.passes[kind] += 1
+        return functools.partial(self.audit.run, work) if is_due else work
 
     def _activate(self, net: str) -> Network:
         if net not in self.networks:

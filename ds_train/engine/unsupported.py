@@ -12,6 +12,11 @@ from ds_train.data.tensor_files import DTYPE_NAMES
 from ds_train.errors import UserError, some
 from ds_train.task import Task
 
+MAX_NORM = (
+    "max_norm writes to the rows that one rank looks up, which the other ranks would miss. Leave it out, and "
+    "limit the norm of the layer's output."
+)
+
 
 def tensors_without_values(task: Task) -> Iterator[str]:
     """Yield a message for each network that cannot even be measured."""
@@ -30,6 +35,9 @@ def unsupported(task: Task, engine: Engine) -> Iterator[str]:
         for name, tensor in saved_tensors(module).items():
             if cause := _fault_of(tensor, engine):
                 causes[cause].append(f"{net}.{name}")
+        for name, layer in module.named_modules(prefix=net):
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+                causes[MAX_NORM].append(name)
         for name, owner in extra_state_owners(module).items():
             if cause := _fault_of_extra_state(owner):
                 causes[cause].append(f"{net}.{name}")

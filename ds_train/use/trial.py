@@ -18,7 +18,7 @@ from ds_train.engine.plan import Plan
 from ds_train.engine.resuming import Resumption
 from ds_train.errors import UserError
 from ds_train.use.planning.estimate import trace_passes
-from ds_train.use.planning.state import count_nets
+from ds_train.use.planning.state import count_nets, helper_bytes
 from ds_train.use.verifying import jobs
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,8 @@ def try_job(name: str, options: Sequence[str], plan: Plan, ranks: int, resumptio
         peak = trace_passes(config, plan.datasets["train"], config.engine.activation_checkpointing).peak
     except UserError as error:
         doubt = f" {error}"
-    if peak + BYTES_PER_PARAMETER * sum(sum(net.sizes) for net in count_nets(config, plan.task)) > MAX_BYTES:
+    parameters = sum(sum(net.sizes) for net in count_nets(config, plan.task))
+    if peak + BYTES_PER_PARAMETER * parameters + helper_bytes(plan.task) > MAX_BYTES:
         log.warning(
             "Warning: the model is too large to try on a CPU, so its loss ran without values.%s", doubt
         )

@@ -61,6 +61,28 @@ def test_a_transformers_base_fills_a_classifier_and_a_changed_head_is_named(tmp_
     assert_same(started(three, tmp_path / "five", skip_mismatched=True).vivit, saved.vivit)
 
 
+def test_what_a_transformers_file_does_not_give_stays_as_it_is(tmp_path):
+    from transformers import BartConfig, BartForConditionalGeneration
+
+    sizes = {
+        f"{side}_{size}": 1
+        for side in ("encoder", "decoder")
+        for size in ("layers", "attention_heads", "ffn_dim")
+    }
+    saved = BartForConditionalGeneration(
+        BartConfig(vocab_size=8, d_model=4, max_position_embeddings=4, **sizes)
+    )
+    saved.save_pretrained(
+        tmp_path, state_dict={k: v for k, v in saved.state_dict().items() if "logits_bias" not in k}
+    )
+    model = BartForConditionalGeneration(saved.config)
+    model.resize_token_embeddings(12, mean_resizing=False)
+    embedding, _ = model.lm_head.weight.clone(), model.final_logits_bias.fill_(3)
+    started(model, tmp_path, skip_mismatched=True)
+    assert model.lm_head.weight.equal(embedding) and model.final_logits_bias.eq(3).all()
+    assert_same(model.model.encoder.layers, saved.model.encoder.layers)
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("save", [torch.save, save_file])
 def test_an_old_weight_norm_file_loads_as_torch_loads_it(tmp_path, save):
@@ -175,8 +197,13 @@ def test_a_network_that_is_quantised_itself_gets_the_codes(tmp_path):
         {"weight": torch.ones(2, 2).to(FP8), "weight_scale_of_a_new_kind": torch.ones(1)},
         {"weight": torch.ones(2, 2).to(FP8), "weight_scale": torch.ones(3, 5)},
         {"qweight": torch.ones(1, 2, dtype=torch.int32), "scales": torch.ones(1, 2)},
+        {
+            "weight": torch.ones(2, 1).byte(),
+            "weight_scale": torch.ones(2, 1),
+            "weight_scale_2": torch.ones(()),
+        },
     ],
-    ids=["no scale", "unknown scale", "scales that do not fit", "packed"],
+    ids=["no scale", "unknown scale", "scales that do not fit", "packed", "pairs in a byte"],
 )
 def test_codes_that_cannot_be_decoded_are_refused_even_in_part(tmp_path, tensors):
     save_file(tensors | {"bias": torch.ones(2)}, path := tmp_path / "q.safetensors")

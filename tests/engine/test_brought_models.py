@@ -10,7 +10,7 @@ import ds_train
 from tests.support import brought as models
 from tests.support.brought import Rows, brought
 from tests.support.commands import command
-from tests.support.jobs import lines, quick, train
+from tests.support.jobs import lines, quick, tensors, train
 
 
 @functools.cache
@@ -63,6 +63,7 @@ def assert_matches_plain_loop(run, trait):
     assert [line["train/main/loss"] for line in lines(run)] == pytest.approx(losses, abs=1e-5)
 
 
+STAGE_3 = ["engine.zero_stage=3"]
 CASES = [
     ("BuiltInBf16", 0, 1),
     ("BuiltInBf16", 3, 2),
@@ -107,6 +108,18 @@ def test_it_trains_as_in_a_plain_loop(run, trait, stage, ranks):
         assert lines(run)[-1]["train/main/rows"] == pytest.approx((2 * 2 + 3 * 3 + 5 * 5) / 10)
 
 
+@pytest.mark.slow
+def test_marked_blocks_train_under_a_penalty_and_in_a_gan_with_buckets_that_hold_them_twice(run, tmp_path):
+    train(
+        brought("PenaltyThroughMarkedBlock"), run, "engine.zero_stage=3", "engine.deepspeed=None", ranks=2
+    ).ok()
+    assert_matches_plain_loop(run, "PenaltyThroughMarkedBlock")
+    duel = brought(None, task=dict(type="Duel"))
+    train(duel, tmp_path / "whole", "engine.zero_stage=0").ok()
+    train(duel, tmp_path / "sharded", "engine.zero_stage=3", "engine.deepspeed=None", ranks=2).ok()
+    torch.testing.assert_close(tensors(tmp_path / "sharded"), tensors(tmp_path / "whole"), rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("trait", ["OddBuffers", pytest.param("ExtraState", marks=pytest.mark.slow)])
 def test_its_other_state_survives_a_resume_on_another_layout_and_an_export(run, tmp_path, trait):
     train(brought(trait), run, "engine.zero_stage=3", "train.stop_at=2", ranks=2).ok()
@@ -139,7 +152,12 @@ def test_a_constant_that_is_not_finite_skips_the_step(run, stage):
         ("Plain", ["data.train.type=Stream"], ["IterableDataset", "__getitem__"]),
         pytest.param("OwnReentrant", [], ["main.block", "reentrant", "zero_stage=1"], marks=pytest.mark.slow),
         pytest.param("CallsBackward", [], ["calls backward() itself"], marks=pytest.mark.slow),
-        pytest.param("WritesItsCodebook", [], ["main.codebook", "buffer"], marks=pytest.mark.slow),
+        ("MaxNorm", [], ["main.table", "max_norm"]),
+        pytest.param(
+            "WritesItsCodebook", STAGE_3, ["main.codebook.weight", "buffer"], marks=pytest.mark.slow
+        ),
+        pytest.param("ClipsLate", [], ["writes to the parameter main.head.bias"], marks=pytest.mark.slow),
+        pytest.param("FunctionalGradient", STAGE_3, ["torch.func", "zero_stage=2"], marks=pytest.mark.slow),
         pytest.param("GrowingBuffer", [], ["main.cache", "persistent=False"], marks=pytest.mark.slow),
     ],
 )
@@ -149,9 +167,9 @@ def test_what_cannot_train_exactly_is_refused_by_name(run, trait, options, words
     assert "Traceback" not in result.err and not list(run.glob("checkpoints/*"))
 
 
-@pytest.mark.parametrize("trait", ["LateBranch", pytest.param("ReentrantBranch", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("trait", ["LateBranch", *quick([("ReentrantBranch",), ("PerturbsSome",)])])
 def test_an_unmarked_branch_never_hangs_at_stage_3(run, trait):
     """No weight stays gathered, so the rank that goes on waits in a collective that never ends."""
     result = train(brought(trait), run, "engine.zero_stage=3", "train.hang_timeout=None", ranks=2, timeout=60)
     assert result.statuses == [2, 2], result.err
-    assert "main.block." in result.err and "data_dependent = True" in result.err
+    assert "needs main." in result.err and "data_dependent = True" in result.err

@@ -144,6 +144,29 @@ def test_a_run_goes_on_and_exports_after_all_its_files_have_moved(files, run, tm
     assert "teacher has other weights from here on" in accepted.out
 
 
+@pytest.mark.slow
+def test_a_switch_that_only_shifts_the_random_numbers_is_accepted(files, run):
+    config = distilling(files) | dict(task=dict(type="WithOptionalHelper"), init_from=None)
+    train(config, run, "data.val=None", "train.stop_at=1").ok()
+    assert (
+        "the weights of main are the checkpoint's"
+        in train(config, run, "data.val=None", "task.perceptual=True").ok().out
+    )
+
+
+def test_a_networks_other_settings_file_is_no_move(files, halfway, run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("ds_train.use.check.try_job", lambda *_: None)
+    for name, text in dict(first="1", copy="1", other="100").items():
+        (tmp_path / name).write_text(text)
+    manifest = read_manifest(path := checkpoints(shutil.copytree(halfway, run))[-1])
+    manifest.config["task"]["student"]["settings"] = str(tmp_path / "first")
+    (path / "manifest.json").write_bytes(manifest.to_bytes())
+    check = "check", write_config(distilling(files), run), "--work-dir", run, "--cfg-options"
+    assert command(*check, f"task.student.settings={tmp_path}/copy") == 0
+    assert command(*check, f"task.student.settings={tmp_path}/other") == 2
+    assert "cannot go on" in capsys.readouterr().err
+
+
 def test_a_new_constructor_argument_at_its_default_is_no_change(run, capsys, monkeypatch):
     monkeypatch.setattr("ds_train.use.check.try_job", lambda *_: None)
     train(regression(), run, "train.stop_at=1").ok()

@@ -207,6 +207,20 @@ class GradientPenalty(ObjectOutputs):
         return Loss(fake - score.mean() + slope.square().mean())
 
 
+class MarkedBlock(nn.Linear):
+    checkpointable = always_checkpointed = data_dependent = True
+
+
+class PenaltyThroughMarkedBlock(Plain):
+    def __init__(self):
+        super().__init__()
+        self.block = MarkedBlock(WIDTH, WIDTH)
+
+    def loss(self, x, index, step):
+        score = self(x := x.clone().requires_grad_(), index)
+        return Loss(score.mean() + torch.autograd.grad(score.sum(), x, create_graph=True)[0].square().mean())
+
+
 class AdaptiveWeight(Plain):
     def loss(self, x, index, step):
         output = self(x, index)
@@ -305,11 +319,37 @@ class GrowingBuffer(Plain):
 class WritesItsCodebook(Plain):
     def __init__(self):
         super().__init__()
-        self.codebook = nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
+        self.codebook = nn.Embedding(3, WIDTH).requires_grad_(False)
 
     def middle(self, x, index):
-        self.codebook.data.lerp_(x.detach().mean(dim=(0, 1)), 0.1)
-        return x
+        code = self.codebook(torch.tensor(index % 3, device=x.device))
+        self.codebook.weight.data.lerp_(x.detach().mean(dim=(0, 1)), 0.1)
+        return x + code
+
+
+class ClipsLate(Plain):
+    def loss(self, x, index, step):
+        if step == 4:
+            self.head.bias.data.clamp_(-0.01, 0.01)
+        return super().loss(x, index, step)
+
+
+class MaxNorm(Plain):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(3, WIDTH, max_norm=1)
+
+
+class FunctionalGradient(Plain):
+    def loss(self, x, index, step):
+        return Loss(torch.func.grad(lambda x: self(x, index).sum())(x).square().mean())
+
+
+class PerturbsSome(Plain):
+    def loss(self, x, index, step):
+        probe = self(x := x.clone().requires_grad_(), index).sum()
+        shift = torch.autograd.grad(probe, x)[0].sign() if index == 1 else 0
+        return super().loss(x.detach() + 0.1 * shift, index, step)
 
 
 class OpaqueExtraState(ExtraState):
@@ -348,6 +388,24 @@ class Brought(Task):
 
     def evaluate(self, batch):
         return [{"size": self.nets["main"](batch.x, int(batch.index)).norm()}]
+
+
+@TASKS.register_module()
+class Duel(Task):
+    """The main network's gradient comes through the marked block of one that its steps do not train."""
+
+    def __init__(self):
+        self.nets = {
+            "main": linear(),
+            "critic": nn.Sequential(MarkedBlock(WIDTH, WIDTH), nn.Tanh(), linear()),
+        }
+
+    def active_net(self, step):
+        return list(self.nets)[step % 2]
+
+    def loss(self, net, batch, step):
+        score = self.nets["critic"](self.nets["main"](batch.x)).mean()
+        return Loss(score if net == "critic" else -score)
 
 
 def small_pretrained_model(library):

@@ -12,10 +12,22 @@ from ds_train.task import Loss, Pretrained, Task
 
 @MODELS.register_module()
 class Student(nn.Linear):
-    def __init__(self, pretrained: str | None = None):
+    def __init__(self, pretrained: str | None = None, settings: str | None = None):
         super().__init__(7, 3)
         if pretrained:
             self.load_state_dict(load_file(pretrained))
+
+
+@TASKS.register_module()
+class WithOptionalHelper(Task):
+    """Its helper draws random numbers before its network does."""
+
+    def __init__(self, perceptual: bool = False):
+        self.helpers = {"perceptual": nn.Linear(3, 3)} if perceptual else {}
+        self.nets = {"main": nn.Linear(7, 3)}
+
+    def loss(self, net, batch, step):
+        return Loss(self.nets[net](batch["x"]).square().mean())
 
 
 @TASKS.register_module()
