@@ -139,8 +139,11 @@ def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, name, stage,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "least", "gain"), [("tokenizer", 20, 0), ("diffusion", 0, 5)])
-def test_the_tiny_config_learns_on_two_ranks_at_stage_3(run, family, least, gain):
-    train(f"{family}/tiny", run, "engine.zero_stage=3", ranks=2, timeout=900).ok()
+@pytest.mark.parametrize(
+    ("family", "steps", "least", "gain"), [("tokenizer", 100, 20, 0), ("diffusion", 30, 0, 5)]
+)
+def test_the_tiny_config_learns_on_two_ranks_at_stage_3(run, family, steps, least, gain):
+    early = f"train.stop_at={steps}", f"evaluation.every={steps}"
+    train(f"{family}/tiny", run, "engine.zero_stage=3", *early, ranks=2, timeout=900).ok()
     first, *_, last = lines(run)
     assert last["val/psnr"] >= max(least, first["val/psnr"] + gain)

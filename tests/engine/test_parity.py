@@ -37,7 +37,10 @@ def test_one_network_matches_a_plain_loop(run, stage, ranks):
     assert_matches_plain_loop(run, regression(), ranks=ranks, stage=stage)
 
 
-@pytest.mark.parametrize(("stage", "ranks"), quick(LAYOUTS, (0, 2), (1, 1), (2, 3), (3, 2)))
+@pytest.mark.parametrize(
+    ("stage", "ranks"),
+    quick([(0, 2), (1, 1), (1, 3), (2, 2), (2, 3), (3, 2), (3, 3)], (0, 2), (1, 1), (2, 2)),
+)
 def test_gan_matches_a_plain_loop(run, stage, ranks):
     assert_matches_plain_loop(run, gan(), ranks=ranks, stage=stage)
 
@@ -56,7 +59,7 @@ def test_offload_changes_nothing(run, stage, offload, ranks):
     assert_matches_plain_loop(run, regression(), f"engine.offload={offload}", ranks=ranks, stage=stage)
 
 
-@pytest.mark.parametrize(("stage", "ranks"), quick(LAYOUTS, (2, 2)))
+@pytest.mark.parametrize(("stage", "ranks"), quick([(0, 3), (1, 2), (2, 2), (3, 1), (3, 3)], (2, 2)))
 def test_gan_with_checkpointing_and_offload_matches_a_plain_loop(run, stage, ranks):
     offload = [None, "optimizer", "optimizer", "all"][stage]
     assert_matches_plain_loop(

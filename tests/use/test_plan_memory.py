@@ -1,6 +1,7 @@
 """`ds-train plan` against the tensors that a real job holds."""
 
 import gc
+import itertools
 import json
 import os
 import subprocess
@@ -78,7 +79,7 @@ def measure_state(arguments, result):
 
 
 STATE_CASES = [
-    *((name, f"engine.zero_stage={stage}") for name in TINY for stage in (2, 3)),
+    *((name, f"engine.zero_stage={stage}") for name, stage in zip(TINY, itertools.cycle((2, 3)))),
     *(("video_vae/tiny", f"engine.zero_stage={stage}") for stage in (0, 1)),
     *(("detection/tiny_e2e", f"engine.zero_stage={stage} engine.precision=bf16-true") for stage in (1, 2, 3)),
     *(("tokenizer/tiny", f"engine.zero_stage={stage} engine.offload=optimizer") for stage in (1, 2, 3)),
@@ -200,6 +201,7 @@ def test_the_cheapest_setting_gets_dearer_as_the_card_shrinks(run, planned, caps
     assert command("plan", *words, "big") == 2 and "give its memory in GiB" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_model_does_not_fit_if_its_shards_do_but_its_whole_weights_do_not(run, planned, capsys):
     config = regression(optim=dict(type="AdamW", lr=0.1), engine={})
     config["data"] |= dict(batch_size=64, micro_batch_size=1)

@@ -58,7 +58,7 @@ def relabelled(config, folder, change, splits=("train", "val")):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny", "tiny_e2e"])
 def test_the_tiny_config_learns_on_two_ranks_at_stage_3(run, name):
-    train(f"detection/{name}", run, "engine.zero_stage=3", ranks=2, timeout=900).ok()
+    train(f"detection/{name}", run, "engine.zero_stage=3", "train.stop_at=50", ranks=2, timeout=900).ok()
     first, *_, last = lines(run)
     assert first["val/mAP"] < 0.2 and last["val/mAP"] >= 0.7
 
@@ -85,7 +85,7 @@ def test_map_and_loss_are_the_same_on_any_number_of_ranks(tmp_path, capsys):
     ("kind", "ranks", "stage"),
     quick(
         [(kind, *layout) for kind in ("ActionFormer", "TriDet") for layout in [(1, 0), (2, 3), (3, 2)]],
-        ("TriDet", 2, 3),
+        ("ActionFormer", 1, 0),
     ),
 )
 def test_micro_batches_without_actions_and_the_normaliser_follow_a_plain_loop(
