@@ -31,6 +31,7 @@ class CallOrder:
             failure.also_watch(self._check_departures)
 
     def begin(self, kind: str) -> None:
+        """Start a forward pass. All ranks must give the same `kind`, so that they expect the same calls."""
         self.kind, self.calls, self.has_departed = kind, [], False
         self.passes += 1
 

@@ -154,8 +154,8 @@ class Network:
 
         return self.engine(in_precision)
 
-    def accumulate(self, compute: Callable[[], Loss], kind: str, lockstep: Lockstep | None) -> Measured:
-        """Add one micro-batch's gradient. Those of one `kind` usually call the same modules."""
+    def accumulate(self, compute: Callable[[], Loss], lockstep: Lockstep | None) -> Measured:
+        """Add one micro-batch's gradient. `lockstep` is None below stage 3."""
         results: list[tuple[Measured, bool]] = []
 
         def inside_engine() -> Tensor:
@@ -172,7 +172,7 @@ class Network:
 
         with without_reentrant_checkpoints():
             if lockstep:
-                lockstep.train(kind, forward, backward)
+                lockstep.train(self.name, forward, backward)
             else:
                 self.branches.train(forward, backward)
         return results[0][0]

@@ -84,8 +84,8 @@ class Trainer:
             compute: Callable[[], Loss] = functools.partial(self.task.loss, net, batch, step)
             if not results:
                 compute = self._audited(compute, net, always=step == self.last_step)
-            with self.flops.counting(kind := f"{net} {micro_batch.shape}"):
-                results.append((micro_batch, network.accumulate(compute, kind, self.lockstep)))
+            with self.flops.counting(f"{net} {micro_batch.shape}"):
+                results.append((micro_batch, network.accumulate(compute, self.lockstep)))
             pulse()
             for state in states:
                 state.end_micro_batch()
