@@ -43,17 +43,18 @@ def measured(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def as_rank(arguments: list[str]) -> int:
     from ds_train import main
-    from ds_train.engine import run, saving, trainer
+    from ds_train.checkpoint import save
+    from ds_train.training import run, step
 
-    run.find_resumption = measured("verify, if resuming", run.find_resumption)
-    trainer.Trainer.__init__ = measured("start engines, load", trainer.Trainer.__init__)
-    trainer.Trainer.update = measured("step", trainer.Trainer.update)
-    saving.Saver.save = measured("save", saving.Saver.save)
+    run.resume_from = measured("verify, if resuming", run.resume_from)
+    step.Trainer.__init__ = measured("start engines, load", step.Trainer.__init__)
+    step.Trainer.update = measured("step", step.Trainer.update)
+    save.Saver.save = measured("save", save.Saver.save)
     return main.main(arguments)
 
 
 def as_converter(arguments: list[str]) -> int:
-    import ds_train.use.convert  # noqa: F401 (importing torch is no part of converting)
+    import ds_train.commands.convert  # noqa: F401 (importing torch is no part of converting)
     from ds_train import cli
 
     return measured("convert", cli.main)(["convert", *arguments])

@@ -23,7 +23,7 @@ from jobs import FOLDER, Failed, Job, config_file, training
 from timed import Timed, timed_config
 from usual_gan import random_lpips
 
-from ds_train.engine.ranks import Ranks
+from ds_train.distributed.ranks import Ranks
 from ds_train.errors import UserError
 from ds_train.monitor.flops import Flops
 

@@ -23,7 +23,7 @@ from usual_gan import SMALL_VAE, random_lpips, usual_loss
 
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
-from ds_train.models.layers.pixels import to_signal
+from ds_train.models.common.pixels import to_signal
 from ds_train.task import Task
 
 

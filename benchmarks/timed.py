@@ -19,12 +19,12 @@ from usual_gan import usual_loss
 
 from ds_train.config.component import build_task, to_json
 from ds_train.config.load import load_config
+from ds_train.distributed.ranks import Ranks
 from ds_train.engine.blocks import prepare_blocks
-from ds_train.engine.groups import parameter_groups
 from ds_train.engine.hardware import peak_memory_gib
-from ds_train.engine.ranks import Ranks
-from ds_train.models.layers.pixels import to_signal
+from ds_train.models.common.pixels import to_signal
 from ds_train.models.video_vae import VideoVAE
+from ds_train.optim.groups import parameter_groups
 from ds_train.registry import TASKS
 from ds_train.task import Batch, Loss, Task
 

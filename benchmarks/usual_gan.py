@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ds_train.models.layers.scoring import frame_distances
+from ds_train.models.common.scoring import frame_distances
 from ds_train.models.video_vae import VideoVAE, losses
 
 _WIDTHS = "base_channels", "encoder_energy_flow_hidden_size", "decoder_energy_flow_hidden_size"

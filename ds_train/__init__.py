@@ -15,7 +15,9 @@ def load_model(path: str | os.PathLike[str], *, net: str | None = None, ema: boo
 
     By default it is the task's main network, with its EMA weights if it has any.
     """
-    from ds_train.use.loading import load_model  # Not at the top, so that `ds-train --help` needs no torch.
+    from ds_train.weights.loading import (
+        load_model,  # Not at the top, so that `ds-train --help` needs no torch.
+    )
 
     return load_model(os.fspath(path), net=net, ema=ema)
 

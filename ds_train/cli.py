@@ -7,15 +7,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ds_train import main as training
+from ds_train.commands.train import command as train_command
 from ds_train.errors import explained
-from ds_train.launch import command as launching
 
 PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"}
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from ds_train.use.check import check
+    from ds_train.commands.check.command import check
 
     folder = [] if arguments.work_dir is None else [f"work_dir={arguments.work_dir}"]
     check(arguments.config, [*arguments.cfg_options, *folder], arguments.gpus)
@@ -23,30 +22,28 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> int:
-    from ds_train.use.planning.command import plan
+    from ds_train.commands.plan.command import plan
 
     plan(arguments.config, arguments.cfg_options, arguments.gpus, arguments.card, as_json=arguments.json)
     return 0
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    from ds_train.use.verifying.command import verify
+    from ds_train.commands.verify.command import verify
 
     verify(arguments.config, arguments.cfg_options, arguments.steps)
     return 0
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    from ds_train.data.ownership import outputs_of
-    from ds_train.monitor.report.page import write_report
+    from ds_train.commands.report import report
 
-    with outputs_of("report"):
-        write_report(arguments.runs, arguments.output)
+    report(arguments.runs, arguments.output)
     return 0
 
 
 def _convert(arguments: argparse.Namespace) -> int:
-    from ds_train.use.convert import convert
+    from ds_train.commands.convert import convert
 
     convert(
         arguments.source,
@@ -61,21 +58,15 @@ def _convert(arguments: argparse.Namespace) -> int:
 
 
 def _evaluate(arguments: argparse.Namespace) -> int:
-    from ds_train.data.ownership import check_output, outputs_of
-    from ds_train.use.evaluate import evaluate
+    from ds_train.commands.eval import evaluate
 
-    with outputs_of("eval"):
-        # The task names its documents only at the end, so any JSON file in their folders may be in the way.
-        for label in ("val", "val_ema", "test", "test_ema") if arguments.output else ():
-            for document in (arguments.output / label).glob("[!.]*.json"):
-                check_output(document)
-        metrics = evaluate(arguments.model, arguments.config, arguments.cfg_options, arguments.output)
+    metrics = evaluate(arguments.model, arguments.config, arguments.cfg_options, arguments.output)
     print(json.dumps(metrics, indent=2))
     return 0
 
 
 def _predict(arguments: argparse.Namespace) -> int:
-    from ds_train.use.predict import predict
+    from ds_train.commands.predict import predict
 
     predict(
         arguments.model,
@@ -90,11 +81,11 @@ def _predict(arguments: argparse.Namespace) -> int:
 
 
 def _scan(arguments: argparse.Namespace) -> int:
-    from ds_train.data.ownership import outputs_of
+    from ds_train.commands.scan.command import scan
+    from ds_train.commands.scan.contact_sheet import choose_sheet, write_contact_sheet
+    from ds_train.commands.scan.report import print_report, to_json
     from ds_train.data.sampling import Sampling
-    from ds_train.use.contact_sheet import choose_sheet, write_contact_sheet
-    from ds_train.use.scan import scan
-    from ds_train.use.scan_report import print_report, to_json
+    from ds_train.storage.ownership import outputs_of
 
     sampling = Sampling(arguments.num_frames, arguments.stride, arguments.fps)
     with outputs_of("scan", [arguments.folder]):
@@ -115,7 +106,7 @@ def _scan(arguments: argparse.Namespace) -> int:
 
 
 def _prepare(arguments: argparse.Namespace) -> int:
-    from ds_train.use.prepare import Settings, prepare
+    from ds_train.commands.prepare.command import Settings, prepare
 
     settings = Settings(
         arguments.size, arguments.gop, arguments.crf, arguments.source_fps, arguments.assume_bt709
@@ -141,9 +132,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = commands.add_parser("train", help="train on this machine, or on those of a hostfile")
-    training.add_arguments(train)
-    launching.add_arguments(train)
-    train.set_defaults(run=launching.train)
+    train_command.add_arguments(train)
+    train.set_defaults(run=train_command.train)
     _add_run_commands(commands)
 
     def add(

@@ -60,5 +60,6 @@ def _is_built_in(entry: Any) -> bool:
 TASKS = Catalog("task")
 MODELS = Catalog("model")
 DATASETS = Catalog("data set", built_in="ds_train.data.clips", supplied=("training",))
-OPTIMIZERS = Catalog("optimizer", built_in="ds_train.engine.optimizers", supplied=("params", "on_gpu"))
-SCHEDULES = Catalog("schedule", built_in="ds_train.engine.schedules", supplied=("timeline",))
+OPTIMIZERS = Catalog("optimizer", built_in="ds_train.optim.optimizers", supplied=("params", "on_gpu"))
+SCHEDULES = Catalog("schedule", built_in="ds_train.optim.schedules", supplied=("timeline",))
+FORMATS = Catalog("format")

@@ -1,4 +1,36 @@
-"""All that the loop knows about a model family."""
+"""Defines `Task`, which is all that the training loop knows about a model.
+
+Five members matter, and a task that only trains needs the first two:
+
+    nets        the networks to train, by name
+    loss        computes the loss of one micro-batch
+    evaluate    scores held-out samples
+    metrics     says which scores can choose the best checkpoint
+    predict     applies the trained model to a user's file
+
+The other members of `Task` are optional hooks. ds-train also looks for these on the objects around a task.
+
+On any `nn.Module`:
+    checkpointable = True       makes the module a unit of activation checkpointing and compilation
+    always_checkpointed = True  checkpoints such a module's activations whatever the config says
+    data_dependent = True       says that its input decides which children run, so ZeRO-3 gathers it whole
+
+On a data set, beside `__len__` and `__getitem__`:
+    collate(samples)            joins samples into a batch
+    describe(index)             names a sample in messages
+    names()                     lists its recordings, so that resuming notices changed data
+    paths()                     lists its files, so that moved held-out data is recognised
+    sources()                   lists the footage that it uses, for the check that held-out data is unseen
+    evaluated_alone = True      evaluates one sample at a time, for samples of unequal size
+    micro_batch_shapes(size)    plans micro-batches as pairs of a shape and a number of samples
+    read(index, shape)          reads a sample in one of those shapes
+
+On any registered class or function:
+    complete_arguments(dict)    returns the config's arguments with those added that it looks up elsewhere,
+                                so that checkpoints store them
+
+Other projects' weight files are read by a `Format`: see formats.py.
+"""
 
 import statistics
 from abc import ABC, abstractmethod
@@ -19,130 +51,58 @@ Record: TypeAlias = dict[str, Any]
 Metrics: TypeAlias = dict[str, float]
 
 UNCOUNTED = "ds_train::uncounted"
-"""The name of a profiler range whose arithmetic is left out of `perf/tflops`."""
-
-
-@dataclass
-class Loss:
-    """The scalar to minimise, as a mean over the micro-batch, and scalars to log beside it."""
-
-    value: Tensor
-    terms: dict[str, Tensor] = field(default_factory=dict)
-    weight: float | Tensor = 1.0
-    """What `value` is the mean over, such as a count of tokens. A step is the mean with these weights."""
-
-
-@dataclass
-class Conclusion:
-    """What a pass over held-out data comes to: its metrics, and JSON documents by their file names."""
-
-    metrics: Metrics
-    documents: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Pretrained:
-    """Weights that a helper has, or that a part of a network starts from."""
-
-    key: str
-    """Where the config names them."""
-    path: str
-    module: nn.Module
-    translate: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
-    """Gives the file's tensors the module's names, or raises `UserError` if any that it needs is absent."""
-
-
-@dataclass(frozen=True)
-class ForeignFile:
-    """A file of weights that another program wrote."""
-
-    name: str
-    content: Mapping[str, Any]
-    beside: Callable[[str], Mapping[str, Any]]
-    """Reads a JSON or PyTorch file of the same folder. One that is absent is empty."""
-
-
-@dataclass
-class Original:
-    """Another project's checkpoint, under our tensor names."""
-
-    nets: dict[str, dict[str, Tensor]]
-    """State dicts, the main network's first."""
-    ema: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    """Averaged weights. Whatever they lack is taken from `nets`."""
-    task: dict[str, Any] | None = None
-    """The `task` section of a config, if the files tell the architecture."""
-    assumed: str | None = None
-    """What in `task` is a guess. The user is told, and a config of theirs replaces it."""
-    clips: dict[str, Any] = field(default_factory=dict)
-    """What is known of the training clips, as `VideoFolder`'s arguments."""
-    is_base: bool = False
-    """Whether it is the model that the family's other files are fine-tuned from, and are laid over."""
-
-
-@dataclass(frozen=True)
-class ForeignExport:
-    """An export in the layout of the library that the network comes from."""
-
-    config: dict[str, Any]
-    weights_stem: str
+"""Arithmetic inside a profiler range of this name is left out of `perf/tflops`."""
 
 
 class Task(ABC):
-    """Named networks, and the losses that train them, in plain PyTorch.
+    """Named networks and the losses that train them, in plain PyTorch.
 
-    The loop moves the networks to the device, sets their mode and precision, seeds torch before each
-    micro-batch, and alone does backward, accumulation, clipping, stepping and all communication.
-
-    Attributes mark a module for the loop. `checkpointable = True` makes it a unit of activation
-    checkpointing and compilation, and `always_checkpointed = True` beside it asks for the first whatever
-    the config says. `data_dependent = True` says that its input decides which of its children run, so
-    that ZeRO-3 gathers it whole.
+    The loop moves the networks to the device, sets their mode and precision, and seeds torch before each
+    micro-batch. It also does the backward pass, gradient accumulation, clipping, the optimizer step and all
+    communication, so a task does none of those.
     """
 
     nets: Mapping[str, nn.Module]
-    """The trained networks, the main one first. Each has its own optimizer, schedule and EMA."""
-
-    helpers: Mapping[str, nn.Module] = {}
-    """Networks that are never trained or saved, such as a perceptual loss."""
-
-    unused_in_predict: tuple[str, ...] = ()
-    """Optional arguments of the constructor that `predict` leaves at None, to spare building them."""
-
-    metrics: Mapping[str, Literal["min", "max"]] = {}
-    """The metrics that can choose the best checkpoint, and which end of each is better."""
-
-    options_from_data: tuple[str, ...] = ()
-    """Arguments of `predict` that default to those of `data.train`, or to what `survey_data` found."""
-
-    def active_net(self, step: int) -> str:
-        """The network that this step updates, counting from 0. It must depend on `step` alone."""
-        return next(iter(self.nets))
+    """The networks to train, with the main one first. Each has its own optimizer, schedule and EMA."""
 
     @abstractmethod
-    def loss(self, net: str, batch: Batch, step: int) -> Loss:
-        """The loss of one micro-batch. The other networks are frozen meanwhile."""
+    def loss(self, net: str, batch: Batch, step: int) -> "Loss":
+        """Return the loss of one micro-batch for the network `net`. The others are frozen meanwhile."""
 
     def evaluate(self, batch: Batch) -> list[Record]:
-        """One record per sample. Only a task with held-out data needs it."""
+        """Return one record of scores for each sample. Only a task with held-out data needs this."""
         raise NotImplementedError
 
-    def summarize(self, records: list[Record]) -> Metrics:
-        """Metrics from all records, in the data set's order, with tensors as numbers and lists."""
-        values = defaultdict(list)
-        for record in records:
-            for name, value in record.items():
-                if isinstance(value, int | float):
-                    values[name].append(value)
-        return {name: statistics.fmean(column) for name, column in values.items()}
+    metrics: Mapping[str, Literal["min", "max"]] = {}
+    """The metrics that can choose the best checkpoint, and whether lower or higher is better."""
 
-    def conclude_evaluation(self, records: list[Record], *, score: bool) -> Conclusion:
-        """For a task that writes results beside its metrics. `score` is the config's `evaluation.score`."""
-        return Conclusion(self.summarize(records) if score else {})
+    def predict(self, source: Path, destination: Path) -> None:
+        """Run `ds-train predict`. Any further keyword arguments become that command's `--options`."""
+        raise NotImplementedError
 
-    def preview(self, batch: Batch) -> dict[str, Tensor]:
-        """Named uint8 pictures (H, W, 3) and videos (T, H, W, 3) for a batch of one held-out sample."""
-        return {}
+    # Hooks for several networks
+
+    helpers: Mapping[str, nn.Module] = {}
+    """Networks that are never trained or saved, such as a perceptual loss or a teacher."""
+
+    def active_net(self, step: int) -> str:
+        """Name the network that this step updates. Steps count from 0, and nothing else may decide it."""
+        return next(iter(self.nets))
+
+    # Hooks for initial weights
+
+    def pretrained_parts(self) -> Sequence["Pretrained"]:
+        """List the modules that start from a file.
+
+        A part of a network is loaded when that network starts, before `init_from`. A helper is loaded by
+        every job, since checkpoints do not hold it.
+        """
+        return []
+
+    def finish_initial_weights(self, loaded: Set[Tensor]) -> None:  # noqa: B027 (optional)
+        """Adjust a new run's weights after all files are loaded. `loaded` has the tensors that they set."""
+
+    # Hooks for checking the data
 
     def check(self, batch: Batch, *, training: bool) -> None:  # noqa: B027 (optional)
         """Raise `UserError` if the task cannot take such a batch. It runs on the CPU, before training."""
@@ -150,29 +110,72 @@ class Task(ABC):
     def survey_data(
         self, datasets: Mapping[str, Any], *, score: bool, known: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """Check what one batch cannot show. Returns options for `predict`, which checkpoints keep as JSON.
+        """Check the data sets as a whole, and return options for `predict`, which checkpoints keep as JSON.
 
-        When a stored model is evaluated, `known` has those that were kept, and there is no training set.
+        `score` is the config's `evaluation.score`. When `ds-train eval` calls this there is no training
+        set, and `known` has the options that were kept.
         """
         return {}
 
-    def pretrained_parts(self) -> Sequence[Pretrained]:
-        """Parts of networks are loaded when these start, before `init_from`. Those of helpers always are."""
-        return []
+    # Hooks for evaluation
 
-    def finish_initial_weights(self, loaded: Set[Tensor]) -> None:  # noqa: B027 (optional)
-        """A new run calls it last. `loaded` has the parameters and buffers that files have filled."""
+    def summarize(self, records: list[Record]) -> Metrics:
+        """Reduce the records of all samples to metrics. By default each number is averaged.
 
-    def predict(self, source: Path, destination: Path) -> None:
-        """What `ds-train predict` runs. Further keyword arguments become its `--options`."""
-        raise NotImplementedError
+        The records come in the data set's order, and their tensors have become numbers and lists.
+        """
+        values = defaultdict(list)
+        for record in records:
+            for name, value in record.items():
+                if isinstance(value, int | float):
+                    values[name].append(value)
+        return {name: statistics.fmean(column) for name, column in values.items()}
 
-    @staticmethod
-    def read_original(file: ForeignFile) -> Original | None:
-        """Translate a file of the family's original project, if it is one."""
-        return None
+    def conclude_evaluation(self, records: list[Record], *, score: bool) -> "Conclusion":
+        """Return the metrics together with result files. `score` is the config's `evaluation.score`."""
+        return Conclusion(self.summarize(records) if score else {})
 
-    @staticmethod
-    def foreign_export(section: Mapping[str, Any], net: str) -> ForeignExport | None:
-        """How to export this network, given the config's `task`. None is our own layout."""
-        return None
+    def preview(self, batch: Batch) -> dict[str, Tensor]:
+        """Return named uint8 pictures (H, W, 3) and videos (T, H, W, 3) for one held-out sample."""
+        return {}
+
+    # Hooks for `predict`
+
+    options_from_data: tuple[str, ...] = ()
+    """Options of `predict` that default to `data.train`'s argument of that name, or to `survey_data`'s."""
+
+    unused_in_predict: tuple[str, ...] = ()
+    """Optional arguments of the constructor that `predict` leaves at None, so that they are not built."""
+
+
+@dataclass
+class Loss:
+    """What `Task.loss` returns."""
+
+    value: Tensor
+    """The scalar to minimise, as a mean over the micro-batch."""
+    terms: dict[str, Tensor] = field(default_factory=dict)
+    """Further scalars to log."""
+    weight: float | Tensor = 1.0
+    """How many items, such as tokens, `value` is the mean of. A step weights its micro-batches by this."""
+
+
+@dataclass
+class Conclusion:
+    """The result of one pass over held-out data."""
+
+    metrics: Metrics
+    documents: dict[str, Any] = field(default_factory=dict)
+    """JSON documents to write, by file name."""
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A file of weights for a helper, or for a part of a network to start from."""
+
+    key: str
+    """The config key that names the file. Messages quote it."""
+    path: str
+    module: nn.Module
+    translate: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+    """Renames the file's tensors to the module's names, and raises `UserError` if any is missing."""

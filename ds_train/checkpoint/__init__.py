@@ -1,1 +1,1 @@
-"""Checkpoints: ranges of flattened tensors, which any layout can write and read."""
+"""Our own checkpoint format, which any number of ranks can write and read, and resuming from it."""

@@ -7,13 +7,15 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ds_train.checkpoint.origin import Origin
 from ds_train.errors import UserError
-from ds_train.json_text import parse_json_object
+from ds_train.storage.fingerprints import Origin
+from ds_train.storage.json_text import parse_json_object
 
 FORMAT = "ds-train checkpoint"
 VERSION = 1
 NAME = "manifest.json"
+DATA_FILE = "data.json"
+"""The file beside the manifest that lists the training samples."""
 
 
 class Damaged(UserError):

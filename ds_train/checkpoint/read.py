@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ds_train.checkpoint.manifest import Damaged, read_manifest
-from ds_train.data.tensor_files import BLOCK_BYTES, DTYPES, Layout, TensorFile
+from ds_train.storage.tensor_files import BLOCK_BYTES, DTYPES, Layout, TensorFile
 
 
 class Checkpoint:

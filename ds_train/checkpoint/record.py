@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from ds_train.checkpoint.manifest import Manifest
-from ds_train.data.writing import written
+from ds_train.storage.writing import written
 
 NAME = ".ds-train-run.json"
 
@@ -30,7 +30,7 @@ class RunRecord(BaseModel):
 
 
 def read_record(run: Path) -> RunRecord | None:
-    """Return None for a folder that is no run's, or whose run the first release began."""
+    """Read the record of a run folder, or return None if it has none."""
     try:
         return RunRecord.model_validate(json.loads((run / NAME).read_bytes()))
     except (OSError, ValidationError, ValueError):

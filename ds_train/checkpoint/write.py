@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ds_train.checkpoint.manifest import NAME, FileEntry, Progress, read_manifest
-from ds_train.data.tensor_files import Layout, blocks, file_order, header
+from ds_train.storage.tensor_files import Layout, blocks, file_order, header
 
 
 @dataclass(frozen=True)

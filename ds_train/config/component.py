@@ -25,6 +25,15 @@ class Component:
         """Call the factory with its nested components built, and with what it takes of `supplied`."""
         return self.call(self.build_arguments(), **supplied)
 
+    def defaulted(self) -> set[str]:
+        """Name the arguments that have the factory's default value."""
+        parameters = inspect.signature(self.factory).parameters
+        return {
+            name
+            for name, value in self.arguments.items()
+            if name in parameters and to_json(value) == to_json(parameters[name].default)
+        }
+
     def build_arguments(self) -> dict[str, Any]:
         return _build_nested(self.arguments)
 

@@ -16,7 +16,7 @@ from ds_train.config.files import BUILT_IN, read_text
 from ds_train.config.overrides import Typed, as_mapping, untyped
 from ds_train.config.schema import Config
 from ds_train.errors import UserError, suggest
-from ds_train.json_text import parse_json
+from ds_train.storage.json_text import parse_json
 
 PRESETS = BUILT_IN / "deepspeed"
 

@@ -8,13 +8,13 @@ import traceback
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import mmengine.config
 
 from ds_train.config.yaml_text import Number, parse_yaml
 from ds_train.errors import UserError, either, suggest
-from ds_train.json_text import MAX_DEPTH, TOO_DEEP, parse_json
+from ds_train.patching import patched
+from ds_train.storage.json_text import MAX_DEPTH, TOO_DEEP, parse_json
 
 BUILT_IN = (Path(__file__).parents[1] / "configs").resolve()
 MAX_BYTES = 2**20
@@ -66,10 +66,10 @@ def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:
 
     try:
         with (
-            mock.patch.object(mmengine.config.Config, "_substitute_predefined_vars", copy),
+            patched(mmengine.config.Config, _substitute_predefined_vars=copy),
             # Its own reader drops repeated keys, and would let YAML run code.
-            mock.patch.object(mmengine.config.config, "load", load),
-            mock.patch.object(mmengine, "load", load),
+            patched(mmengine.config.config, load=load),
+            patched(mmengine, load=load),
         ):
             config = mmengine.config.Config.fromfile(path, import_custom_modules=False, lazy_import=False)
     except UserError:

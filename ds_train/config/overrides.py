@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ds_train.errors import UserError
-from ds_train.json_text import MAX_DEPTH, TOO_DEEP
+from ds_train.storage.json_text import MAX_DEPTH, TOO_DEEP
 
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 _TOKEN = re.compile(r"(?<!\w)(?:'[^']*'|\"[^\"]*\")|.", re.DOTALL)

@@ -10,7 +10,7 @@ import yaml
 
 from ds_train.config.overrides import Typed
 from ds_train.errors import UserError
-from ds_train.json_text import MAX_DEPTH, TOO_DEEP
+from ds_train.storage.json_text import MAX_DEPTH, TOO_DEEP
 
 MAX_VALUES = 2**19
 """As many as 1 MiB can spell out. Only aliases of aliases come to more."""

@@ -22,9 +22,9 @@ from ds_train.data.media.video import Video
 from ds_train.data.notices import listed, warn_once
 from ds_train.data.order import mix
 from ds_train.data.sampling import Sampling
-from ds_train.data.workers import PATIENCE_SECONDS, within
 from ds_train.errors import Unreadable, UserError
 from ds_train.registry import DATASETS
+from ds_train.storage.workers import PATIENCE_SECONDS, within
 
 MAX_CLIP_BYTES = 4 << 30
 GOLDEN_RATIO = (5**0.5 - 1) / 2

@@ -29,8 +29,9 @@ from ds_train.data.media.recording import Inaccessible, Recording, VideoInfo, os
 from ds_train.data.media.video import Video
 from ds_train.data.notices import warn_once
 from ds_train.data.progress import counted
-from ds_train.data.workers import PATIENCE_SECONDS, Lost, in_parallel
 from ds_train.errors import Unreadable
+from ds_train.storage.cache import cache_folder
+from ds_train.storage.workers import PATIENCE_SECONDS, Lost, in_parallel
 
 log = logging.getLogger(__name__)
 
@@ -63,11 +64,6 @@ class Entry:
         """None for one that was cut off or damaged."""
         data = line[9:].rstrip(b"\n")
         return cls(*json.loads(data)) if data and line[:8] == b"%08x" % zlib.crc32(data) else None
-
-
-def cache_folder() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ds-train")
-    return Path(os.environ.get("DS_TRAIN_CACHE") or shared).expanduser()
 
 
 def load_index(

@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from ds_train.data.batches import collate, map_tensors, tensors_in
 from ds_train.data.order import Draw, MicroBatch, mix, seed_host
-from ds_train.data.workers import children_ignore_stop_signals
 from ds_train.errors import RunError, Unreadable, UserError
-from ds_train.stop import die_with_parent
+from ds_train.signals import die_with_parent
+from ds_train.storage.workers import children_ignore_stop_signals
 from ds_train.task import Batch
 
 ATTEMPTS = 20

@@ -1,1 +1,1 @@
-"""The training loop, and all that stands between it and DeepSpeed."""
+"""The wrapper around DeepSpeed. Start with `network`, which runs one network in one DeepSpeed engine."""

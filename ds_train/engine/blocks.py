@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from ds_train.checkpoint.module_state import saved_buffers
 from ds_train.config.schema import Engine
+from ds_train.storage.module_state import saved_buffers
 
 
 def marked(module: nn.Module, mark: str) -> list[nn.Module]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from ds_train.engine.ranks import Ranks
+from ds_train.distributed.ranks import Ranks
 
 
 class _Touch(torch.autograd.Function):

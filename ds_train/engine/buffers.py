@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ds_train.checkpoint.module_state import saved_buffers
 from ds_train.errors import UserError
+from ds_train.storage.module_state import saved_buffers
 
 
 class StepBuffers:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from ds_train.checkpoint.module_state import extra_state_owners, from_bytes, to_bytes
-from ds_train.engine.ranks import Ranks
+from ds_train.distributed.ranks import Ranks
+from ds_train.storage.module_state import extra_state_owners, from_bytes, to_bytes
 
 
 class StepExtraState:

@@ -8,7 +8,7 @@ import warnings
 import torch
 
 from ds_train.config.schema import Config
-from ds_train.engine.ranks import Ranks
+from ds_train.distributed.ranks import Ranks
 from ds_train.errors import UserError
 from ds_train.monitor.devices import find_card
 
@@ -44,8 +44,9 @@ def prepare_process(config: Config, ranks: Ranks) -> None:
 
     import deepspeed
 
-    # On CPU it would first compile for 45 s, and leave 69 MB per rank in shared memory.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    from ds_train.engine.internals import disable_shared_memory_collectives
+
+    disable_shared_memory_collectives()
     chatter = logging.getLogger("DeepSpeed")
     chatter.handlers, chatter.propagate = [logging.NullHandler()], False
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"deepspeed|torch\.distributed")

@@ -4,17 +4,23 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import deepspeed
 import torch
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
 from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 
-from ds_train.engine.shards import Piece, Shards
+from ds_train.distributed.shards import Piece, Shards
 
 SMALLEST_LOSS_SCALE = 2.0**-24
 PIN = -1
 """Stage 3 releases a weight when no module is using it. No module has this number."""
+
+
+def disable_shared_memory_collectives() -> None:
+    """Keep DeepSpeed from compiling them on a CPU, which takes 45 s and leaves 69 MB per rank behind."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def find_shards(engine: Any, names: dict[Tensor, str], rank: int) -> Shards:

@@ -6,7 +6,7 @@ mix those up across ranks. torch's reentrant checkpoint is run in its other form
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction, checkpoint, set_checkpoint_early_stop
 
 from ds_train.errors import UserError
+from ds_train.patching import patched
 
 
-@contextmanager
-def without_reentrant_checkpoints() -> Iterator[None]:
+def without_reentrant_checkpoints() -> AbstractContextManager[None]:
     """Inside, `torch.utils.checkpoint` ignores `use_reentrant=True`, however a model has imported it."""
     reentrant = CheckpointFunction.apply
 
@@ -29,11 +29,7 @@ def without_reentrant_checkpoints() -> Iterator[None]:
                 function, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state
             )
 
-    CheckpointFunction.apply = staticmethod(apply)
-    try:
-        yield
-    finally:
-        del CheckpointFunction.apply
+    return patched(CheckpointFunction, apply=staticmethod(apply))
 
 
 class BackwardGuard:

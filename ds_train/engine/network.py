@@ -10,23 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.checkpoint.manifest import Cohort
-from ds_train.checkpoint.module_state import as_stored
 from ds_train.config.deepspeed_json import lookup
 from ds_train.config.deepspeed_settings import derive_settings
 from ds_train.config.schema import HALF_WEIGHTS, Config
+from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.shards import even_share
 from ds_train.engine import internals, precision
 from ds_train.engine.blocks import marked, prepare_blocks
 from ds_train.engine.branches import BranchGuard
-from ds_train.engine.ema import MovingAverage
-from ds_train.engine.gathering import Gathering
-from ds_train.engine.lockstep import Lockstep
-from ds_train.engine.loss_limit import LossLimit
 from ds_train.engine.losses import Measured, unpack_loss
-from ds_train.engine.muon import Muon
 from ds_train.engine.nested_backward import BackwardGuard, without_reentrant_checkpoints
-from ds_train.engine.plan import NetPlan
-from ds_train.engine.ranks import Ranks
-from ds_train.engine.shards import even_share
+from ds_train.engine.zero3.gathering import Gathering
+from ds_train.engine.zero3.lockstep import Lockstep
+from ds_train.optim.ema import MovingAverage
+from ds_train.optim.loss_limit import LossLimit
+from ds_train.optim.muon import Muon
+from ds_train.optim.setup import NetSetup
+from ds_train.storage.module_state import as_stored
 from ds_train.task import Loss
 
 Result = TypeVar("Result")
@@ -66,14 +66,14 @@ class _Entry(nn.Module):
 
 
 class Network:
-    def __init__(self, plan: NetPlan, config: Config, ranks: Ranks) -> None:
-        self.name, self.module, self.optimizer = plan.name, plan.module, plan.optimizer
-        self.schedule = plan.schedule
-        self.clip_grad_norm = config.optim.of(plan.name).clip_grad_norm
+    def __init__(self, setup: NetSetup, config: Config, ranks: Ranks) -> None:
+        self.name, self.module, self.optimizer = setup.name, setup.module, setup.optimizer
+        self.schedule = setup.schedule
+        self.clip_grad_norm = config.optim.of(setup.name).clip_grad_norm
         self.stage, self.precision = config.engine.zero_stage, config.engine.precision
         self.ranks, self.device = ranks, ranks.device
         self.accumulation = config.data.accumulation(ranks.size)
-        self.limit = LossLimit(config.optim.of(plan.name).max_loss, self.accumulation, ranks)
+        self.limit = LossLimit(config.optim.of(setup.name).max_loss, self.accumulation, ranks)
         self.rates = [group["lr"] * group["lr_mult"] for group in self.optimizer.param_groups]
         self.base_rate = self.optimizer.param_groups[0]["lr"]
         self.updates = 0
@@ -110,8 +110,8 @@ class Network:
         self.cohorts: list[Cohort] = []
         self.cohort_of_master: dict[int, int] = {}
         self.ema = None
-        if config.ema and plan.ema_start is not None:
-            self.ema = MovingAverage(self.shards, config.ema, plan.ema_start)
+        if config.ema and setup.ema_start is not None:
+            self.ema = MovingAverage(self.shards, config.ema, setup.ema_start)
 
     def _prepare_module(self, config: Config) -> Gathering | None:
         self.module.train()

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.checkpoint.manifest import Cohort, NetState
-from ds_train.checkpoint.module_state import (
+from ds_train.checkpoint.read import Checkpoint
+from ds_train.checkpoint.write import Range
+from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.shards import even_share
+from ds_train.engine import internals
+from ds_train.engine.network import Network
+from ds_train.storage.module_state import (
     as_stored,
     copy_into,
     extra_state_owners,
@@ -17,12 +23,6 @@ from ds_train.checkpoint.module_state import (
     saved_tensors,
     unpacked,
 )
-from ds_train.checkpoint.read import Checkpoint
-from ds_train.checkpoint.write import Range
-from ds_train.engine import internals
-from ds_train.engine.network import Network
-from ds_train.engine.ranks import Ranks
-from ds_train.engine.shards import even_share
 
 OPTIMIZER = "optimizer."
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from ds_train.checkpoint.module_state import as_stored, extra_state_owners, packed, saved_tensors, unpacked
 from ds_train.config.schema import HALF_WEIGHTS, Engine
-from ds_train.data.tensor_files import DTYPE_NAMES
 from ds_train.errors import UserError, some
+from ds_train.storage.module_state import as_stored, extra_state_owners, packed, saved_tensors, unpacked
+from ds_train.storage.tensor_files import DTYPE_NAMES
 from ds_train.task import Task
 
 MAX_NORM = (

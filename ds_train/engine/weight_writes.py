@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ds_train.checkpoint.module_state import as_stored
 from ds_train.engine import internals
 from ds_train.errors import UserError, some
+from ds_train.storage.module_state import as_stored
 
 Result = TypeVar("Result")
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 from ds_train.errors import UserError
 from ds_train.launch.job import Job
-from ds_train.stop import RESTARTED, UNFINISHED, on_stop_signals
+from ds_train.signals import RESTARTED, UNFINISHED, on_stop_signals
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from pathlib import Path
 from ds_train.errors import UserError, explained
 from ds_train.launch.job import Host, Job
 from ds_train.launch.node import Node
-from ds_train.stop import UNFINISHED, die_with_parent, on_stop_signals
+from ds_train.signals import UNFINISHED, die_with_parent, on_stop_signals
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ds_train.json_text import parse_json_object
+from ds_train.storage.json_text import parse_json_object
 
 
 class Line(NamedTuple):

@@ -6,8 +6,8 @@ from PIL import Image
 from torch import Tensor
 
 from ds_train.data.video_writer import write_video
-from ds_train.data.writing import written
 from ds_train.monitor.preview_files import FRAMES_PER_SECOND
+from ds_train.storage.writing import written
 
 
 def write_previews(previews: dict[str, Tensor], stem: Path) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
-from ds_train.data.writing import written
+from ds_train.storage.writing import written
 
 log = logging.getLogger(__name__)
 

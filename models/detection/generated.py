@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from ds_train.data.video_writer import write_video
-from ds_train.data.writing import write_json
-from ds_train.models.layers.cached import written_once
+from ds_train.models.common.cached import written_once
+from ds_train.storage.writing import write_json
 
 VERSION = 1
 """Raise it when the data changes."""

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.errors import UserError, some
-from ds_train.task import ForeignFile, Original
+from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
+from ds_train.registry import FORMATS
 
 _NORMALISER = "rpn_head.loss_normalizer"
 _BACKBONE = "backbone.backbone."
@@ -34,44 +35,43 @@ _VIDEOMAE = {
 }
 
 
-def read(file: ForeignFile) -> Original | None:
-    """A detector, or mmaction's VideoMAE as a detector's backbone. Anything else gives None."""
-    keys = list(file.content)
-    states = [file.content[key] for key in ("state_dict", "state_dict_ema") if key in keys] or [file.content]
-    if not all(isinstance(state, Mapping) for state in states):
+@FORMATS.register_module()
+class OpenTADCheckpoint(Format):
+    def read(self, file: ForeignFile) -> ImportedModel | None:
+        """A detector, or mmaction's VideoMAE as a detector's backbone. Anything else gives None."""
+        keys = list(file.content)
+        states = [file.content[key] for key in ("state_dict", "state_dict_ema") if key in keys] or [
+            file.content
+        ]
+        if not all(isinstance(state, Mapping) for state in states):
+            return None
+        names = [str(name) for name in states[0]]
+        if any(name.endswith(_NORMALISER) for name in names):
+            live, *averages = map(_detector, states)
+            for each in averages:  # The original's average of this integer drifts towards zero.
+                each.pop(_NORMALISER, None)
+            return ImportedModel({"detector": live}, {"detector": averages[0]} if averages else {})
+        if {"backbone.blocks.0.attn.q_bias", "backbone.blocks.0.mlp.layers.1.weight"} <= set(names):
+            weights = _used(renamed(states[0], _VIDEOMAE))
+            return ImportedModel({"detector": {_BACKBONE + name: weights[name] for name in weights}})
         return None
-    names = [str(name) for name in states[0]]
-    if any(name.endswith(_NORMALISER) for name in names):
-        live, *averages = map(_detector, states)
-        for each in averages:  # The original's average of this integer drifts towards zero.
-            each.pop(_NORMALISER, None)
-        return Original({"detector": live}, {"detector": averages[0]} if averages else {})
-    if {"backbone.blocks.0.attn.q_bias", "backbone.blocks.0.mlp.layers.1.weight"} <= set(names):
-        weights = _renamed(states[0], _VIDEOMAE)
-        return Original({"detector": {_BACKBONE + name: weights[name] for name in weights}})
-    return None
 
 
-def _renamed(state: Mapping[str, Tensor], renames: dict[str, str]) -> dict[str, Tensor]:
-    weights = {}
-    for name, tensor in state.items():
-        for pattern, replacement in renames.items():
-            name = re.sub(pattern, replacement, name)
-        if isinstance(tensor, Tensor) and "fc_norm." not in name:  # That is stored, and never used.
-            weights[name] = tensor
-    return weights
+def _used(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Drop VideoMAE's final norm, which the original stores and never calls."""
+    return {name: tensor for name, tensor in weights.items() if "fc_norm." not in name}
 
 
 def _detector(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {
         name: each.float() if name == _NORMALISER else each
-        for name, each in _renamed(state, _OPENTAD).items()
+        for name, each in _used(renamed(state, _OPENTAD)).items()
     }
 
 
 def video_weights(backbone: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """For a backbone's `pretrain`. A tensor left random would go unnoticed, so that is an error."""
-    weights = _renamed(state, _VIDEOMAE)
+    weights = renamed(state, _VIDEOMAE)
     for start in [
         name.removesuffix("query.weight") for name in weights if name.endswith(".attn.query.weight")
     ]:

@@ -13,8 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from ds_train.data.index import open_recording
-from ds_train.data.writing import write_json, written
 from ds_train.errors import Unreadable, UserError
+from ds_train.models.common.predict_io import find_inputs, work_through
 from ds_train.models.detection.data.cutting import Track, sliding_windows
 from ds_train.models.detection.data.features import FeatureSteps, find_features, read_features
 from ds_train.models.detection.data.frames import FrameSteps
@@ -24,7 +24,7 @@ from ds_train.models.detection.scoring.post_processing import PostProcessing
 from ds_train.models.detection.scoring.report import results_json
 from ds_train.models.detection.survey import check_inputs
 from ds_train.models.detection.timeline import timeline
-from ds_train.models.layers.files import find_inputs, work_through
+from ds_train.storage.writing import write_json, written
 
 log = logging.getLogger(__name__)
 

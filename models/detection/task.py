@@ -12,7 +12,6 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ds_train.data.framing import Framing, Resize, Sides
-from ds_train.data.workers import PATIENCE_SECONDS
 from ds_train.errors import UserError
 from ds_train.models.detection import original, survey
 from ds_train.models.detection.data.cutting import Overlap, Share, Steps
@@ -29,7 +28,8 @@ from ds_train.models.detection.scoring.post_processing import PostProcessing
 from ds_train.models.detection.scoring.segments import Segments
 from ds_train.models.detection.timeline import timeline
 from ds_train.registry import TASKS
-from ds_train.task import Batch, Conclusion, ForeignFile, Loss, Original, Pretrained, Record, Task
+from ds_train.storage.workers import PATIENCE_SECONDS
+from ds_train.task import Batch, Conclusion, Loss, Pretrained, Record, Task
 
 log = logging.getLogger(__name__)
 
@@ -224,7 +224,3 @@ class ActionDetection(Task):
             predictor.extract_each(source, destination)
         else:
             predictor.detect_each(source, destination, min_score)
-
-    @staticmethod
-    def read_original(file: ForeignFile) -> Original | None:
-        return original.read(file)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ds_train.data.order import mix
+from ds_train.models.common.pixels import to_signal
 from ds_train.models.diffusion.process import Sampler
 from ds_train.models.diffusion.rvd import RVD
-from ds_train.models.layers.pixels import to_signal
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ds_train.models.layers.norm import LayerNorm
+from ds_train.models.common.norm import LayerNorm
 
 GROUPS = 8
 SLOPE = 0.2

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ds_train.errors import UserError
-from ds_train.task import ForeignFile, Original
+from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
+from ds_train.registry import FORMATS
 
 _MEMORY = r"^(history_fn|transform_fn)\.downs\.(\d+)"
 _RENAMES = {
@@ -46,28 +47,32 @@ _RENAMES = {
 }
 
 
-def read(file: ForeignFile) -> Original | None:
-    """Their training file, or one of its two state dicts. Anything else gives None."""
-    content = file.content
-    state = content["model"] if "model" in list(content) else content
-    if not isinstance(state, Mapping) or not any("history_fn.downs." in str(name) for name in state):
-        return None
-    original = Original({"diffusion": translated(state)})
-    if state is not content and isinstance(content.get("ema"), Mapping):
-        original.ema["diffusion"] = translated(content["ema"])
-    try:
-        model = _sizes(original.nets["diffusion"])
-        model["timesteps"] = len(state["betas" if "betas" in list(state) else "module.betas"])
-    except (IndexError, KeyError):
-        raise UserError(
-            "this RVD lacks some tensors of the resnet backbone. The ConvNeXt backbone is not supported."
-        ) from None
-    if not (named := re.search(r"-(noise|pred_true)-(l1|l2)-", file.name)):
-        original.assumed = "what its U-Net predicts, so the published pred_mode='noise' is assumed"
-    model["pred_mode"], loss = named.groups() if named else ("noise", "l1")
-    original.task = {"type": "VideoDiffusion", "model": {"type": "RVD", **model}, "loss_type": loss}
-    original.clips = {"size": 64 if len(model["dim_mults"]) <= 4 else 128}  # As in the published recipes.
-    return original
+@FORMATS.register_module()
+class RVDCheckpoint(Format):
+    def read(self, file: ForeignFile) -> ImportedModel | None:
+        """Their training file, or one of its two state dicts. Anything else gives None."""
+        content = file.content
+        state = content["model"] if "model" in list(content) else content
+        if not isinstance(state, Mapping) or not any("history_fn.downs." in str(name) for name in state):
+            return None
+        original = ImportedModel({"diffusion": translated(state)})
+        if state is not content and isinstance(content.get("ema"), Mapping):
+            original.ema["diffusion"] = translated(content["ema"])
+        try:
+            model = _sizes(original.nets["diffusion"])
+            model["timesteps"] = len(state["betas" if "betas" in list(state) else "module.betas"])
+        except (IndexError, KeyError):
+            raise UserError(
+                "this RVD lacks some tensors of the resnet backbone. The ConvNeXt backbone is not supported."
+            ) from None
+        if not (named := re.search(r"-(noise|pred_true)-(l1|l2)-", file.name)):
+            original.assumed = "what its U-Net predicts, so the published pred_mode='noise' is assumed"
+        model["pred_mode"], loss = named.groups() if named else ("noise", "l1")
+        original.task = {"type": "VideoDiffusion", "model": {"type": "RVD", **model}, "loss_type": loss}
+        original.predict_options = {
+            "size": 64 if len(model["dim_mults"]) <= 4 else 128
+        }  # As in the published recipes.
+        return original
 
 
 def _sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -89,9 +94,7 @@ def _sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
 
 def translated(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     weights = {}
-    for name, tensor in state.items():
-        for pattern, replacement in _RENAMES.items():
-            name = re.sub(pattern, replacement, name)
+    for name, tensor in renamed(state, _RENAMES).items():
         if "attention." in name:  # Their 1x1 convolutions are linear layers here.
             tensor = tensor.flatten() if ".norm." in name or tensor.ndim == 1 else tensor.flatten(1)
         if "." in name:  # The rest is the noise schedule, which is computed here.

@@ -13,10 +13,10 @@ from ds_train.data.index import open_recording
 from ds_train.data.sampling import Sampling
 from ds_train.data.video_writer import write_video
 from ds_train.errors import Unreadable
+from ds_train.models.common.pixels import to_frames
+from ds_train.models.common.shown_times import shown_times
 from ds_train.models.diffusion.forecasts import Forecaster
 from ds_train.models.diffusion.rvd import FIRST_TARGET
-from ds_train.models.layers.pixels import to_frames
-from ds_train.models.layers.shown_times import shown_times
 
 
 def continue_clip(

@@ -11,10 +11,10 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.errors import UserError
+from ds_train.models.common.sizes import check_sides, nearest
 from ds_train.models.diffusion.layers import GROUPS
 from ds_train.models.diffusion.networks import Memory, Predictor, UNet
 from ds_train.models.diffusion.process import Process, Sampler
-from ds_train.models.layers.sizes import check_sides, nearest
 from ds_train.registry import MODELS
 
 FIRST_TARGET = 2

@@ -13,17 +13,16 @@ from torch import Tensor, nn
 from ds_train.data.framing import Framing, Resize, Sides
 from ds_train.data.sampling import Sampling
 from ds_train.errors import UserError
-from ds_train.models.diffusion import original
+from ds_train.models.common import scoring
+from ds_train.models.common.pixels import side_by_side, to_frames, to_signal
+from ds_train.models.common.predict_io import convert_each
+from ds_train.models.common.sizes import clip_size
 from ds_train.models.diffusion.forecasts import Forecaster, crps
 from ds_train.models.diffusion.predict import continue_clip
 from ds_train.models.diffusion.process import Sampler
 from ds_train.models.diffusion.rvd import FIRST_TARGET, RVD
-from ds_train.models.layers import scoring
-from ds_train.models.layers.files import convert_each
-from ds_train.models.layers.pixels import side_by_side, to_frames, to_signal
-from ds_train.models.layers.sizes import clip_size
 from ds_train.registry import TASKS
-from ds_train.task import Batch, ForeignFile, Loss, Original, Record, Task
+from ds_train.task import Batch, Loss, Record, Task
 
 
 @TASKS.register_module()
@@ -125,7 +124,3 @@ class VideoDiffusion(Task):
             assume_bt709=assume_bt709,
         )
         convert_each(source, destination, convert)
-
-    @staticmethod
-    def read_original(file: ForeignFile) -> Original | None:
-        return original.read(file)

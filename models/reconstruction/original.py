@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ds_train.errors import UserError, some
+from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
 from ds_train.models.reconstruction.networks.robo3r import Robo3R
-from ds_train.task import ForeignFile, Original
+from ds_train.registry import FORMATS
 
 _SIGNS = {"decoder.0.attn.q_norm.weight", "point_head.proj.weight", "camera_head.fc_t.weight"}
 _UNUSED = ("conf_decoder.", "conf_head.", "encoder.mask_token")
@@ -28,23 +29,25 @@ _DINOV2_HEADS = {384: 6, 768: 12, 1024: 16}
 """By width. No tensor's shape tells them."""
 
 
-def read(file: ForeignFile) -> Original | None:
-    """A Robo3R file lacks the frozen encoder, and a Pi3 file the new heads. Each tells its own sizes."""
-    state = file.content["model"] if "model" in list(file.content) else file.content
-    if not isinstance(state, Mapping):
-        return None
-    names = {str(name).removeprefix("module."): name for name in state}
-    if not names.keys() >= _SIGNS:
-        return None
-    weights = {name: state[stored] for name, stored in names.items() if not name.startswith(_UNUSED)}
-    try:
-        model = _trunk_sizes(weights) | _robot_sizes(weights)
-        if "encoder.pos_embed" in weights:
-            model |= _encoder_sizes({name.removeprefix("encoder."): weights[name] for name in weights})
-    except KeyError as error:
-        raise UserError(f"it looks like a file of Pi3 or Robo3R, but lacks {error}.") from None
-    task = {"type": "Reconstruction", "model": {"type": "Robo3R", **model}}
-    return Original({"model": weights}, task=task, is_base="scale_token" not in weights)
+@FORMATS.register_module()
+class Robo3RCheckpoint(Format):
+    def read(self, file: ForeignFile) -> ImportedModel | None:
+        """A Robo3R file lacks the frozen encoder, and a Pi3 file the new heads. Each tells its own sizes."""
+        state = file.content["model"] if "model" in list(file.content) else file.content
+        if not isinstance(state, Mapping):
+            return None
+        names = {str(name).removeprefix("module."): name for name in state}
+        if not names.keys() >= _SIGNS:
+            return None
+        weights = {name: state[stored] for name, stored in names.items() if not name.startswith(_UNUSED)}
+        try:
+            model = _trunk_sizes(weights) | _robot_sizes(weights)
+            if "encoder.pos_embed" in weights:
+                model |= _encoder_sizes({name.removeprefix("encoder."): weights[name] for name in weights})
+        except KeyError as error:
+            raise UserError(f"it looks like a file of Pi3 or Robo3R, but lacks {error}.") from None
+        task = {"type": "Reconstruction", "model": {"type": "Robo3R", **model}}
+        return ImportedModel({"model": weights}, task=task, is_base="scale_token" not in weights)
 
 
 def _count(weights: Mapping[str, Tensor], pattern: str) -> int:
@@ -91,11 +94,7 @@ def _encoder_sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
 
 def dinov2_weights(model: Robo3R, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """For the encoder, which must be of the same size in every respect."""
-    weights = {}
-    for name, tensor in state.items():
-        for pattern, replacement in _DINOV2.items():
-            name = re.sub(pattern, replacement, name)
-        weights[name] = tensor
+    weights = renamed(state, _DINOV2)
     own = model.encoder.state_dict()
     try:
         for name in [name for name in weights if ".attn.query." in name]:

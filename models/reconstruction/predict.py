@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ds_train.data.media.frame_folder import read_picture
 from ds_train.data.media.recording import Size
-from ds_train.data.staging import staged
 from ds_train.errors import RunError, UserError
 from ds_train.models.reconstruction.clouds import write_cloud
 from ds_train.models.reconstruction.data.crop import Crop
@@ -24,6 +23,7 @@ from ds_train.models.reconstruction.inputs import find_views, read_joints
 from ds_train.models.reconstruction.networks.robo3r import Outputs, Robo3R
 from ds_train.models.reconstruction.parts import coded, merged_points, predicted_masks
 from ds_train.models.reconstruction.pictures import depth_picture, keypoint_picture, mask_picture, sheet
+from ds_train.storage.staging import staged
 
 log = logging.getLogger(__name__)
 

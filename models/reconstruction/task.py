@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from ds_train.errors import UserError
-from ds_train.models.layers.sizes import check_sides
+from ds_train.models.common.sizes import check_sides
 from ds_train.models.reconstruction import original, starting
 from ds_train.models.reconstruction.data.crop import Sizes, listed
 from ds_train.models.reconstruction.data.dataset import RobotScenes
@@ -22,7 +22,7 @@ from ds_train.models.reconstruction.pictures import depth_picture, keypoint_pict
 from ds_train.models.reconstruction.predict import Learnt, reconstruct
 from ds_train.models.reconstruction.targets import Targets
 from ds_train.registry import TASKS
-from ds_train.task import Batch, ForeignFile, Loss, Original, Pretrained, Record, Task
+from ds_train.task import Batch, Loss, Pretrained, Record, Task
 
 _METRICS: dict[str, Literal["min", "max"]] = {
     f"{name}_error": "min" for name in ("point", "scale", *POSE_ERRORS)
@@ -142,7 +142,3 @@ class Reconstruction(Task):
             listed(size), masks, keypoints, expects_joints, robot_frame=self.weights.abs_trans > 0
         )
         reconstruct(self.model, source, destination, learnt, joints=joints, frame=frame)
-
-    @staticmethod
-    def read_original(file: ForeignFile) -> Original | None:
-        return original.read(file)

@@ -7,8 +7,8 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.errors import UserError
-from ds_train.models.layers.norm import LayerNorm
-from ds_train.models.layers.sizes import check_sides
+from ds_train.models.common.norm import LayerNorm
+from ds_train.models.common.sizes import check_sides
 from ds_train.models.tokenizer.quantizer import Quantizer
 from ds_train.models.tokenizer.transformer import Transformer
 from ds_train.registry import MODELS

@@ -1,14 +1,14 @@
 """The checkpoints of AlmondGod/tinyworlds' video tokenizer, translated to ours."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from ds_train.errors import UserError
-from ds_train.task import ForeignFile, Original
+from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
+from ds_train.registry import FORMATS
 
 _HEADS_IF_ABSENT = 8
 _RENAMES = {
@@ -29,29 +29,31 @@ _RENAMES = {
 }
 
 
-def read(file: ForeignFile) -> Original | None:
-    """Their single file, or model_state_dict.pt with state.pt beside it. Anything else gives None."""
-    is_single = "model" in list(file.content)
-    state = file.content["model"] if is_single else file.content
-    if not isinstance(state, Mapping) or not any(
-        "decoder.frame_head.to_pixels." in str(name) for name in state
-    ):
-        return None
-    original = Original({"tokenizer": translated(state)})
-    config = (file.content if is_single else file.beside("state.pt")).get("config")
-    config = config if isinstance(config, Mapping) else {}
-    try:
-        arguments = _sizes(original.nets["tokenizer"], state, config)
-    except (KeyError, StopIteration):
-        raise UserError("this TinyWorlds tokenizer lacks some of its tensors.") from None
-    if config:  # The weights tell all but the number of heads.
-        arguments["num_heads"] = config.get("num_heads", _HEADS_IF_ABSENT)
-        original.task = {"type": "VideoTokenizer", "model": {"type": "FSQTokenizer", **arguments}}
-        original.clips = {
-            "size": config.get("frame_size", 128),
-            "num_frames": config.get("context_length", 4),
-        }
-    return original
+@FORMATS.register_module()
+class TinyWorldsCheckpoint(Format):
+    def read(self, file: ForeignFile) -> ImportedModel | None:
+        """Their single file, or model_state_dict.pt with state.pt beside it. Anything else gives None."""
+        is_single = "model" in list(file.content)
+        state = file.content["model"] if is_single else file.content
+        if not isinstance(state, Mapping) or not any(
+            "decoder.frame_head.to_pixels." in str(name) for name in state
+        ):
+            return None
+        original = ImportedModel({"tokenizer": translated(state)})
+        config = (file.content if is_single else file.read_sibling("state.pt")).get("config")
+        config = config if isinstance(config, Mapping) else {}
+        try:
+            arguments = _sizes(original.nets["tokenizer"], state, config)
+        except (KeyError, StopIteration):
+            raise UserError("this TinyWorlds tokenizer lacks some of its tensors.") from None
+        if config:  # The weights tell all but the number of heads.
+            arguments["num_heads"] = config.get("num_heads", _HEADS_IF_ABSENT)
+            original.task = {"type": "VideoTokenizer", "model": {"type": "FSQTokenizer", **arguments}}
+            original.predict_options = {
+                "size": config.get("frame_size", 128),
+                "num_frames": config.get("context_length", 4),
+            }
+        return original
 
 
 def _sizes(
@@ -71,10 +73,6 @@ def _sizes(
 
 
 def translated(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    weights = {}
-    for name, tensor in state.items():
-        for pattern, replacement in _RENAMES.items():
-            name = re.sub(pattern, replacement, name)
-        if name != "quantizer.basis":  # A constant here.
-            weights[name] = tensor.flatten(1) if tensor.ndim == 4 else tensor
-    return weights
+    weights = renamed(state, _RENAMES)
+    weights.pop("quantizer.basis", None)  # Our quantizer computes it.
+    return {name: tensor.flatten(1) if tensor.ndim == 4 else tensor for name, tensor in weights.items()}

@@ -13,13 +13,13 @@ from torch import Tensor
 from ds_train.data.framing import Framing, Resize, Sides
 from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS, check_limits
-from ds_train.data.tensor_files import Layout, TensorFile, blocks, header
 from ds_train.data.video_writer import write_video
 from ds_train.errors import Unreadable
-from ds_train.models.layers.files import holds_codes
-from ds_train.models.layers.pixels import to_frames, to_signal
-from ds_train.models.layers.shown_times import shown_times
+from ds_train.models.common.pixels import to_frames, to_signal
+from ds_train.models.common.predict_io import holds_codes
+from ds_train.models.common.shown_times import shown_times
 from ds_train.models.tokenizer.network import FSQTokenizer
+from ds_train.storage.tensor_files import Layout, TensorFile, blocks, header
 
 TOKENS_PER_CALL = 2**15
 

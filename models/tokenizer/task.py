@@ -10,15 +10,14 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from ds_train.data.framing import Resize, Sides
-from ds_train.models.layers import scoring
-from ds_train.models.layers.files import CODES, convert_each, holds_codes
-from ds_train.models.layers.pixels import side_by_side, to_frames, to_signal
-from ds_train.models.layers.sizes import clip_size
-from ds_train.models.tokenizer import original
+from ds_train.models.common import scoring
+from ds_train.models.common.pixels import side_by_side, to_frames, to_signal
+from ds_train.models.common.predict_io import CODES, convert_each, holds_codes
+from ds_train.models.common.sizes import clip_size
 from ds_train.models.tokenizer.network import FSQTokenizer
 from ds_train.models.tokenizer.predict import Codec
 from ds_train.registry import TASKS
-from ds_train.task import Batch, ForeignFile, Loss, Metrics, Original, Record, Task
+from ds_train.task import Batch, Loss, Metrics, Record, Task
 
 
 @TASKS.register_module()
@@ -90,7 +89,3 @@ class VideoTokenizer(Task):
             codes=True,
             suffix=lambda path: suffix or (".mp4" if holds_codes(path) else CODES),
         )
-
-    @staticmethod
-    def read_original(file: ForeignFile) -> Original | None:
-        return original.read(file)

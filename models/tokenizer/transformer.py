@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ds_train.models.layers.recompute import recomputed
+from ds_train.models.common.recompute import recomputed
 
 MOST_HEADS = 65_535  # What CUDA's attention kernels take in one call.
 FEW_FRAMES, SMALL_HEAD = 8, 8

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ds_train.errors import UserError
-from ds_train.models.layers.sizes import check_sides, nearest
+from ds_train.models.common.sizes import check_sides, nearest
 from ds_train.models.video_vae.diffusers_chunks import Half
 from ds_train.models.video_vae.wfvae import Posterior, Reconstruction, drawn_from
 

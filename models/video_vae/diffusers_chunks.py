@@ -11,12 +11,12 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from ds_train.models.video_vae.ltx_stages import Stage, Waiting, stages_of
+from ds_train.patching import patched
 
 State = dict[str, Any]
 
@@ -41,10 +41,9 @@ class Half:
     def carrying(self, states: dict[int, State], forward: Callable[..., Any]) -> AbstractContextManager[Any]:
         """Route the network's calls to `forward(own_forward, state, ...)`, with a state for each tile."""
         own, tiles = self.network.forward, itertools.count()
-        return mock.patch.object(
+        return patched(
             self.network,
-            "forward",
-            lambda *args, **kwargs: forward(own, states[next(tiles)], *args, **kwargs),
+            forward=lambda *args, **kwargs: forward(own, states[next(tiles)], *args, **kwargs),
         )
 
 
@@ -102,7 +101,7 @@ def _hunyuan(half: Half, chunks: Iterable[Tensor], frames: int) -> Iterator[Tens
     for window in _windows(chunks, hop, hop, overlap=length + 1 - hop):
         if previous is not None and window.shape[2] == 1:
             return
-        with mock.patch.multiple(vae, use_framewise_encoding=False, use_framewise_decoding=False):
+        with patched(vae, use_framewise_encoding=False, use_framewise_decoding=False):
             result = half.whole(window)
         if previous is not None:
             result = vae.blend_t(previous, result[:, :, 1:], result_length - result_hop)
@@ -129,7 +128,7 @@ def _ltx(half: Half, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
 
         with ExitStack() as patches:
             for block, stage in zip(blocks, state["stages"], strict=True):
-                patches.enter_context(mock.patch.object(block, "forward", partial(run, stage)))
+                patches.enter_context(patched(block, forward=partial(run, stage)))
             try:
                 return own(clip, *args)
             except Waiting:  # The library's tiling still wants a result of the right sides.

@@ -4,14 +4,16 @@ import inspect
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from ds_train.data.hub import fetch
 from ds_train.errors import UserError, either, some, suggest
-from ds_train.json_text import parse_json_object
-from ds_train.registry import MODELS
-from ds_train.task import ForeignExport, ForeignFile, Original
+from ds_train.formats import ExportLayout, ForeignFile, Format, ImportedModel
+from ds_train.registry import FORMATS, MODELS
+from ds_train.storage.hub import fetch
+from ds_train.storage.json_text import parse_json_object
+from ds_train.task import Pretrained
 
 Architecture = Literal[
     "AutoencoderKLWan", "AutoencoderKLCogVideoX", "AutoencoderKLLTXVideo", "AutoencoderKLHunyuanVideo"
@@ -19,6 +21,8 @@ Architecture = Literal[
 TYPE = "DiffusersVAE"
 CLASS = "_class_name"
 """A `config` that has this key is a whole one, as diffusers stores it."""
+_PRETRAINED: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
+"""The `pretrained` argument of each model that `diffusers_vae` has built."""
 
 
 @MODELS.register_module(name=TYPE)
@@ -45,7 +49,7 @@ def diffusers_vae(
     for module in model.modules():
         if re.search("Res(net|idual)Block", type(module).__name__):
             module.checkpointable = True
-    model.starts_from = pretrained
+    _PRETRAINED[model] = pretrained
     return model
 
 
@@ -92,24 +96,36 @@ def _arguments(stored: Mapping[str, Any]) -> dict[str, Any] | None:
     }
 
 
-def read(file: ForeignFile) -> Original | None:
-    if not any(str(name).startswith("decoder.") for name in file.content):
-        return None
-    if not (arguments := _arguments(file.beside("config.json"))):
-        return None
-    return Original(
-        {"generator": dict(file.content)}, task={"type": "VideoVAE", "model": {"type": TYPE, **arguments}}
-    )
+@FORMATS.register_module()
+class DiffusersFolder(Format):
+    def read(self, file: ForeignFile) -> ImportedModel | None:
+        if not any(str(name).startswith("decoder.") for name in file.content):
+            return None
+        if not (arguments := _arguments(file.read_sibling("config.json"))):
+            return None
+        return ImportedModel(
+            {"generator": dict(file.content)}, task={"type": "VideoVAE", "model": {"type": TYPE, **arguments}}
+        )
+
+    def export_layout(self, task: Mapping[str, Any], net: str) -> ExportLayout | None:
+        model = task.get("model")
+        if net != "generator" or not isinstance(model, Mapping) or model.get("type") != TYPE:
+            return None
+        config = {CLASS: model["architecture"], **(model.get("config") or {})}
+        return ExportLayout(config, weights_stem="diffusion_pytorch_model")
 
 
-def whole(model: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    if lacking := [name for name in model.state_dict() if name not in weights]:
-        raise UserError(f"it lacks {some(lacking)}. Does `config` change the architecture?")
-    return weights
+def is_diffusers_vae(model: nn.Module) -> bool:
+    return model in _PRETRAINED
 
 
-def export_of(model: Mapping[str, Any]) -> ForeignExport | None:
-    if model.get("type") != TYPE:
-        return None
-    config = {CLASS: model["architecture"], **(model.get("config") or {})}
-    return ForeignExport(config, weights_stem="diffusion_pytorch_model")
+def pretrained_parts(model: nn.Module) -> list[Pretrained]:
+    """Return the weights that the config's `pretrained` names for this model, if it names any."""
+
+    def checked(weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        if lacking := [name for name in model.state_dict() if name not in weights]:
+            raise UserError(f"it lacks {some(lacking)}. Does `config` change the architecture?")
+        return weights
+
+    source = _PRETRAINED.get(model)
+    return [Pretrained("task.model.pretrained", source, model, checked)] if source is not None else []

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ds_train.models.layers.norm import LayerNorm
-from ds_train.models.layers.recompute import recomputed
+from ds_train.models.common.norm import LayerNorm
+from ds_train.models.common.recompute import recomputed
 from ds_train.models.video_vae.stream import WHOLE, Stream
 
 NORM_GROUPS = 32

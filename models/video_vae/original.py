@@ -1,13 +1,13 @@
 """The config fields and tensor names of PKU-YuanGroup/WF-VAE, translated to ours."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from ds_train.errors import UserError
-from ds_train.task import ForeignFile, Original
+from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
+from ds_train.registry import FORMATS
 
 _LEVEL_2 = {
     "dowmsample_block": "Spatial2xTime2x3DDownsample",  # The misspelling is theirs.
@@ -23,6 +23,7 @@ _LEVEL_1 = dict(
     )
 )
 _RENAMES = {
+    r"^module\.": "",
     r"\.connect_l1\.": ".flow2.",
     r"\.connect_l2\.": ".flow3.",
     r"^decoder\.layer\.": "decoder.tail.",
@@ -37,25 +38,31 @@ _RENAMES = {
 }
 
 
-def read(file: ForeignFile) -> Original | None:
-    """Their training file, or the state dict of their exported model. Anything else gives None."""
-    content = file.content
-    state = content["state_dict"] if "state_dict" in list(content) else {}
-    generator = state.get("gen_model", content) if isinstance(state, Mapping) else {}
-    if not any("encoder.wavelet_transform_in." in str(name) for name in generator):
-        return None
-    original = Original({"generator": generator_weights(generator)})
-    if "latent_dim" in (config := file.beside("config.json")):
-        original.task = {"type": "VideoVAE", "model": {"type": "WFVAE", **model_arguments(config)}}
-    if generator is not content and content.get("ema_state_dict"):
-        original.ema["generator"] = generator_weights(content["ema_state_dict"])
-    if critic := discriminator_weights(state.get("dics_model", {})):  # The misspelling is theirs.
-        original.nets["discriminator"] = critic
-        if original.task:
-            depth = sum(name.endswith(".running_mean") for name in critic)
-            width = len(critic["layers.0.weight"])
-            original.task["discriminator"] = {"type": "PatchDiscriminator3D", "width": width, "depth": depth}
-    return original
+@FORMATS.register_module()
+class WFVAECheckpoint(Format):
+    def read(self, file: ForeignFile) -> ImportedModel | None:
+        """Their training file, or the state dict of their exported model. Anything else gives None."""
+        content = file.content
+        state = content["state_dict"] if "state_dict" in list(content) else {}
+        generator = state.get("gen_model", content) if isinstance(state, Mapping) else {}
+        if not any("encoder.wavelet_transform_in." in str(name) for name in generator):
+            return None
+        original = ImportedModel({"generator": generator_weights(generator)})
+        if "latent_dim" in (config := file.read_sibling("config.json")):
+            original.task = {"type": "VideoVAE", "model": {"type": "WFVAE", **model_arguments(config)}}
+        if generator is not content and content.get("ema_state_dict"):
+            original.ema["generator"] = generator_weights(content["ema_state_dict"])
+        if critic := discriminator_weights(state.get("dics_model", {})):  # The misspelling is theirs.
+            original.nets["discriminator"] = critic
+            if original.task:
+                depth = sum(name.endswith(".running_mean") for name in critic)
+                width = len(critic["layers.0.weight"])
+                original.task["discriminator"] = {
+                    "type": "PatchDiscriminator3D",
+                    "width": width,
+                    "depth": depth,
+                }
+        return original
 
 
 def model_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,15 +80,11 @@ def model_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def generator_weights(original: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    weights = {}
-    for name, tensor in original.items():
-        if "wavelet_transform" in name:  # The Haar taps, which are constants here.
-            continue
-        name = name.removeprefix("module.")
-        for pattern, replacement in _RENAMES.items():
-            name = re.sub(pattern, replacement, name)
-        weights[name] = tensor.flatten(1) if tensor.shape[2:] == (1, 1, 1) else tensor
-    return weights
+    return {
+        name: tensor.flatten(1) if tensor.shape[2:] == (1, 1, 1) else tensor
+        for name, tensor in renamed(original, _RENAMES).items()
+        if "wavelet_transform" not in name  # Those are the Haar taps, which are constants here.
+    }
 
 
 def discriminator_weights(original: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -17,14 +17,14 @@ from torch import Tensor
 from ds_train.data import video_writer
 from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS
-from ds_train.data.tensor_files import Layout, TensorFile, blocks, header
-from ds_train.data.writing import written
 from ds_train.errors import UserError
-from ds_train.models.layers.files import convert_each, find_inputs, holds_codes
-from ds_train.models.layers.pixels import to_frames, to_signal
-from ds_train.models.layers.shown_times import shown_times
+from ds_train.models.common.pixels import to_frames, to_signal
+from ds_train.models.common.predict_io import convert_each, find_inputs, holds_codes
+from ds_train.models.common.shown_times import shown_times
 from ds_train.models.video_vae.adapter import Adapter
 from ds_train.models.video_vae.wfvae import SPATIAL_COMPRESSION, WFVAE
+from ds_train.storage.tensor_files import Layout, TensorFile, blocks, header
+from ds_train.storage.writing import written
 
 log = logging.getLogger(__name__)
 

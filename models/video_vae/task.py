@@ -2,24 +2,23 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.errors import UserError
-from ds_train.models.layers import quality, scoring
-from ds_train.models.layers.pixels import side_by_side, to_frames, to_signal
-from ds_train.models.layers.sizes import check_smallest_side, clip_size
-from ds_train.models.video_vae import diffusers_models, losses, original, predict
+from ds_train.models.common import quality, scoring
+from ds_train.models.common.pixels import side_by_side, to_frames, to_signal
+from ds_train.models.common.sizes import check_smallest_side, clip_size
+from ds_train.models.video_vae import diffusers_models, losses, predict
 from ds_train.models.video_vae.adapter import Adapter
 from ds_train.models.video_vae.wfvae import WFVAE, Reconstruction
 from ds_train.registry import TASKS
-from ds_train.task import Batch, ForeignExport, ForeignFile, Loss, Original, Pretrained, Record, Task
+from ds_train.task import Batch, Loss, Pretrained, Record, Task
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ class VideoVAE(Task):
         chunk_frames: PositiveInt | None = None,
     ) -> None:
         # A user's own model may have WF-VAE's methods without being one.
-        self.model = Adapter(model) if hasattr(model, "starts_from") else cast(WFVAE, model)
+        self.model = Adapter(model) if diffusers_models.is_diffusers_vae(model) else cast(WFVAE, model)
         if chunk_frames is not None:
             self.model.check_chunk_frames(chunk_frames)
         for part in ("encoder", "quant_conv") if freeze_encoder else ():
@@ -157,12 +156,7 @@ class VideoVAE(Task):
             log.info("LPIPS is off in the loss. task.perceptual turns it on, and needs a download.")
 
     def pretrained_parts(self) -> Sequence[Pretrained]:
-        if not isinstance(self.model, Adapter) or self.model.vae.starts_from is None:
-            return []
-        vae = self.model.vae
-        return [
-            Pretrained("task.model.pretrained", vae.starts_from, vae, partial(diffusers_models.whole, vae))
-        ]
+        return diffusers_models.pretrained_parts(self.nets["generator"])
 
     def predict(
         self,
@@ -181,14 +175,6 @@ class VideoVAE(Task):
         device = next(self.nets["generator"].parameters()).device
         codec = predict.Codec(cast(WFVAE, self.model), device, size, chunk_frames, assume_bt709)
         codec.run(source, destination, suffix)
-
-    @staticmethod
-    def read_original(file: ForeignFile) -> Original | None:
-        return original.read(file) or diffusers_models.read(file)
-
-    @staticmethod
-    def foreign_export(section: Mapping[str, Any], net: str) -> ForeignExport | None:
-        return diffusers_models.export_of(section["model"]) if net == "generator" else None
 
 
 def _present(**modules: nn.Module | None) -> dict[str, nn.Module]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
 from ds_train.errors import UserError
-from ds_train.models.layers.sizes import check_sides, nearest
+from ds_train.models.common.sizes import check_sides, nearest
 from ds_train.models.video_vae.haar import HAAR_2D, HAAR_3D, haar_3d
 from ds_train.models.video_vae.layers import NORM_GROUPS, Style
 from ds_train.models.video_vae.networks import Decoder, Encoder

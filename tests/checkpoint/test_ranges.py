@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from ds_train.checkpoint.manifest import Manifest, Progress, TensorEntry
 from ds_train.checkpoint.read import Checkpoint
 from ds_train.checkpoint.write import Range, write_ranges
-from ds_train.data.tensor_files import DTYPES
-from ds_train.engine.shards import even_share
+from ds_train.distributed.shards import even_share
+from ds_train.storage.tensor_files import DTYPES
 
 POINTS = st.integers(0, 30)
 

@@ -13,7 +13,7 @@ from ds_train.config.load import load_config
 from ds_train.config.validate import validate
 from ds_train.config.yaml_text import parse_yaml
 from ds_train.errors import UserError
-from ds_train.json_text import parse_json
+from ds_train.storage.json_text import parse_json
 
 BASE = str(BUILT_IN / "video_vae/tiny.py")
 

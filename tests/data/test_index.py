@@ -7,7 +7,7 @@ import pytest
 
 from ds_train.data import index
 from ds_train.data.finding import find_recordings
-from ds_train.data.workers import Lost, in_parallel
+from ds_train.storage.workers import Lost, in_parallel
 from tests.support.jobs import Job
 from tests.support.videos import encode
 

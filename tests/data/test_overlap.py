@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_train.config.load import load_config
+from ds_train.config.workload import build_datasets
 from ds_train.data import overlap
 from ds_train.data.clips import VideoFolder
 from ds_train.data.overlap import check_disjoint
-from ds_train.engine.plan import build_datasets
 from ds_train.errors import UserError
 from ds_train.models.reconstruction import RobotScenes, write_scenes
 from tests.support.videos import FOLDER, encode, frame_folder, pattern, shown_indices

@@ -6,7 +6,7 @@ from torch import nn
 
 from ds_train.config.load import load_config
 from ds_train.engine.batch_norm import synchronise_batch_norm
-from ds_train.engine.plan import make_plan
+from ds_train.training.setup import set_up
 from tests.support.jobs import ON_GPU, tensors, train, write_config
 from tests.support.plain import assert_same_state, train_plainly
 from tests.support.toys import regression
@@ -16,7 +16,7 @@ SYNCED = "engine.sync_batch_norm=True"
 
 def test_the_converted_network_has_the_same_tensors_and_the_optimizer_trains_them(run):
     path = str(write_config(regression(), run))
-    plain, synced = (make_plan(load_config(path, each), cuda=True).nets[0] for each in ([], [SYNCED]))
+    plain, synced = (set_up(load_config(path, each), cuda=True).nets[0] for each in ([], [SYNCED]))
     assert type(plain.module.first.norm) is nn.BatchNorm1d
     assert type(synced.module.first.norm) is type(synced.module.second.norm) is nn.SyncBatchNorm
     torch.testing.assert_close(synced.module.state_dict(), plain.module.state_dict(), rtol=0, atol=0)

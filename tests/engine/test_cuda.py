@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 def observe(arguments):
     """Train, and print what the steps did on the device."""
-    from ds_train.engine.trainer import Trainer
+    from ds_train.training.step import Trainer
 
     update, seen = Trainer.update, {"waits": []}
 

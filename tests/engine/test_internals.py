@@ -10,16 +10,16 @@ from tests.support.toys import regression
 
 def check_shard_view(config_path, options):
     from ds_train.config.load import load_config
+    from ds_train.distributed.ranks import Ranks
     from ds_train.engine import internals
     from ds_train.engine.hardware import prepare_process
     from ds_train.engine.network import Network
-    from ds_train.engine.plan import make_plan
-    from ds_train.engine.ranks import Ranks
+    from ds_train.training.setup import set_up
 
     ranks = Ranks.from_environment()
     config = load_config(config_path, options, ranks.size)
     prepare_process(config, ranks)
-    plan = make_plan(config, cuda=False)
+    plan = set_up(config, cuda=False)
     head = plan.task.nets["main"].head
     before = {
         name: each.detach().flatten().clone() for name, each in plan.task.nets["main"].named_parameters()

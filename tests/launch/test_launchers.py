@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from ds_train.stop import _is_alive
+from ds_train.signals import _is_alive
 from tests.support.jobs import ROOT, checkpoints, free_port, lines, tensors, write_config
 from tests.support.plain import assert_same_state, train_plainly
 from tests.support.shell import BIN, finish, start

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from ds_train.cli import main
-from ds_train.data.writing import locked
+from ds_train.storage.writing import locked
 from tests.support.jobs import ROOT, Job, checkpoints, lines, quick, tensors, train, write_config
 from tests.support.jobs import start as start_job
 from tests.support.plain import assert_same_state, train_plainly

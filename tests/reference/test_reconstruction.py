@@ -6,12 +6,13 @@ from safetensors.torch import load_file
 
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
-from ds_train.models.reconstruction import Reconstruction, Robo3R
+from ds_train.formats import ForeignFile
+from ds_train.models.reconstruction import Robo3R
 from ds_train.models.reconstruction.losses import Weights, find_scales, loss_terms
 from ds_train.models.reconstruction.metrics import score
+from ds_train.models.reconstruction.original import Robo3RCheckpoint
 from ds_train.models.reconstruction.parts import PARTS
 from ds_train.models.reconstruction.targets import Targets
-from ds_train.task import ForeignFile
 from tests.support.vectors import cases_where, count
 
 NETWORKS = cases_where(lambda case: "trunk_depth" in case.get("model", {}))
@@ -41,7 +42,7 @@ def test_the_network(folder):
     case, io = NETWORKS[folder], load_file(folder / "io.safetensors")
     model = Robo3R(**{"encoder_antialias": True} | case["model"]).eval()
     file = ForeignFile("", {"model": load_file(folder / "weights.safetensors")}, lambda _: {})
-    model.load_state_dict(Reconstruction.read_original(file).nets["model"])
+    model.load_state_dict(Robo3RCheckpoint().read(file).nets["model"])
     seen, modules = {}, dict(model.named_modules())
     outputs_of = dict(
         encoder_patches="encoder",

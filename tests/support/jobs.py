@@ -41,9 +41,10 @@ def _rank(target, arguments, environment, output):
 
 def run_main(arguments):
     from ds_train import main
-    from ds_train.engine import ranks
+    from ds_train.commands.train import rank
+    from ds_train.distributed import ranks
 
-    main.GRACE_SECONDS = 5
+    rank.GRACE_SECONDS = 5
     if ON_GPU and int(os.environ["WORLD_SIZE"]) > 1:  # The ranks share one GPU, which NCCL refuses.
         ranks.BACKENDS["cuda"] = "gloo"
     return main.main(arguments)

@@ -15,13 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
-from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
+from ds_train.config.workload import build_datasets
 from ds_train.data.loader import read_batch
 from ds_train.data.order import mix, seed_host
-from ds_train.engine.plan import build_datasets, training_order
 from ds_train.models.video_vae import VideoVAE
+from ds_train.training.setup import training_order
+from ds_train.weights.warm_start import start_weights
 from tests.support.jobs import ON_GPU, write_config
 
 Plain = collections.namedtuple("Plain", "state initial losses norms task")

@@ -8,9 +8,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import deepspeed
 import torch._inductor.compile_fx  # noqa: F401 (`deepspeed.initialize` imports it, which takes seconds)
 
-import ds_train.engine.loop
-import ds_train.engine.run
 import ds_train.registry
+import ds_train.training.loop
+import ds_train.training.run
 
 ds_train.registry.TASKS.everything()
 dict(deepspeed.ops.__compatible_ops__)  # The first look at it probes the machine for a second.

@@ -25,8 +25,8 @@ from ds_train.data.media.recording import (
     over_black,
     resized,
 )
-from ds_train.data.workers import still_working
 from ds_train.errors import Unreadable, some
+from ds_train.storage.workers import still_working
 
 SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 FORMATS = ("BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")

@@ -22,8 +22,8 @@ from ds_train.data.media import truncation
 from ds_train.data.media.containers import Stated, is_stream, open_video, stated_frames
 from ds_train.data.media.recording import check_limits
 from ds_train.data.media.size_headers import size_header
-from ds_train.data.workers import still_working
 from ds_train.errors import Unreadable
+from ds_train.storage.workers import still_working
 
 MISSING = -(2**62)
 TRIAL_PACKETS = 10

@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ds_train.data.workers import still_working
 from ds_train.errors import Unreadable
+from ds_train.storage.workers import still_working
 
 MAX_SIDE = 8192
 MAX_FRAMES = 5_000_000  # 46 hours at 30 frames per second.

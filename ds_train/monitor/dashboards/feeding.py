@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ds_train.data.workers import children_ignore_stop_signals
 from ds_train.monitor.dashboards.feeder import SAYS
+from ds_train.storage.workers import children_ignore_stop_signals
 
 log = logging.getLogger(__name__)
 

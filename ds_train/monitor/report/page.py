@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from ds_train.data.writing import written
 from ds_train.errors import UserError
 from ds_train.monitor.preview_files import Preview
 from ds_train.monitor.report.chart import chart, colour, number
 from ds_train.monitor.report.runs import SPEED, Run, read_runs
+from ds_train.storage.writing import written
 
 log = logging.getLogger(__name__)
 

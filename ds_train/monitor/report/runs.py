@@ -13,10 +13,10 @@ import numpy as np
 
 from ds_train.config.component import flattened
 from ds_train.errors import UserError, some
-from ds_train.json_text import parse_json_object
 from ds_train.monitor.history import read_lines
 from ds_train.monitor.preview_files import Preview, previews_at
 from ds_train.monitor.report.curve import Curve
+from ds_train.storage.json_text import parse_json_object
 
 SPEED = "perf/"
 """Metrics with this prefix are summed up by their median, and the others by their latest value."""

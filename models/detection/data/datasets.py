@@ -14,7 +14,6 @@ from ds_train.data.framing import Framing, Resize, Sides
 from ds_train.data.index import load_index
 from ds_train.data.media.recording import Recording
 from ds_train.data.order import spread
-from ds_train.data.workers import PATIENCE_SECONDS
 from ds_train.errors import Unreadable, UserError
 from ds_train.models.detection.data.augment import Augmentation
 from ds_train.models.detection.data.cutting import Share, Steps, Track
@@ -26,6 +25,7 @@ from ds_train.models.detection.data.names import FEATURE_SUFFIXES, Files
 from ds_train.models.detection.data.selection import Found, with_files
 from ds_train.models.detection.data.text import listed
 from ds_train.registry import DATASETS
+from ds_train.storage.workers import PATIENCE_SECONDS
 
 FILES_TRIED = 5
 """So many feature files are read at the start, to see that they fit the settings."""

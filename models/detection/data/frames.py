@@ -10,9 +10,9 @@ from torch import Tensor
 from ds_train.data.framing import Framing
 from ds_train.data.media.recording import Recording
 from ds_train.data.sampling import on_display
-from ds_train.data.workers import within
 from ds_train.errors import Unreadable
 from ds_train.models.detection.data.cutting import Clock, Track
+from ds_train.storage.workers import within
 
 
 @dataclass(frozen=True)

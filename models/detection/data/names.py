@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ds_train.data.finding import stem
 from ds_train.errors import UserError, either
-from ds_train.json_text import parse_json
 from ds_train.models.detection.data.text import folded, read_text, tidy
+from ds_train.storage.json_text import parse_json
 
 Names = Path | list[str]
 """A list, or a file with one on each line or a JSON list."""

@@ -9,6 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.errors import UserError
+from ds_train.models.common.recompute import recomputed
 from ds_train.models.detection.networks.layers import (
     LAYER_NORM,
     ChannelNorm,
@@ -21,7 +22,6 @@ from ds_train.models.detection.networks.layers import (
     pooled,
 )
 from ds_train.models.detection.networks.pyramid import Levels, Pyramid, per_level
-from ds_train.models.layers.recompute import recomputed
 from ds_train.registry import MODELS
 
 QUERIES_PER_BLOCK = 32

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ds_train.models.layers.norm import LayerNorm
-from ds_train.models.layers.recompute import recomputed
+from ds_train.models.common.norm import LayerNorm
+from ds_train.models.common.recompute import recomputed
 
 
 def _odd(size: int) -> int:

@@ -10,6 +10,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.errors import UserError
+from ds_train.models.common.norm import LayerNorm
 from ds_train.models.detection.networks.layers import (
     LAYER_NORM,
     Conv,
@@ -18,7 +19,6 @@ from ds_train.models.detection.networks.layers import (
     dropped_paths,
     sinusoid,
 )
-from ds_train.models.layers.norm import LayerNorm
 from ds_train.registry import MODELS
 
 

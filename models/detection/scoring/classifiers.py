@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import PositiveInt
 
 from ds_train.errors import UserError
-from ds_train.json_text import parse_json
 from ds_train.models.detection.scoring.segments import Segments
+from ds_train.storage.json_text import parse_json
 
 THUMOS_IN_UCF101 = {
     **{"BaseballPitch": 7, "BasketballDunk": 9, "Billiards": 12, "CleanAndJerk": 21, "CliffDiving": 22},

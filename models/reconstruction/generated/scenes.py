@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ds_train.models.layers.cached import written_once
+from ds_train.models.common.cached import written_once
 from ds_train.models.reconstruction.data.scene import CAMERAS, DEPTH_UNIT, file_name
 from ds_train.models.reconstruction.generated.render import Camera, Solid
 from ds_train.models.reconstruction.parts import CODES

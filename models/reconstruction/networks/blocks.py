@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ds_train.models.layers.norm import LayerNorm
+from ds_train.models.common.norm import LayerNorm
 
 
 def patch_angles(rows: int, columns: int, head_size: int, base: float, device: torch.device) -> Tensor:

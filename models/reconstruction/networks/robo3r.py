@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.errors import UserError
-from ds_train.models.layers.sizes import check_sides
+from ds_train.models.common.sizes import check_sides
 from ds_train.models.reconstruction.geometry import moved, pose_of, rotation_from
 from ds_train.models.reconstruction.networks.blocks import Block, patch_angles, with_unturned
 from ds_train.models.reconstruction.networks.encoders import ImageEncoder, StateEncoder

@@ -6,10 +6,10 @@ import torch
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
 from ds_train.data.order import mix
-from ds_train.engine.evaluation import Evaluator
-from ds_train.engine.ranks import Ranks
+from ds_train.distributed.ranks import Ranks
 from ds_train.models.detection.scoring import report
 from ds_train.models.detection.scoring.post_processing import PostProcessing
+from ds_train.training.evaluation import Evaluator
 from tests.support.actions import entry, feature_set
 
 

@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
-from ds_train.engine.groups import parameter_groups, unmatched_rules
 from ds_train.errors import UserError
 from ds_train.models.detection.networks.actionformer import Conv1DTransformerProj, attend_nearby
 from ds_train.models.detection.networks.tridet import TriDetProj
+from ds_train.optim.groups import parameter_groups, unmatched_rules
+from ds_train.weights.warm_start import start_weights
 
 
 def task_of(name, *options):

@@ -8,9 +8,9 @@ import torch
 
 from ds_train.config.component import to_json
 from ds_train.config.load import load_config
-from ds_train.engine.plan import make_plan
 from ds_train.errors import UserError
 from ds_train.models.detection.generated import generated_features
+from ds_train.training.setup import set_up
 from tests.support.commands import command
 from tests.support.jobs import lines, of_kind, quick, results, tensors, train
 from tests.support.plain import train_plainly, update_of
@@ -186,12 +186,12 @@ def test_a_held_out_set_that_lacks_a_class_keeps_the_numbers_of_training(run, tm
 )
 def test_data_that_does_not_fit_the_model_is_refused(name, options, words):
     with pytest.raises(UserError, match=words):
-        make_plan(load_config(f"detection/{name}", options), cuda=False)
+        set_up(load_config(f"detection/{name}", options), cuda=False)
 
 
 def test_training_videos_in_a_held_out_set_are_refused_unless_that_is_meant():
     everything = "data.val.subset_name=None"
     with pytest.raises(UserError, match=r"overlaps data\.train"):
-        make_plan(load_config("detection/tiny", [everything]), cuda=False)
-    plan = make_plan(load_config("detection/tiny", [everything, "data.allow_overlap=True"]), cuda=False)
+        set_up(load_config("detection/tiny", [everything]), cuda=False)
+    plan = set_up(load_config("detection/tiny", [everything, "data.allow_overlap=True"]), cuda=False)
     assert set(plan.datasets["train"].paths()) < set(plan.datasets["val"].paths())

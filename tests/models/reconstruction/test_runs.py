@@ -9,11 +9,11 @@ from PIL import Image
 
 from ds_train.config.component import to_json
 from ds_train.config.load import load_config
-from ds_train.engine.plan import make_plan
 from ds_train.errors import UserError
 from ds_train.models.reconstruction import RobotScenes
 from ds_train.models.reconstruction.metrics import score
 from ds_train.models.reconstruction.targets import Targets
+from ds_train.training.setup import set_up
 from tests.support.commands import command, predict
 from tests.support.jobs import lines, of_kind, quick, results, tensors, train, write_config
 from tests.support.plain import train_plainly, update_of
@@ -64,7 +64,7 @@ def views_of_step(plan, step, rank, ranks):
 
 @pytest.mark.slow
 def test_the_tiny_config_learns_on_two_ranks_at_stage_3(run):
-    plan = make_plan(load_config("reconstruction/tiny"), cuda=False)
+    plan = set_up(load_config("reconstruction/tiny"), cuda=False)
     assert (
         sum(views_of_step(plan, step, 0, 2) != views_of_step(plan, step, 1, 2) for step in range(150)) > 100
     )
@@ -93,7 +93,7 @@ def test_ranks_with_unlike_views_and_labels_follow_a_plain_loop(run, tmp_path, r
     for key, tensor in (of_kind(state, "weights") | of_kind(state, "ema")).items():
         torch.testing.assert_close(tensor, plain.state[key], rtol=0, atol=1e-6)
 
-    dataset = make_plan(load_config(str(run / "config.json")), cuda=False).datasets["val"]
+    dataset = set_up(load_config(str(run / "config.json")), cuda=False).datasets["val"]
     with torch.no_grad():
         records = [
             plain.task.evaluate(torch.utils.data.default_collate([each]))[0]
@@ -162,9 +162,9 @@ def test_another_robot_needs_only_its_counts(run, tmp_path):
     name, options = str(write_config(small(root), run)), []
     for option in ("task.model.state_dim=6", "task.model.num_keypoints=5"):
         with pytest.raises(UserError, match=f"Set {option}"):
-            make_plan(load_config(name, options), cuda=False)
+            set_up(load_config(name, options), cuda=False)
         options.append(option)
-    plan = make_plan(load_config(name, options), cuda=False)
+    plan = set_up(load_config(name, options), cuda=False)
     loss = plan.task.loss("model", torch.utils.data.default_collate([plan.datasets["val"][0]]), 0)
     assert loss.terms["keypoint"] > 0 and loss.value.isfinite()
 
@@ -181,4 +181,4 @@ def test_another_robot_needs_only_its_counts(run, tmp_path):
 )
 def test_settings_that_do_not_fit_are_refused(option, words):
     with pytest.raises(UserError, match=words):
-        make_plan(load_config("reconstruction/tiny", [option]), cuda=False)
+        set_up(load_config("reconstruction/tiny", [option]), cuda=False)

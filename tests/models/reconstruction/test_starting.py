@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import ds_train
-from ds_train.checkpoint.warm_start import start_weights
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
 from ds_train.data import read_frames
-from ds_train.engine.groups import parameter_groups
 from ds_train.errors import UserError
+from ds_train.optim.groups import parameter_groups
+from ds_train.weights.warm_start import start_weights
 from tests.support.commands import command
 from tests.support.scenes import IO, MODEL, WEIGHTS, pi3_file, robo3r_file
 from tests.support.videos import BUNNY

@@ -1,0 +1,1 @@
+"""The subcommands of `ds-train`, with one module or folder for each."""

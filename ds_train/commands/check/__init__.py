@@ -1,0 +1,1 @@
+"""`ds-train check` finds everything that would keep a job from starting."""

@@ -1,0 +1,87 @@
+"""`ds-train eval`."""
+
+import copy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ds_train.config.changes import with_moved_paths, with_new_defaults
+from ds_train.config.component import to_json
+from ds_train.config.load import blame, load_config, validate_config
+from ds_train.config.overrides import override
+from ds_train.config.schema import Config
+from ds_train.config.workload import build_datasets, check_batches
+from ds_train.distributed.ranks import Ranks
+from ds_train.engine.hardware import prepare_torch
+from ds_train.engine.precision import autocast
+from ds_train.errors import RunError, UserError
+from ds_train.storage.ownership import check_output, outputs_of
+from ds_train.task import Metrics
+from ds_train.training.evaluation import Evaluator
+from ds_train.weights.filling import check_holds_main, fill_helpers, fill_nets, move_to
+from ds_train.weights.loading import build_stored_task, import_hint
+from ds_train.weights.sources import open_model
+from ds_train.weights.stored import StoredModel
+
+
+@outputs_of("eval")
+def evaluate(name: str, config_name: str | None, options: Sequence[str], output: Path | None) -> Metrics:
+    """The metrics that training would log for these weights, and under the same keys."""
+    # The task names its documents only at the end, so any JSON file in their folders may be in the way.
+    for document in output.glob("*/[!.]*.json") if output else ():
+        if document.parent.name in ("val", "val_ema", "test", "test_ema"):
+            check_output(document)
+    stored, ranks = open_model(name), Ranks()
+    config = _config(stored, config_name, options)
+    prepare_torch(config, ranks)
+    if not (datasets := build_datasets(config, ("val", "test"))):
+        raise UserError(
+            "There is no data.val or data.test to evaluate on. Set one with --cfg-options or --config."
+        )
+    task = build_stored_task(stored, config.task)
+    check_batches(task, datasets)
+    task.survey_data(datasets, score=config.evaluation.score, known=stored.predict_options)
+    check_holds_main(stored, task, "evaluation")
+    fill_helpers(
+        stored,
+        task,
+        is_same_task=with_new_defaults(stored.config.get("task"), config.task) == to_json(config.task),
+    )
+
+    def call(work: Callable[[], Any]) -> Any:
+        with autocast(config.engine.precision, ranks.device):
+            return work()
+
+    evaluator = Evaluator(task, config, ranks, call)
+    metrics: Metrics = {}
+    for suffix in ["", "_ema"] if stored.ema else [""]:
+        fill_nets(stored, task, ema=bool(suffix))
+        move_to(task, ranks.device)
+        for split, dataset in datasets.items():
+            try:
+                scores = evaluator.score(dataset, output and output / f"{split}{suffix}")
+            except OSError as error:
+                raise RunError(f"{error.filename or output}: {error.strerror}.") from None
+            metrics |= {f"{split}{suffix}/{key}": value for key, value in scores.items()}
+    return metrics
+
+
+def _config(stored: StoredModel, config_name: str | None, options: Sequence[str]) -> Config:
+    """A given config replaces the stored one, except in the task's keys that the stored one has."""
+    if config_name is None and "data" not in stored.config:
+        raise UserError(f"{stored.path} names no data. Give the config of its run as --config.")
+    values = {} if stored.assumed else copy.deepcopy(stored.config)
+    if config_name is not None:
+        given = to_json(load_config(config_name, ranks=None))
+        same_task = given["task"]["type"] == values.get("task", given["task"])["type"]
+        task = {key: value for key, value in values.get("task", {}).items() if value is not None}
+        values = given | {
+            "task": given["task"] | with_moved_paths(task, given["task"]) if same_task else task
+        }
+    try:
+        with blame(config_name or str(stored.path)):
+            for option in options:
+                override(values, option)
+            return validate_config(values)
+    except UserError as error:
+        raise UserError(f"{error}{import_hint(values)}") from None

@@ -1,0 +1,133 @@
+"""Runs a task whose parameters have shapes and no values.
+
+Whatever follows from a parameter is a fake tensor too. What follows from the batch alone stays real, so a
+loss may still look at its labels.
+"""
+
+import functools
+import logging
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ds_train.patching import patched
+
+aten = torch.ops.aten
+logging.getLogger(FakeTensor.__module__).disabled = True  # It prints each error before it raises it.
+
+_WIDE_ON_CUDA = [
+    *("group_norm", "layer_norm", "softmax.int", "log_softmax.int", "softplus", "exp", "log", "rsqrt"),
+    *("pow.Tensor_Scalar", "upsample_nearest2d", "upsample_nearest3d", "upsample_bilinear2d"),
+    "upsample_trilinear3d",
+]
+
+
+class Weightless(TorchDispatchMode):
+    """Also keeps count of the bytes of all tensors that are made inside it and still alive."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.alive: set[int] = set()
+        self.bytes = self.peak = 0
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """A parameter loses its values as it is registered, before they are initialised."""
+
+        def emptied(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+            # A library that builds on the meta device goes on to load real values.
+            return None if parameter.is_meta or nn.parameter.is_lazy(parameter) else self._fake(parameter)
+
+        # `module.to(...)` cannot swap fake tensors, and the engine decides on device and precision anyway.
+        unmoved = patched(nn.Module, _apply=lambda module, *_, **__: module)
+        hook = register_module_parameter_registration_hook(cast(Any, emptied))
+        with hook, unmoved, warnings.catch_warnings(action="ignore"), self:
+            yield
+
+    def empty(self, networks: Iterable[nn.Module]) -> None:
+        """Take the values from all parameters that still have them. Tied ones stay tied."""
+        fake = functools.cache(self._fake)
+        for module in (module for network in networks for module in network.modules()):
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, fake(parameter))
+
+    def _fake(self, parameter: nn.Parameter) -> nn.Parameter:
+        if isinstance(parameter, FakeTensor):
+            return parameter
+        with self.fakes:
+            return nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype), parameter.requires_grad)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if any(isinstance(each, FakeTensor) for each in inputs):
+            result = self._without_values(op, args, kwargs or {})
+        else:
+            result = op(*args, **kwargs or {})
+        old = {each.untyped_storage()._cdata for each in inputs}
+        for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, Tensor)):
+            if (key := storage._cdata) not in old and key not in self.alive:
+                self.alive.add(key)
+                self.bytes += storage.nbytes()
+                weakref.finalize(storage, self._freed, key, storage.nbytes())
+        self.peak = max(self.peak, self.bytes)
+        return result
+
+    def _freed(self, key: int, size: int) -> None:
+        self.alive.discard(key)
+        self.bytes -= size
+
+    def _without_values(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A flag reads as False and a number as 1. A mask of unknown values selects everything."""
+        if op is aten._local_scalar_dense.default:
+            return False if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
+        if op is aten.equal.default:
+            return False
+        if op in (aten.index.Tensor, aten.index_put.default, aten.index_put_.default):
+            args = args[0], [part for each in args[1] for part in self._as_indices(each)], *args[2:]
+        with self.fakes:
+            if op is aten.nonzero.default:
+                return torch.empty(args[0].numel(), args[0].ndim, dtype=torch.long)
+            if op is aten.masked_select.default:
+                return torch.empty(
+                    torch.broadcast_shapes(args[0].shape, args[1].shape).numel(), dtype=args[0].dtype
+                )
+            return op(*args, **kwargs)
+
+    def _as_indices(self, index: Tensor | None) -> list[Tensor | None]:
+        if index is None or index.dtype != torch.bool:
+            return [index]
+        if isinstance(index, FakeTensor):
+            return list(self._without_values(aten.nonzero.default, [index], {}).unbind(1))
+        return list(index.nonzero().unbind(1))
+
+
+@contextmanager
+def autocast_as_on_cuda() -> Iterator[None]:
+    """There, norms and some functions compute and answer in fp32, which a CPU's autocast leaves narrow."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in _WIDE_ON_CUDA:
+            packet, _, overload = name.partition(".")
+            library.impl(name, _widened(getattr(getattr(aten, packet), overload or "default")), "AutocastCPU")
+        yield
+
+
+def _widened(op: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast("cpu", enabled=False):
+            wide = [
+                each.float() if isinstance(each, Tensor) and each.is_floating_point() else each
+                for each in args
+            ]
+            return op(*wide, **kwargs)
+
+    return run

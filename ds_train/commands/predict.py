@@ -1,0 +1,92 @@
+"""`ds-train predict`."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import torch
+
+from ds_train.config.overrides import override
+from ds_train.config.schema import Precision
+from ds_train.config.validate import validate_options
+from ds_train.distributed.ranks import Ranks
+from ds_train.engine.precision import autocast
+from ds_train.errors import RunError, UserError, shortages_explained
+from ds_train.storage.ownership import check_output, outputs_of
+from ds_train.storage.staging import staged
+from ds_train.task import Task
+from ds_train.weights.filling import check_holds_main, fill_helpers, fill_nets, move_to
+from ds_train.weights.loading import build_stored_task, task_component, with_config
+from ds_train.weights.sources import open_model
+
+LESS_MEMORY = (
+    "Try a smaller size or shorter clips through --options, --precision bf16, or a machine with more memory."
+)
+
+
+def predict(
+    name: str,
+    source: Path,
+    destination: Path,
+    *,
+    config: str | None,
+    ema: bool,
+    precision: Precision,
+    options: Sequence[str],
+) -> None:
+    if not source.exists():
+        raise UserError(f"{source} does not exist.")
+    inputs = [source, Path(name), *(Path(option.partition("=")[2]) for option in options)]
+    with outputs_of("predict", inputs):
+        _check_destination(destination, source, Path(name).expanduser())
+    stored = with_config(open_model(name), config)
+    component = task_component(stored)
+    task = build_stored_task(stored, component, getattr(component.factory, "unused_in_predict", ()))
+    if type(task).predict is Task.predict:
+        raise UserError(f"{type(task).__name__} has no `predict`. Use ds_train.load_model instead.")
+    check_holds_main(stored, task, "predicting")
+    given = {
+        key: stored.predict_options[key] for key in task.options_from_data if key in stored.predict_options
+    }
+    for option in options:
+        override(given, option)
+    arguments = validate_options(task.predict, given, "--options", supplied=("source", "destination"))
+    fill_helpers(stored, task, is_same_task=True)
+    fill_nets(stored, task, ema=ema)
+    move_to(task, device := Ranks().device)
+    try:
+        with (
+            outputs_of("predict", inputs),
+            shortages_explained(LESS_MEMORY),
+            torch.no_grad(),
+            autocast(precision, device),
+            _guarded(task, destination) as output,
+        ):
+            task.predict(source, output, **arguments)
+    except OSError as error:
+        raise RunError(f"{error.filename or destination}: {error.strerror or error}.") from None
+
+
+def _check_destination(destination: Path, source: Path, model: Path) -> None:
+    if destination.exists() and destination.samefile(source):
+        raise UserError(f"The output would overwrite the input, {source}. Give -o another name.")
+    if not (destination.is_dir() or _is_stream(destination)):
+        check_output(destination)
+    if destination.suffix == ".safetensors" and destination.parent.resolve() == model.resolve():
+        raise UserError(
+            f"{destination} could be taken for the weights of {model}. Write it to another folder."
+        )
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_char_device() or path.is_fifo()
+
+
+def _guarded(task: Task, destination: Path) -> AbstractContextManager[Path]:
+    """Choose where the task writes. The built-in ones put each file through `written` themselves."""
+    is_built_in = type(task).predict.__module__.startswith("ds_train.")
+    return (
+        nullcontext(destination)
+        if is_built_in or _is_stream(destination)
+        else staged(destination, keep_finished=True)
+    )

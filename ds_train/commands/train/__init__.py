@@ -1,0 +1,1 @@
+"""`ds-train train` starts a job's processes, each of which trains as one rank."""

@@ -1,0 +1,64 @@
+"""`ds-train train`: where the ranks run."""
+
+import argparse
+from pathlib import Path
+
+from ds_train.commands.train import rank
+from ds_train.errors import UserError
+from ds_train.launch.hostfile import read_hostfile
+from ds_train.launch.job import Job
+from ds_train.launch.node import Node, find_own
+from ds_train.launch.processes import run_here
+from ds_train.launch.remote import run_on
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    rank.add_arguments(parser)
+    whole = rank.whole_number
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--nproc", type=whole, help="ranks on this machine (default: one per GPU, or 1)")
+    where.add_argument("--hostfile", type=Path, help="start its nodes through pdsh and ssh")
+    parser.add_argument("--no-ssh", action="store_true", help="start only this node: run the command on each")
+    parser.add_argument(
+        "--node-rank", type=whole, help="with --no-ssh (default: found by this node's address)"
+    )
+    parser.add_argument(
+        "--port", type=whole, default=Job.port, help="the first of the job's ports (default: 29500)"
+    )
+    parser.add_argument(
+        "--export", action="append", default=[], metavar="NAME", help="pass this variable on too"
+    )
+    parser.add_argument("--restarts", type=whole, default=0, help="times to go on after a crash (default: 0)")
+
+
+def train(arguments: argparse.Namespace) -> int:
+    flags = [
+        f"--{name}={value}" for name in ("resume", "id") if (value := getattr(arguments, name)) is not None
+    ]
+    flags += ["--ask-for-requeue"] * arguments.ask_for_requeue
+    job = Job(arguments.config, rank.config_options(arguments), flags, arguments.restarts, arguments.port)
+    alone = arguments.no_ssh or arguments.node_rank is not None
+    if arguments.hostfile is None:
+        if alone:
+            raise UserError("--no-ssh and --node-rank need --hostfile, which names all nodes of the job.")
+        ranks = _gpus() if arguments.nproc is None else arguments.nproc
+        if not ranks:
+            raise UserError("--nproc must be 1 or more.")
+        return run_here(job, ranks) if ranks > 1 or job.restarts else rank.train(arguments)
+    hosts = read_hostfile(arguments.hostfile)
+    if not 0 < job.port < 2**16 - len(hosts):
+        raise UserError(f"--port must be from 1 to {2**16 - len(hosts) - 1}, since each node takes one more.")
+    if [host.name.lower() for host in hosts] == ["localhost"]:
+        return run_here(job, hosts[0].slots)
+    if not alone:
+        return run_on(hosts, job, arguments.export)
+    own = find_own(hosts) if arguments.node_rank is None else arguments.node_rank
+    if own >= len(hosts):
+        raise UserError(f"--node-rank counts from 0, and {arguments.hostfile} has {len(hosts)} hosts.")
+    return Node(job, hosts, own).run()
+
+
+def _gpus() -> int:
+    import torch
+
+    return max(1, torch.cuda.device_count())

@@ -1,0 +1,91 @@
+"""Trains in this process, as one rank of a job, and defines the command-line flags of a rank."""
+
+import argparse
+import signal
+import sys
+import time
+from pathlib import Path
+
+from ds_train.errors import RunError
+from ds_train.signals import UNFINISHED, StopListener
+
+GRACE_SECONDS = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", help="a config file, or a built-in one such as video_vae/tiny")
+    parser.add_argument(
+        "--cfg-options",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override config keys",
+    )
+    parser.add_argument("--work-dir", help="the run's folder")
+    parser.add_argument("--seed", help="the seed of all randomness")
+    parser.add_argument(
+        "--resume",
+        nargs="?",
+        type=Path,
+        metavar="PATH",
+        help="go on from this checkpoint (default: the newest)",
+    )
+    parser.add_argument("--id", type=whole_number, help="run in work_dir/id<ID>")
+    parser.add_argument(
+        "--not_eval", "--not-eval", action="store_true", help="write held-out results without scoring them"
+    )
+    parser.add_argument(
+        "--disable_deterministic",
+        "--disable-deterministic",
+        action="store_true",
+        help="allow faster kernels that do not repeat bit for bit",
+    )
+    parser.add_argument(
+        "--ask-for-requeue",
+        action="store_true",
+        help=f"exit with status {UNFINISHED} if SIGUSR1 or train.time_limit stops the run before its end",
+    )
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def config_options(arguments: argparse.Namespace) -> list[str]:
+    """All overrides of the command line, as KEY=VALUE."""
+    flags = {
+        "work_dir": arguments.work_dir,
+        "seed": arguments.seed,
+        "evaluation.score": False if arguments.not_eval else None,
+        "engine.deterministic": False if arguments.disable_deterministic else None,
+    }
+    return [*arguments.cfg_options, *(f"{key}={value}" for key, value in flags.items() if value is not None)]
+
+
+def train(arguments: argparse.Namespace) -> int:
+    """Run the job, and return this process's exit status."""
+    listener = StopListener()
+
+    from ds_train.distributed.ranks import Ranks  # After the arguments, so that --help needs no torch.
+    from ds_train.monitor.logs import log_to_console
+    from ds_train.training.run import run_job
+
+    ranks = Ranks.from_environment()
+    log_to_console(speaking=ranks.is_first)
+    try:
+        out_of_time = run_job(
+            arguments.config, config_options(arguments), arguments.id, arguments.resume, ranks, listener
+        )
+    except RunError as error:
+        if ranks.local_rank:
+            # Most likely all ranks found this mistake. The first reports it, and the launcher then ends us.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(0 if listener.signal else GRACE_SECONDS)
+        if not (ranks.local_rank and listener.signal):
+            print(error, file=sys.stderr)
+        return error.exit_status
+    # From any other rank, it would make srun end the first while that finishes its dashboards.
+    return UNFINISHED if out_of_time and arguments.ask_for_requeue and ranks.is_first else 0

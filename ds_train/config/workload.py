@@ -1,0 +1,59 @@
+"""Builds the data sets that a config names, and holds them together with its task."""
+
+from collections.abc import Sized
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from ds_train.config.load import blame
+from ds_train.config.schema import Config
+from ds_train.data.loader import Samples, listing, read_batch
+from ds_train.data.order import Draw, MicroBatch, mix, seed_host
+from ds_train.errors import UserError
+from ds_train.task import Batch, Task
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A checked config, with the task and the data sets that were built from it."""
+
+    config: Config
+    task: Task
+    net_arguments: dict[str, str]
+    """For each network that the config builds, the argument of the task's constructor that received it."""
+    datasets: dict[str, Samples]
+    """The keys are "train", and "val" and "test" if the config has them."""
+
+    def listing(self, split: str) -> dict[str, Any]:
+        """Return the number and the names of a data set's samples, as JSON."""
+        return listing(self.datasets[split], self.config.data.micro_batch_size)
+
+
+def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples]:
+    datasets = {}
+    for split in splits:
+        if component := getattr(config.data, split):
+            seed_host(mix(config.seed, "data", split))
+            datasets[split] = component.build(training=split == "train")
+            if isinstance(datasets[split], IterableDataset) or not isinstance(datasets[split], Sized):
+                raise UserError(
+                    f"data.{split}: {component.type} is an IterableDataset, or has no length. Its order "
+                    "would depend on the number of ranks, and could not be resumed. Give it __len__ and "
+                    "__getitem__ instead of __iter__."
+                )
+            if not len(datasets[split]):
+                raise UserError(f"data.{split} has no samples.")
+    return datasets
+
+
+def check_batches(task: Task, datasets: dict[str, Samples]) -> None:
+    for split, dataset in datasets.items():
+        with blame(f"data.{split}"):
+            check_batch(task, split, read_batch(dataset, MicroBatch((Draw(0, 0),), 0))[1])
+
+
+def check_batch(task: Task, split: str, batch: Batch) -> None:
+    task.check(batch, training=split == "train")
+    if split != "train" and type(task).evaluate is Task.evaluate:
+        raise UserError(f"{type(task).__name__} has no `evaluate`. Add one, or drop this set.")

@@ -1,0 +1,73 @@
+"""Defines how other projects' weight files are read and written.
+
+A family registers a `Format` in `FORMATS` for each kind of file that it knows. Wherever a command takes a
+model, each format in turn is offered the file, and the first one that recognises it translates it.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ForeignFile:
+    """A file of weights that another program wrote."""
+
+    name: str
+    content: Mapping[str, Any]
+    read_sibling: Callable[[str], Mapping[str, Any]]
+    """Reads a JSON or PyTorch file in the same folder, by its name. A missing file reads as empty."""
+
+
+@dataclass
+class ImportedModel:
+    """Another project's checkpoint, with its tensors renamed to fit our networks."""
+
+    nets: dict[str, dict[str, Tensor]]
+    """A state dict for each network. The main network comes first."""
+    ema: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    """Averaged weights. Any tensor that they lack is taken from `nets`."""
+    task: dict[str, Any] | None = None
+    """The `task` section of a config, if the file reveals the architecture."""
+    assumed: str | None = None
+    """Describes what in `task` is a guess. The user is warned, and their own config overrides it."""
+    predict_options: dict[str, Any] = field(default_factory=dict)
+    """Defaults for `predict`, such as the frame size that the model was trained at."""
+    is_base: bool = False
+    """True for a base model, over which the family's fine-tuned files are laid."""
+
+
+@dataclass(frozen=True)
+class ExportLayout:
+    """The files that another library expects in a model's folder."""
+
+    config: dict[str, Any]
+    """The content of config.json."""
+    weights_stem: str
+    """The name of the safetensors file, without its suffix."""
+
+
+class Format:
+    """One kind of file of another project. A subclass overrides either method, or both."""
+
+    def read(self, file: ForeignFile) -> ImportedModel | None:
+        """Translate the file, or return None if it is not of this format."""
+        return None
+
+    def export_layout(self, task: Mapping[str, Any], net: str) -> ExportLayout | None:
+        """Return the layout in which to export `net` of a config's `task` section, or None for our own."""
+        return None
+
+
+def renamed(state: Mapping[str, Any], renames: Mapping[str, str]) -> dict[str, Tensor]:
+    """Return the tensors of a state dict, with each regular expression in turn replaced in their names."""
+    weights = {}
+    for name, tensor in state.items():
+        if isinstance(tensor, Tensor):
+            for pattern, replacement in renames.items():
+                name = re.sub(pattern, replacement, name)
+            weights[name] = tensor
+    return weights

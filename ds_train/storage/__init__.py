@@ -1,0 +1,1 @@
+"""Low-level file handling: tensor files, atomic writes, locks, content hashes and the model hub."""

@@ -1,0 +1,93 @@
+"""Scores held-out data, each sample exactly once on any number of ranks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ds_train.config.schema import Config
+from ds_train.data.loader import Samples, load
+from ds_train.data.order import MicroBatch, held_out_order, seed_host, spread
+from ds_train.distributed.ranks import Ranks
+from ds_train.engine.hardware import seed_device
+from ds_train.errors import Interrupted, UserError
+from ds_train.monitor.previews import write_previews
+from ds_train.storage.writing import write_json
+from ds_train.task import Batch, Metrics, Task
+from ds_train.training.unreadable import report_left_out
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    task: Task
+    config: Config
+    ranks: Ranks
+    call: Callable[[Callable[[], Any]], Any]
+    """Runs a function in the networks' precision and, in training, through their engine."""
+    should_stop: Callable[[], bool] = lambda: False
+    """Asked before each micro-batch. If it says so, which it must on all ranks, `Interrupted` is raised."""
+
+    def score(self, dataset: Samples, results: Path | None) -> Metrics:
+        """`results` is the folder for the task's documents."""
+        settings, ranks = self.config.evaluation, self.ranks
+        samples = spread(settings.max_samples, len(dataset))
+        size = settings.micro_batch_size or self.config.data.micro_batch_size
+        size = 1 if getattr(dataset, "evaluated_alone", False) else size
+        order = held_out_order(samples, size, self.config.seed, ranks.rank, ranks.size)
+        workers = min(len(order) - 1, self.config.data.num_workers)
+        records: list[Any] = []
+        failures: list[str] = []
+        for micro_batch, found in self._run(self.task.evaluate, dataset, order, workers):
+            if len(found) != len(micro_batch.draws):
+                raise UserError(
+                    f"{type(self.task).__name__}.evaluate returned {len(found)} records for "
+                    f"{len(micro_batch.draws)} samples. It must return one for each."
+                )
+            if not micro_batch.padding:
+                # A substitute keeps this rank in step with the others, and is not scored.
+                pairs = enumerate(zip([draw.sample for draw in micro_batch.draws], found, strict=True))
+                records += [pair for place, pair in pairs if place not in micro_batch.replaced]
+                failures += [failed[0] for failed in micro_batch.replaced.values()]
+        shares = ranks.gather([records, failures])
+        failures = [each for _, share in shares for each in share]
+        left_out = report_left_out(failures, len(samples), self.config.data.max_unreadable)
+        records = sorted((pair for share, _ in shares for pair in share), key=lambda pair: pair[0])
+        conclusion = self.task.conclude_evaluation([record for _, record in records], score=settings.score)
+        if results and ranks.is_first:
+            for name, document in conclusion.documents.items():
+                write_json(results / name, document)
+        return {name: float(value) for name, value in conclusion.metrics.items()} | left_out
+
+    def preview(self, dataset: Samples, stem: Path) -> None:
+        """Every rank computes every preview, since ZeRO-3 needs them all for each call."""
+        samples = spread(self.config.evaluation.previews, len(dataset))
+        order = held_out_order(samples, 1, self.config.seed, rank=0, ranks=1)
+        for number, (micro_batch, previews) in enumerate(self._run(self.task.preview, dataset, order, 0)):
+            if self.ranks.is_first and not micro_batch.replaced:
+                write_previews(previews, stem.with_name(f"{stem.name}_{number}"))
+
+    def _run(
+        self, work: Callable[[Batch], Any], dataset: Samples, order: list[MicroBatch], workers: int
+    ) -> Iterator[tuple[MicroBatch, Any]]:
+        device = self.ranks.device
+        with self._evaluating(), closing(load(dataset, order, workers=workers, device=device)) as batches:
+            for micro_batch, batch in batches:
+                if self.should_stop():
+                    raise Interrupted
+                seed_host(micro_batch.seed)
+                seed_device(micro_batch.seed, device)
+                yield micro_batch, self.call(partial(work, batch))
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            if self.config.engine.compile:  # Compiling again for these shapes would cost more than it saves.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for net in self.task.nets.values():
+                stack.callback(net.eval().train)
+            yield

@@ -1,0 +1,166 @@
+"""The training loop."""
+
+import itertools
+import logging
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+
+from ds_train.checkpoint.best import BestKeeper
+from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.manifest import Progress
+from ds_train.checkpoint.resume import Resumption
+from ds_train.checkpoint.save import Saver
+from ds_train.checkpoint.write import amend_progress
+from ds_train.config.lengths import Length
+from ds_train.data.loader import load
+from ds_train.data.order import MicroBatch
+from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.stop import Stop
+from ds_train.engine.hardware import peak_memory_gib, peak_tflops
+from ds_train.errors import Interrupted
+from ds_train.monitor.meters import Averages, Speed
+from ds_train.monitor.reporter import Reporter
+from ds_train.monitor.traces import traced
+from ds_train.optim.ema import swapped_in
+from ds_train.task import Batch, Metrics
+from ds_train.training.evaluation import Evaluator
+from ds_train.training.setup import Setup
+from ds_train.training.step import Trainer
+from ds_train.training.unreadable import Substitutions
+
+log = logging.getLogger(__name__)
+
+Batches = Iterator[tuple[MicroBatch, Batch]]
+
+
+class Loop:
+    def __init__(self, setup: Setup, resumption: Resumption | None, ranks: Ranks, stop: Stop) -> None:
+        self.config, self.task, self.datasets, self.clock = (
+            setup.config,
+            setup.task,
+            setup.datasets,
+            setup.clock,
+        )
+        self.order, self.ranks, self.stop = setup.order, ranks, stop
+        self.folder = RunFolder(setup.config.work_dir)
+        self.trainer = Trainer(setup, resumption, ranks)
+        self.networks = list(self.trainer.networks.values())
+        self.evaluator = Evaluator(
+            self.task, self.config, ranks, self.trainer.call, stop.requested_on_any_rank
+        )
+        self.saver = Saver(setup, ranks)
+        self.best = BestKeeper(setup, self.folder.best, self.saver, ranks)
+        self.reporter = Reporter(self.folder.metrics if ranks.is_first else None)
+
+        progress = resumption.checkpoint.manifest.progress if resumption else Progress(step=0, reported=False)
+        self.step, self.reported = progress.step, progress.reported
+        self.averages, self.speed = Averages(progress.totals, progress.latest), Speed()
+        self.substitutions = Substitutions(self.order, self.config.data.max_unreadable, ranks, self.step)
+        self.length = self.clock.steps(self.config.train.length)
+        self.end = min(self.length, self.clock.steps(self.config.train.stop_at or self.config.train.length))
+
+    def run(self) -> None:
+        if not self.reported:
+            self.report()
+        with closing(self.batches()) as steps:
+            for micro_batches in steps:
+                self.update(self.task.active_net(self.step), micro_batches)
+                self.report()
+                if self.is_due(self.config.checkpoint.every):
+                    self.save()
+        self.save()
+
+    def batches(self) -> Generator[Batches, None, None]:
+        """This rank's share of each step's micro-batches, until the end or until any rank is to stop."""
+        data, dataset, steps = self.config.data, self.datasets["train"], range(self.step, self.end)
+        share = self.order.micro_batches(steps, self.ranks.rank, self.ranks.size)
+        batches = load(dataset, share, workers=data.num_workers, device=self.ranks.device)
+        with closing(batches), closing(self.reporter.progress(steps)) as counted:
+            timed = self.substitutions.noted(self.speed.waiting_for(batches))
+            for _ in counted:
+                if self.stop.requested_on_any_rank():
+                    return
+                yield itertools.islice(timed, data.accumulation(self.ranks.size))
+
+    def update(self, net: str, micro_batches: Batches) -> None:
+        with self.tracing(), self.speed.training(self.order.samples_in(range(self.step, self.step + 1))):
+            update, results = self.trainer.update(net, self.step, micro_batches)
+        prefix, skipped = f"train/{net}/", self.trainer.networks[net].skipped
+        self.averages.note(prefix, lr=update.lr, loss_scale=update.loss_scale, skipped=skipped)
+        for measured in results if update.applied else []:
+            self.averages.add(prefix, measured.terms, measured.weight / update.mean_weight)
+            self.averages.add(prefix, {"grad_norm": update.grad_norm})
+        self.step, self.reported = self.step + 1, False
+        self.stop.time_limit = self.config.train.time_limit  # Only now, so that every job gets somewhere.
+
+    def tracing(self) -> AbstractContextManager[None]:
+        settings, step, rank = self.config.logging, self.step + 1, self.ranks.rank
+        chosen = step in settings.profile_steps and rank in settings.profile_ranks
+        return traced(self.folder.trace(step, rank), self.ranks.device) if chosen else nullcontext()
+
+    def is_due(self, every: Length | None) -> bool:
+        return self.step == self.length or self.clock.is_due(self.step, every)
+
+    def report(self) -> None:
+        """Write this step's line of metrics, if it has one. If a stop cuts that short, the next job does."""
+        try:
+            metrics = self.evaluate()
+        except Interrupted:
+            return
+        if self.is_due(self.config.logging.every):
+            metrics = self.measure() | metrics
+        self.reporter.report(self.step, metrics)
+        self.reported = True
+        if self.best.is_beaten(self.step, metrics):
+            self.best.save(self.trainer.snapshot(self.progress()))
+
+    def measure(self) -> Metrics:
+        """Training's figures since the last time, over all ranks."""
+        with self.speed.training(samples=0):  # Reading the losses waits for the GPU to finish.
+            self.pool()
+        speeds = self.ranks.gather(
+            self.speed.take(self.trainer.flops.take())
+            | {"peak_memory_gib": peak_memory_gib(self.ranks.device)}
+        )
+        return self.averages.take() | Speed.combined(speeds, peak_tflops(self.config, self.ranks.device))
+
+    def pool(self) -> None:
+        self.averages.pool(self.ranks.gather)
+        if replaced := self.substitutions.pool(self.step):
+            self.averages.count("train/replaced_samples", replaced)
+
+    def evaluate(self) -> Metrics:
+        """The metrics of each held-out set that is due, with the live weights and with their averages."""
+        settings = self.config.evaluation
+        if self.step < min(self.clock.steps(settings.start), self.length):
+            return {}
+        metrics: Metrics = {}
+        for split, every in {"val": settings.every, "test": settings.test_every}.items():
+            if split in self.datasets and (self.step == 0 or self.is_due(every)):
+                metrics |= self.score(split, split)
+                if averages := [network.ema for network in self.networks if network.ema]:
+                    with swapped_in(averages):
+                        metrics |= self.score(split, f"{split}_ema")
+        return metrics
+
+    def score(self, split: str, label: str) -> Metrics:
+        metrics = self.evaluator.score(self.datasets[split], self.folder.results / label)
+        self.evaluator.preview(self.datasets[split], self.folder.preview_stem(self.step, label))
+        return {f"{label}/{name}": value for name, value in metrics.items()}
+
+    def progress(self) -> Progress:
+        self.pool()
+        totals, latest = self.averages.totals, self.averages.latest
+        return Progress(
+            step=self.step, reported=self.reported, best=self.best.best, totals=totals, latest=latest
+        )
+
+    def save(self) -> None:
+        """A step is saved once: replacing a checkpoint could not be done in one step."""
+        shelf, progress = self.folder.checkpoints, self.progress()
+        if not self.ranks.numbers(shelf.path(self.step).exists())[0]:
+            log.info("Saved %s", self.saver.save(shelf, self.trainer.snapshot(progress)))
+        elif self.ranks.is_first:
+            amend_progress(shelf.path(self.step), progress)
+        if self.ranks.is_first:
+            shelf.prune(self.config.checkpoint.keep)

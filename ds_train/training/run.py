@@ -1,0 +1,179 @@
+"""A training job, from its config to its last checkpoint."""
+
+import dataclasses
+import errno
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ds_train.checkpoint.folder import RunFolder, manifest_or_none
+from ds_train.checkpoint.manifest import Progress
+from ds_train.checkpoint.rewind import first_unreported, rewind, still_chosen
+from ds_train.checkpoint.run_identity import check_is_ours, clash_in_default_folder
+from ds_train.config.files import find_config
+from ds_train.config.load import blame, load_config, uses_default_work_dir
+from ds_train.distributed.agreement import (
+    check_same_config,
+    check_same_data,
+    check_same_fixed_weights,
+    check_shared,
+)
+from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.stop import Stop
+from ds_train.engine.hardware import prepare_process
+from ds_train.errors import DISK_IS_FULL, RunError, UserError
+from ds_train.monitor.dashboards.feeding import feeding
+from ds_train.monitor.logs import RUN_FOLDER, log_to_file
+from ds_train.monitor.reporter import describe_parameters
+from ds_train.signals import RESTARTED, StopListener
+from ds_train.storage.ownership import outputs_of
+from ds_train.storage.writing import lock_holder, locked
+from ds_train.training.setup import Setup, resume_from, set_up
+from ds_train.weights.sources import checkpoint_candidates
+from ds_train.weights.unstored import load_unstored_weights
+from ds_train.weights.warm_start import start_weights
+
+log = logging.getLogger(__name__)
+
+OUT_OF_TIME = ("SIGUSR1", "train.time_limit")
+LOCK_SECONDS = 180
+"""A restart waits so long for the lock of a dead node, which NFS keeps until its lease ends."""
+
+
+def run_job(
+    name: str,
+    options: Sequence[str],
+    run_id: int | None,
+    resume: Path | None,
+    ranks: Ranks,
+    listener: StopListener,
+) -> bool:
+    """Returns whether the job ran out of time, so that another should follow."""
+    config, config_file = load_config(name, options, ranks.size), find_config(name)
+    in_default_folder = uses_default_work_dir(config, config_file, options)
+    if run_id is not None:
+        config = dataclasses.replace(config, work_dir=config.work_dir / f"id{run_id}")
+    folder = RunFolder(config.work_dir)
+    check_is_ours(folder, config_file)
+    resume = still_chosen(folder, resume)
+    with blame(name):
+        prepare_process(config, ranks)
+        setup = set_up(config, cuda=ranks.device.type == "cuda")
+        if not (checkpoint_candidates(resume) if resume else folder.checkpoints.newest_first()):
+            setup = dataclasses.replace(setup, origin=start_weights(setup.task, config.init_from))
+
+    from ds_train.training.loop import Loop  # It imports DeepSpeed, which `prepare_process` must precede.
+
+    with ExitStack() as held, ranks.joined(config.train.hang_timeout), _disk_errors_explained():
+        held.enter_context(outputs_of("train", set_aside=folder.set_aside))
+
+        def refuse_anothers_run() -> None:
+            is_judge = ranks.is_first and in_default_folder
+            clash = clash_in_default_folder(folder, config_file, config) if is_judge else None
+            if clash := ranks.gather(clash)[0]:
+                raise UserError(clash)
+
+        def occupy_folder() -> None:
+            if ranks.is_first:
+                patience = LOCK_SECONDS * (RESTARTED in os.environ)
+                held.enter_context(locked(folder.root, "--work-dir", patience))
+                held.enter_context(log_to_file(folder.log))
+            log.info(_describe(setup, ranks))
+            refuse_anothers_run()  # One may have begun while this job waited for the lock.
+            check_shared(folder.root, ranks)
+
+        refuse_anothers_run()
+        # A job with nothing to do does not even take the lock or write to the log.
+        only_looking = ranks.gather(ranks.is_first and _seems_idle(setup, folder, resume))[0]
+        if not only_looking:
+            occupy_folder()
+        check_same_data(setup, ranks)
+        check_same_config(setup, ranks)
+        resumption = resume_from(setup, folder, resume, ranks)
+        progress = resumption.checkpoint.manifest.progress if resumption else None
+        if progress and (reason := _why_idle(setup, progress)):
+            log.info("This job takes no step and changes nothing, so none of its settings take effect.")
+            log.info(reason)
+            if ranks.is_first and not resume and folder.config.exists():  # Dashboards may be behind.
+                held.enter_context(
+                    feeding(config.logging.dashboards, folder.root, first_unreported(progress))
+                )
+            return False
+        if only_looking:  # The newest checkpoint was damaged.
+            occupy_folder()
+        if resumption:
+            setup = dataclasses.replace(setup, origin=load_unstored_weights(setup, resumption))
+        check_same_fixed_weights(setup, ranks, resumption.nets if resumption else [])
+        stop = Stop(listener, ranks, folder.stop_file)
+        loop = Loop(setup, resumption, ranks, stop)
+        began = loop.step, loop.reported
+        if resumption and stop.requested_on_any_rank():
+            log.info("This job takes no step and changes nothing, since it is asked to stop.")
+        else:
+            if ranks.is_first:
+                rewind(folder, progress, setup, config_file, resume)
+                held.enter_context(
+                    feeding(config.logging.dashboards, folder.root, first_unreported(progress))
+                )
+            loop.best.recall()
+            loop.run()
+        stop.acknowledge()
+        if loop.step >= loop.length and loop.reported:
+            log.info("The run is complete at step %d.", loop.step)
+            return False
+        if stop.reason:
+            log.info("Stopped at step %d by %s. The same command goes on from here.", loop.step, stop.reason)
+        else:
+            log.info("Stopped at step %d by train.stop_at. Raise or remove it to go on.", loop.step)
+        # A job that was too short to get anywhere would be requeued for ever. One that restarted was not.
+        return stop.reason in OUT_OF_TIME and ((loop.step, loop.reported) != began or listener.spent > 0)
+
+
+def _why_idle(setup: Setup, progress: Progress) -> str | None:
+    """Explain why a job that resumes here has neither a step to take nor an evaluation to make up."""
+    settings, step = setup.config.train, progress.step
+    if not progress.reported:
+        return None
+    if step >= setup.clock.steps(settings.length):
+        return (
+            f"The run is complete at step {step}. Raise train.length to go on, or choose another --work-dir."
+        )
+    if settings.stop_at and step >= setup.clock.steps(settings.stop_at):
+        return f"Stopped at step {step} by train.stop_at. Raise or remove it to go on."
+    return None
+
+
+def _seems_idle(setup: Setup, folder: RunFolder, chosen: Path | None) -> bool:
+    """Judge by the newest manifest alone whether this job will have nothing to write."""
+    if setup.config.logging.dashboards or lock_holder(folder.root):
+        return False
+    candidates = checkpoint_candidates(chosen) if chosen else folder.checkpoints.newest_first()
+    newest = manifest_or_none(candidates[0].resolve()) if candidates else None
+    return bool(newest and _why_idle(setup, newest.progress))
+
+
+@contextmanager
+def _disk_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (*DISK_IS_FULL, errno.EROFS):
+            raise
+        raise RunError(
+            f"The run cannot write {error.filename or 'to its folder'}: {error.strerror}. Its checkpoints "
+            "are whole. Free some space, and run the same command to go on from the newest."
+        ) from None
+
+
+def _describe(setup: Setup, ranks: Ranks) -> str:
+    config, data = setup.config, setup.config.data
+    sizes = ", ".join(f"{len(dataset):,} {split}" for split, dataset in setup.datasets.items())
+    return (
+        f"{RUN_FOLDER}{config.work_dir}\n"
+        f"{ranks.size} x {ranks.device.type}, ZeRO-{config.engine.zero_stage}, {config.engine.precision}, "
+        f"{setup.clock.steps(config.train.length):,} steps. Batch {data.batch_size} = {ranks.size} (ranks) x "
+        f"{data.accumulation(ranks.size)} (accumulation) x {data.micro_batch_size}. Samples: {sizes}.\n"
+        f"{describe_parameters(setup.task.nets)}"
+    )

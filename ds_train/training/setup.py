@@ -1,0 +1,126 @@
+"""Builds and checks all of a run that needs no process group, so that mistakes show before one starts."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ds_train.checkpoint.folder import RunFolder
+from ds_train.checkpoint.resume import Resumption, find_resumption
+from ds_train.config.component import build_task, to_json
+from ds_train.config.deepspeed_settings import check_settings
+from ds_train.config.lengths import Clock
+from ds_train.config.schema import Config
+from ds_train.config.standardise import standardise
+from ds_train.config.workload import Workload, build_datasets, check_batches
+from ds_train.data.loader import Samples, shapes_of
+from ds_train.data.order import TrainingOrder, mix, seed_host
+from ds_train.data.overlap import check_disjoint
+from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.watchdog import bounded
+from ds_train.engine.batch_norm import synchronise_batch_norm
+from ds_train.engine.blocks import marked
+from ds_train.engine.unsupported import tensors_without_values, unsupported
+from ds_train.errors import UserError, suggest
+from ds_train.optim.groups import parameter_groups, unmatched_rules
+from ds_train.optim.setup import NetSetup, set_up_net
+from ds_train.storage.fingerprints import Origin
+from ds_train.task import Task
+from ds_train.weights.changed_on_resume import other_weights
+from ds_train.weights.sources import checkpoint_candidates
+from ds_train.weights.stored import predict_options_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup(Workload):
+    """Everything that the loop needs, and that can be built before the ranks connect."""
+
+    order: TrainingOrder
+    clock: Clock
+    nets: list[NetSetup]
+    predict_options: dict[str, Any]
+    """What the task has found out about the data. Checkpoints keep it for `predict`."""
+    origin: Origin | None = None
+    """Fingerprints of the run's initial weights. They are known once those weights are loaded."""
+
+
+def set_up(config: Config, *, cuda: bool) -> Setup:
+    check_settings(config.engine, cuda=cuda)
+    datasets = build_datasets(config, ("train", "val", "test"))
+    seed_host(mix(config.seed, "task"))
+    task, arguments = build_task(config.task)
+    with bounded(config.train.hang_timeout):
+        check_batches(task, datasets)
+    return finish_setup(config, task, arguments, datasets, cuda=cuda)
+
+
+def finish_setup(
+    config: Config, task: Task, arguments: dict[str, str], datasets: dict[str, Samples], *, cuda: bool
+) -> Setup:
+    if not config.data.allow_overlap:
+        check_disjoint(datasets)
+    surveyed = task.survey_data(datasets, score=config.evaluation.score, known={})
+    _refuse(mismatches(config, task, [split for split in datasets if split != "train"]))
+    _refuse(tensors_without_values(task))
+    if config.engine.activation_checkpointing and not any(
+        marked(net, "checkpointable") for net in task.nets.values()
+    ):
+        log.warning("engine.activation_checkpointing has no effect: no module has `checkpointable = True`.")
+    if config.engine.sync_batch_norm:
+        synchronise_batch_norm(task.nets.values(), cuda=cuda)
+    order = training_order(config, datasets["train"])
+    clock = Clock(order.steps_per_epoch)
+    groups = {net: parameter_groups(net, module, config.optim.of(net)) for net, module in task.nets.items()}
+    for module in task.nets.values():
+        standardise(module)  # The groups may have thawed half-precision weights.
+    _refuse(unsupported(task, config.engine))
+    nets = [set_up_net(net, groups[net], task, config, clock, cuda=cuda) for net in task.nets]
+    options = predict_options_of(to_json(config), task.options_from_data) | surveyed
+    return Setup(config, task, arguments, datasets, order, clock, nets, options)
+
+
+def _refuse(causes: Iterator[str]) -> None:
+    if message := "\n".join(causes):
+        raise UserError(message)
+
+
+def training_order(config: Config, dataset: Samples) -> TrainingOrder:
+    data, shapes = config.data, shapes_of(dataset, config.data.micro_batch_size)
+    return TrainingOrder(len(dataset), data.batch_size, data.micro_batch_size, config.seed, shapes)
+
+
+def mismatches(config: Config, task: Task, held_out: list[str]) -> Iterator[str]:
+    """Names in the config that the task does not have. `check` calls it without a faulty `optim`."""
+    ema_nets = config.ema.nets if config.ema else None
+    named = {
+        "optim.nets": list(config.optim.nets) if config.optim else [],
+        "ema.nets": ema_nets or [],
+        "resume.reset_nets": [name for name in config.resume.reset_nets if name not in task.helpers],
+        "init_from.nets": [net for source in config.init_from for net in source.nets or []],
+    }
+    for key, names in named.items():
+        for name in (name for name in names if name not in task.nets):
+            yield f"{key}: the task has no network {name!r}. {suggest(name, task.nets)}"
+    if config.optim:
+        yield from unmatched_rules(config.optim, task.nets)
+    if best := config.evaluation.best:
+        suffixes = ["", "_ema"] if config.ema and ema_nets != [] else [""]
+        known = [f"{split}{end}/{name}" for split in held_out for end in suffixes for name in task.metrics]
+        if best not in known:
+            hint = (
+                suggest(best, known) if known else "It takes data.val and a task with metrics; else set None."
+            )
+            yield f"evaluation.best={best!r} is not among this run's metrics. {hint}"
+
+
+def resume_from(setup: Setup, folder: RunFolder, chosen: Path | None, ranks: Ranks) -> Resumption | None:
+    """Choose the checkpoint to resume from, or raise `UserError` if the config does not fit it."""
+    candidates = None if chosen is None else checkpoint_candidates(chosen)
+    if resumption := find_resumption(setup, folder, candidates, ranks):
+        # Only networks that fit the checkpoint can be compared with the run's initial weights.
+        resumption.refuse(list(other_weights(setup, resumption)))
+        resumption.announce(setup)
+    return resumption

@@ -1,0 +1,183 @@
+"""One step of training: the networks, their buffers, and what to do when a step is skipped."""
+
+import functools
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from ds_train.checkpoint.manifest import Manifest, Progress
+from ds_train.checkpoint.resume import Resumption
+from ds_train.checkpoint.save import Snapshot
+from ds_train.config.component import to_json
+from ds_train.data.loader import describe
+from ds_train.data.order import MicroBatch, seed_host
+from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.watchdog import pulse
+from ds_train.engine.blocks import prepare_blocks
+from ds_train.engine.buffers import StepBuffers
+from ds_train.engine.extra_state import StepExtraState
+from ds_train.engine.hardware import seed_device
+from ds_train.engine.losses import Measured
+from ds_train.engine.network import Network, Update
+from ds_train.engine.state import net_state, own_ranges, restore_shards, restore_unsharded
+from ds_train.engine.weight_writes import WriteAudit, is_audit_due
+from ds_train.engine.zero3.lockstep import Lockstep
+from ds_train.errors import RunError, UserError, some, suggest
+from ds_train.monitor.flops import Flops
+from ds_train.optim.late_parameters import cohorts_of_masters, find_cohorts, split_groups
+from ds_train.optim.setup import NetSetup
+from ds_train.task import Batch, Loss
+from ds_train.training.setup import Setup
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+SAMPLES_NAMED = 8
+EVALUATION = "the evaluation"
+
+
+class Trainer:
+    def __init__(self, setup: Setup, resumption: Resumption | None, ranks: Ranks) -> None:
+        self.setup, self.task, self.config, self.ranks = setup, setup.task, setup.config, ranks
+        self.dataset = setup.datasets["train"]
+        self.networks = {net.name: self._start(net, resumption) for net in setup.nets}
+        gatherings = [network.gathering for network in self.networks.values() if network.gathering]
+        self.lockstep = Lockstep(gatherings, ranks) if gatherings else None
+        self.audit = WriteAudit(
+            self.task.nets, (module for gathering in gatherings for module in gathering.names)
+        )
+        self.passes: Counter[str] = Counter()
+        """This job's steps of each network, and its micro-batches of evaluation."""
+        self.last_step = setup.clock.steps(setup.config.train.length) - 1
+        self.buffers = StepBuffers(self.task.nets, setup.config.data.micro_batches)
+        self.extra_state = StepExtraState(self.task.nets.values(), ranks)
+        for helper in self.task.helpers.values():
+            prepare_blocks(helper.to(ranks.device).requires_grad_(False).eval(), setup.config.engine)
+        self.active: Network | None = None
+        self.flops = Flops(
+            enabled=setup.config.logging.count_flops, warm_up=int(bool(setup.config.engine.compile))
+        )
+
+    def _start(self, net: NetSetup, resumption: Resumption | None) -> Network:
+        if resumption is None or net.name not in resumption.nets:
+            return Network(net, self.config, self.ranks)
+        restore_unsharded(net.name, net.module, resumption.checkpoint)
+        cohorts = []
+        if resumption.with_optimizer:
+            cohorts = find_cohorts(net.name, net.module, net.optimizer, resumption.checkpoint)
+            split_groups(net.optimizer, net.module, cohorts)
+        network = Network(net, self.config, self.ranks)
+        network.cohorts = cohorts
+        network.cohort_of_master = cohorts_of_masters(network.shards, cohorts, self.ranks)
+        restore_shards(network, resumption.checkpoint, with_optimizer=resumption.with_optimizer)
+        return network
+
+    def update(
+        self, net: str, step: int, batches: Iterable[tuple[MicroBatch, Batch]]
+    ) -> tuple[Update, list[Measured]]:
+        """Train one network on this rank's share of a step. Return each micro-batch's figures too."""
+        network, states = self._activate(net), (self.buffers, self.extra_state)
+        results = []
+        for state in states:
+            state.begin_step()
+        for micro_batch, batch in batches:
+            seed_host(micro_batch.seed)
+            seed_device(micro_batch.seed, self.ranks.device)
+            compute: Callable[[], Loss] = functools.partial(self.task.loss, net, batch, step)
+            if not results:
+                compute = self._audited(compute, net, always=step == self.last_step)
+            with self.flops.counting(f"{net} {micro_batch.shape}"):
+                results.append((micro_batch, network.accumulate(compute, self.lockstep)))
+            pulse()
+            for state in states:
+                state.end_micro_batch()
+        update = network.step()
+        if update.applied:
+            for state in states:
+                state.apply_step()
+        else:
+            self._explain_skip(network, step, update, results)
+        return update, [measured for _, measured in results]
+
+    def call(self, work: Callable[[], Result]) -> Result:
+        """Run a forward pass that trains nothing, in the networks' precision."""
+        forward = functools.partial(next(iter(self.networks.values())).call, self._audited(work, EVALUATION))
+        return self.lockstep.evaluate(EVALUATION, forward) if self.lockstep else forward()
+
+    def snapshot(self, progress: Progress) -> Snapshot:
+        """Collect this rank's part of a checkpoint. Its tensors are views, valid until the next step."""
+        setup = self.setup
+        nets = {
+            net: net_state(network, self.config.optim.of(net).optimizer.type, setup.net_arguments.get(net))
+            for net, network in self.networks.items()
+        }
+        manifest = Manifest(
+            progress=progress,
+            nets=nets,
+            config=to_json(self.config),
+            predict_options=setup.predict_options,
+            origin=setup.origin,
+        )
+        ranges = [part for network in self.networks.values() for part in own_ranges(network, self.ranks)]
+        return Snapshot(ranges, manifest)
+
+    def _audited(
+        self, work: Callable[[], Result], kind: str, *, always: bool = False
+    ) -> Callable[[], Result]:
+        is_due = always or is_audit_due(self.passes[kind])
+        self.passes[kind] += 1
+        return functools.partial(self.audit.run, work) if is_due else work
+
+    def _activate(self, net: str) -> Network:
+        if net not in self.networks:
+            raise UserError(
+                f"active_net returned {net!r}, which is not in `nets`. {suggest(net, self.networks)}"
+            )
+        if self.networks[net] is not self.active:
+            self.active = self.networks[net]
+            for network in self.networks.values():
+                network.set_active(network is self.active)
+        return self.networks[net]
+
+    def _explain_skip(
+        self, network: Network, step: int, update: Update, results: list[tuple[MicroBatch, Measured]]
+    ) -> None:
+        own = [
+            (
+                [draw.sample for draw in micro_batch.draws],
+                {name: float(term) for name, term in measured.terms.items()},
+            )
+            for micro_batch, measured in results
+        ]
+        found = [entry for share in self.ranks.gather(own) for entry in share]
+        names = list(dict.fromkeys(name for _, terms in found for name in _not_finite(terms)))
+        if update.excess_loss is None:
+            blamed = [samples for samples, terms in found if _not_finite(terms) or not names]
+            cause = f"{', '.join(names) or 'the gradient'} not finite"
+            advice = "lower optim.lr"
+        else:
+            highest = max(terms["loss"] for _, terms in found)
+            blamed = [samples for samples, terms in found if terms["loss"] == highest]
+            cause = f"the loss, {update.excess_loss:.4g}, is above optim.max_loss. It is {highest:.4g}"
+            advice = "raise optim.max_loss"
+        listed = [describe(self.dataset, each) for each in sorted(set().union(*blamed))]
+        cause += f" for samples {some(listed, SAMPLES_NAMED)}"
+        if network.skipped_in_a_row >= self.config.train.max_skipped_steps:
+            raise RunError(
+                f"{network.name} skipped {network.skipped_in_a_row} steps in a row, which is "
+                f"train.max_skipped_steps. In step {step + 1}: {cause}.\n"
+                f"Look at those samples, or {advice}."
+            )
+        if not names and update.excess_loss is None and network.precision == "fp16":
+            # That is how the loss scale finds its level.
+            log.debug(
+                "Step %d skipped: %s overflowed at loss scale %g.", step + 1, network.name, update.loss_scale
+            )
+        else:
+            log.warning("Step %d skipped for %s: %s.", step + 1, network.name, cause)
+
+
+def _not_finite(terms: dict[str, float]) -> list[str]:
+    return [name for name, value in terms.items() if not math.isfinite(value)]

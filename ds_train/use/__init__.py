@@ -1,1 +1,0 @@
-"""Using a trained model. Nothing here imports DeepSpeed or starts a process group."""

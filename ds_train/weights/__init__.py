@@ -1,0 +1,1 @@
+"""Loads weights from any source (a run, an export, another library's file), and writes exports."""

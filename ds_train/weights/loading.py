@@ -1,0 +1,104 @@
+"""Builds a stored model's task, and fills its networks."""
+
+import dataclasses
+import inspect
+import logging
+import sys
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any
+
+from torch import nn
+
+from ds_train.config.changes import with_moved_paths
+from ds_train.config.component import Component, build_task
+from ds_train.config.load import blame, load_task_section
+from ds_train.config.validate import validate
+from ds_train.data.order import mix, seeded
+from ds_train.errors import UserError, suggest
+from ds_train.registry import TASKS
+from ds_train.task import Task
+from ds_train.weights.filling import fill
+from ds_train.weights.sources import open_model
+from ds_train.weights.stored import UNNAMED, StoredModel, predict_options_of
+
+log = logging.getLogger(__name__)
+
+
+def with_config(stored: StoredModel, config: str | None) -> StoredModel:
+    """`config` imports the user's modules, and tells a moved file's place or an unknown architecture."""
+    if config is None:
+        return stored
+    given, known = load_task_section(config), {} if stored.assumed else stored.config
+    predict_options = predict_options_of(
+        given, getattr(TASKS.find(given["task"]["type"]), "options_from_data", ())
+    )
+    predict_options = (
+        predict_options | stored.predict_options
+        if stored.is_ours
+        else stored.predict_options | predict_options
+    )
+    moved = {"task": with_moved_paths(known["task"], given["task"])} if "task" in known else {}
+    return dataclasses.replace(
+        stored, config=given | known | moved, predict_options=predict_options, assumed=None
+    )
+
+
+def task_component(stored: StoredModel) -> Component:
+    if "task" not in stored.config:
+        raise UserError(
+            f"{stored.path} holds weights but not their architecture. Give the command --config CONFIG, or "
+            "make an export with `ds-train convert --config CONFIG`."
+        )
+    if stored.assumed:
+        log.warning("%s does not tell %s. If that is wrong, give --config.", stored.path, stored.assumed)
+    try:
+        with blame(str(stored.path)):
+            return validate(Annotated[Component, TASKS], stored.config["task"], "task")
+    except UserError as error:
+        raise UserError(f"{error}{import_hint(stored.config)}") from None
+
+
+def import_hint(config: Mapping[str, Any]) -> str:
+    """Stored files name the modules that they need, but never make us import one."""
+    missing = [module for module in config.get("custom_imports", []) if module not in sys.modules]
+    hint = f"\nIt needs your own code: import {', '.join(missing)} first, or give its config as --config."
+    return hint if missing else ""
+
+
+def build_stored_task(stored: StoredModel, component: Component, left_out: Collection[str] = ()) -> Task:
+    """Build the task as its run did, so that a helper with random weights gets the same ones."""
+    arguments = {name: value for name, value in component.arguments.items() if name not in left_out}
+    try:
+        with seeded(mix(stored.config.get("seed", 0), "task")):
+            return build_task(dataclasses.replace(component, arguments=arguments))[0]
+    except OSError as error:
+        raise UserError(
+            f"{stored.path} needs a file to build its task: {error}\nIf that has moved, give a config "
+            "that says where as --config. `ds-train convert` then makes an export that knows the place."
+        ) from None
+
+
+def load_network(stored: StoredModel, net: str | None, *, ema: bool) -> tuple[str, nn.Module]:
+    """Return the wanted network with its name. Optional modules are built only if it is among them."""
+    component, source = task_component(stored), stored.choose(net)
+    net = net if source == UNNAMED else source
+    parameters = inspect.signature(component.factory).parameters
+    optional = [
+        name
+        for name, value in component.arguments.items()
+        if isinstance(value, Component)
+        and name != net
+        and name in parameters
+        and parameters[name].default is None
+    ]
+    task = build_stored_task(stored, component, optional)
+    if net is not None and net not in task.nets:
+        task = build_stored_task(stored, component)
+    net = net or next(iter(task.nets))
+    if net not in task.nets:
+        raise UserError(f"{component.type} has no network {net!r}. {suggest(net, task.nets)}")
+    return net, fill(stored, task.nets[net], stored.weights(source, ema=ema))
+
+
+def load_model(name: str, *, net: str | None, ema: bool) -> nn.Module:
+    return load_network(open_model(name), net, ema=ema)[1]
