@@ -23,7 +23,7 @@ from usual_gan import SMALL_VAE, random_lpips, usual_loss
 
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
-from ds_train.models.common.pixels import to_signal
+from ds_train.models.common.pixels import to_model_input
 from ds_train.task import Task
 
 
@@ -49,7 +49,7 @@ def own_loss(task: Task, batch: batches.Batch) -> Work:
 def video_vae() -> Work:
     task, video = (
         task_of("video_vae/wfvae_l", *SMALL_VAE, "task.perceptual=None"),
-        to_signal(batches.clips(1, 17, 64)["video"]),
+        to_model_input(batches.clips(1, 17, 64)["video"]),
     )
     return Work(task, lambda: (task.nets["generator"](video).video - video).abs().mean())
 
@@ -83,7 +83,7 @@ def gan_step(usual: bool = False) -> Work:
         )
     task.nets["discriminator"].requires_grad_(False)
     if usual:
-        return Work(task, lambda: usual_loss(task, "generator", to_signal(batch["video"])))
+        return Work(task, lambda: usual_loss(task, "generator", to_model_input(batch["video"])))
     return own_loss(task, batch)
 
 

@@ -22,7 +22,7 @@ from ds_train.config.load import load_config
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.hardware import peak_memory_gib
-from ds_train.models.common.pixels import to_signal
+from ds_train.models.common.pixels import to_model_input
 from ds_train.models.video_vae import VideoVAE
 from ds_train.optim.groups import parameter_groups
 from ds_train.registry import TASKS
@@ -108,7 +108,7 @@ def usual_loop(path: str) -> None:
                 parameter.requires_grad_(name == net)
         with torch.autocast(device.type, torch.bfloat16, enabled=config.engine.precision != "fp32"):
             if isinstance(task, VideoVAE):
-                video = batch["signal"] if "signal" in batch else to_signal(batch["video"])
+                video = batch["signal"] if "signal" in batch else to_model_input(batch["video"])
                 loss = usual_loss(task, net, video, wrapped.get(net))
             else:
                 loss = task.loss(net, batch, step).value

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.commands.train import command as train_command
-from ds_train.errors import explained
+from ds_train.errors import run_command
 
 PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"}
 
@@ -254,4 +254,4 @@ def _dtype(text: str) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    return explained(lambda: arguments.run(arguments))
+    return run_command(lambda: arguments.run(arguments))

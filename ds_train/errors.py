@@ -48,13 +48,13 @@ class Interrupted(Exception):
     """All ranks have agreed to stop, and leave what they are doing at the same place."""
 
 
-def explained(command: Callable[[], int]) -> int:
+def run_command(command: Callable[[], int]) -> int:
     """Run a command with its messages on standard error, so that what it prints can be piped."""
     logger = logging.getLogger("ds_train")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
     try:
-        with shortages_explained():
+        with resource_errors_explained():
             return command()
     except RunError as error:
         print(error, file=sys.stderr)
@@ -64,7 +64,7 @@ def explained(command: Callable[[], int]) -> int:
 
 
 @contextmanager
-def shortages_explained(less_memory: str = "") -> Iterator[None]:
+def resource_errors_explained(less_memory: str = "") -> Iterator[None]:
     """Turn a full disk or a lack of memory into a `RunError`. `less_memory` says how to need less."""
     try:
         yield
@@ -109,12 +109,12 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(sorted(by_lower.values()))}." if by_lower else "There are none."
 
 
-def some(names: Sequence[str], shown: int = 4) -> str:
+def first_few(names: Sequence[str], shown: int = 4) -> str:
     """Join the first names, and count the others."""
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")
 
 
-def either(values: Iterable[object]) -> str:
+def joined_with_or(values: Iterable[object]) -> str:
     """Join values as in "1, 2 or 4"."""
     *most, last = map(str, values)
     return f"{', '.join(most)} or {last}" if most else last

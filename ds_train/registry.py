@@ -12,7 +12,7 @@ from ds_train.errors import UserError, suggest
 FAMILIES = "ds_train.models"
 
 
-class Catalog(Registry):
+class LazyRegistry(Registry):
     """An mmengine registry that imports its built-in entries when they are first needed.
 
     `supplied` names the constructor arguments that the trainer passes, which a config cannot set.
@@ -57,9 +57,9 @@ def _is_built_in(entry: Any) -> bool:
     return str(getattr(entry, "__module__", "")).startswith("ds_train.")
 
 
-TASKS = Catalog("task")
-MODELS = Catalog("model")
-DATASETS = Catalog("data set", built_in="ds_train.data.clips", supplied=("training",))
-OPTIMIZERS = Catalog("optimizer", built_in="ds_train.optim.optimizers", supplied=("params", "on_gpu"))
-SCHEDULES = Catalog("schedule", built_in="ds_train.optim.schedules", supplied=("timeline",))
-FORMATS = Catalog("format")
+TASKS = LazyRegistry("task")
+MODELS = LazyRegistry("model")
+DATASETS = LazyRegistry("data set", built_in="ds_train.data.clips", supplied=("training",))
+OPTIMIZERS = LazyRegistry("optimizer", built_in="ds_train.optim.optimizers", supplied=("params", "on_gpu"))
+SCHEDULES = LazyRegistry("schedule", built_in="ds_train.optim.schedules", supplied=("timeline",))
+FORMATS = LazyRegistry("format")

@@ -16,14 +16,14 @@ from typing import Any
 
 import psutil
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-REASONS = (
-    *(each.name for each in SIGNALS),
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+STOP_REASONS = (
+    *(each.name for each in STOP_SIGNALS),
     "the STOP file",
     "train.time_limit",
     "the end of the launcher",
 )
-UNFINISHED = os.EX_TEMPFAIL
+REQUEUE_STATUS = os.EX_TEMPFAIL
 """The status with which a job asks for a requeue."""
 RESTARTED = "DS_TRAIN_RESTARTED"
 """A launcher sets it when it repeats a command, to the seconds of `train.time_limit` that are spent."""
@@ -43,7 +43,7 @@ LAUNCHERS = {
 
 def on_stop_signals(react: Callable[[int], None]) -> None:
     _ignore_closed_terminal()
-    for number in SIGNALS:
+    for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As `nohup` asks.
             signal.signal(number, lambda received, _: react(received))
             # Python drops its handlers well before it has unloaded torch. A request that a launcher relays
@@ -70,7 +70,7 @@ class StopListener:
             timer.start()
 
     def reason(self, stop_file: Path | None, time_limit: float | None) -> str | None:
-        """One of `REASONS`, if this process should stop."""
+        """One of `STOP_REASONS`, if this process should stop."""
         if self.signal:
             return self.signal
         if stop_file is not None and stop_file.exists():

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ds_train.signals import SIGNALS
+from ds_train.signals import STOP_SIGNALS
 from tests.support.jobs import checkpoints, write_config
 from tests.support.shell import BIN, finish, start
 from tests.support.toys import regression
@@ -25,7 +25,7 @@ last_words = LastWords()
 """
 
 
-@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("number", STOP_SIGNALS)
 def test_a_signal_during_the_exit_leaves_the_status(number):
     program = (
         f"from ds_train.signals import StopListener\nStopListener(){LAST_WORDS.format(number=int(number))}"

@@ -3,7 +3,7 @@
 import logging
 import math
 
-from ds_train.checkpoint.folder import Shelf
+from ds_train.checkpoint.folder import CheckpointDir
 from ds_train.checkpoint.manifest import Best, read_manifest
 from ds_train.checkpoint.save import Saver, Snapshot
 from ds_train.config.workload import Workload
@@ -14,10 +14,10 @@ log = logging.getLogger(__name__)
 
 
 class BestKeeper:
-    def __init__(self, workload: Workload, shelf: Shelf, saver: Saver, ranks: Ranks) -> None:
+    def __init__(self, workload: Workload, directory: CheckpointDir, saver: Saver, ranks: Ranks) -> None:
         self.metric = workload.config.evaluation.best
         self.sign = -1 if self.metric and workload.task.metrics[self.metric.partition("/")[2]] == "min" else 1
-        self.shelf, self.saver, self.ranks = shelf, saver, ranks
+        self.directory, self.saver, self.ranks = directory, saver, ranks
         self.best: Best | None = None
 
     def recall(self) -> None:
@@ -26,8 +26,8 @@ class BestKeeper:
         self.best = Best(**kept) if kept else None
 
     def _kept(self) -> dict[str, object] | None:
-        """The shelf may be ahead of the checkpoint that we resume from, so it has the last word."""
-        for path in self.shelf.own_newest_first() if self.metric else []:
+        """best/ may be ahead of the checkpoint that we resume from, so it has the last word."""
+        for path in self.directory.own_newest_first() if self.metric else []:
             if best := read_manifest(path).progress.best:
                 self._keep_only(best.step)
                 return best.model_dump()
@@ -50,11 +50,11 @@ class BestKeeper:
         return False
 
     def save(self, snapshot: Snapshot) -> None:
-        log.info("Saved %s, the best by %s so far", self.saver.save(self.shelf, snapshot), self.metric)
+        log.info("Saved %s, the best by %s so far", self.saver.save(self.directory, snapshot), self.metric)
         if self.ranks.is_first:
             self._keep_only(snapshot.manifest.progress.step)
 
     def _keep_only(self, step: int) -> None:
-        for path in self.shelf.own_newest_first():
-            if path != self.shelf.path(step):
-                self.shelf.discard(path)
+        for path in self.directory.own_newest_first():
+            if path != self.directory.path(step):
+                self.directory.discard(path)

@@ -8,7 +8,7 @@ from ds_train.checkpoint.run_identity import differing_keys
 from ds_train.config.component import to_json
 from ds_train.config.schema import Config
 from ds_train.config.workload import Workload
-from ds_train.data.order import mix
+from ds_train.data.order import stable_hash
 from ds_train.data.sampled_digest import sampled_digest_of
 
 
@@ -20,7 +20,7 @@ def held_out_digest(workload: Workload) -> str | None:
     dataset, listing = workload.datasets[split], workload.listing(split)
     places = list(_paths_in(to_json(getattr(workload.config.data, split))).values())
     digests = [sampled_digest_of(_files_in_use(place, dataset, listing["names"])) for place in places]
-    return f"{mix(len(dataset), *(digests or listing['names'])):x}"
+    return f"{stable_hash(len(dataset), *(digests or listing['names'])):x}"
 
 
 def defaulted_arguments(config: Config) -> set[str]:

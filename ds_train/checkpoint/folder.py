@@ -12,13 +12,13 @@ from ds_train.checkpoint import manifest
 from ds_train.checkpoint.manifest import Manifest, read_manifest
 from ds_train.checkpoint.record import RunRecord, editing_record, fingerprint, read_record
 from ds_train.checkpoint.write import commit, remove
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CheckpointDir:
     """A folder of checkpoints. What starts with a dot there is being written or removed."""
 
     root: Path
@@ -67,7 +67,7 @@ class Shelf:
         ours = {manifest.NAME, f".{manifest.NAME}", *read_manifest(path).files}
         if added := sorted(entry.name for entry in path.iterdir() if entry.name not in ours):
             if path not in self._spared:
-                log.info("%s is kept, since it also holds %s.", path, some(added))
+                log.info("%s is kept, since it also holds %s.", path, first_few(added))
             self._spared.add(path)
             return
         with editing_record(self.root.parent) as record:
@@ -106,8 +106,8 @@ class RunFolder:
         self.results = root / "results"
         self.stop_file = root / "STOP"
         self.resumed_from = root / ".resumed_from"
-        self.checkpoints = Shelf(root / "checkpoints")
-        self.best = Shelf(root / "best")
+        self.checkpoints = CheckpointDir(root / "checkpoints")
+        self.best = CheckpointDir(root / "best")
         self._aside = root / "set_aside" / datetime.now().strftime("%Y%m%d_%H%M%S_%f")
 
     def preview_stem(self, step: int, label: str) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from ds_train.errors import UserError
-from ds_train.storage.fingerprints import Origin
+from ds_train.storage.fingerprints import InitialWeights
 from ds_train.storage.json_text import parse_json_object
 
 FORMAT = "ds-train checkpoint"
@@ -32,7 +32,7 @@ class TensorEntry(BaseModel):
     dtype: str
 
 
-class Cohort(BaseModel):
+class LateGroup(BaseModel):
     """Parameters that joined the optimizer late, and count their own steps."""
 
     parameters: list[str]
@@ -47,7 +47,7 @@ class NetState(BaseModel):
     loss_scaler: dict[str, int | float]
     optimizer: str
     optimizer_counters: dict[str, float]
-    cohorts: list[Cohort] = []
+    late_groups: list[LateGroup] = []
     ema_bias: float = 0.0
     """What the EMA's bias correction still divides out."""
     argument: str | None
@@ -77,7 +77,7 @@ class Manifest(BaseModel):
     nets: dict[str, NetState]
     config: dict[str, Any]
     predict_options: dict[str, Any] = {}
-    origin: Origin | None = None
+    origin: InitialWeights | None = None
     files: dict[str, FileEntry] = {}
     tensors: dict[str, TensorEntry] = {}
 

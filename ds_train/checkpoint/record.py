@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from ds_train.checkpoint.manifest import Manifest
-from ds_train.storage.writing import written
+from ds_train.storage.writing import atomic_write
 
 NAME = ".ds-train-run.json"
 
@@ -41,7 +41,7 @@ def read_record(run: Path) -> RunRecord | None:
 def editing_record(run: Path) -> Iterator[RunRecord]:
     """Yield the record, and then store it. Only the rank that holds the folder's lock may do this."""
     yield (record := read_record(run) or RunRecord())
-    with written(run / NAME, known_as_ours=True) as partial:
+    with atomic_write(run / NAME, known_as_ours=True) as partial:
         partial.write_text(json.dumps(record.model_dump(), indent=1) + "\n", encoding="utf-8")
 
 

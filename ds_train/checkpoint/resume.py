@@ -16,7 +16,7 @@ from ds_train.config.schema import Resume
 from ds_train.config.workload import Workload
 from ds_train.data.sampled_digest import sampled_digest_of
 from ds_train.distributed.ranks import Ranks
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.storage.module_state import EXTRA_STATE, as_stored, saved_tensors
 from ds_train.task import Task
 
@@ -53,13 +53,13 @@ class Resumption:
         for key, change in self.changes.items():
             log.info("  changed %s: %s", key, change)
         if self.nets and any(key.startswith("task.") for key in self.changes):
-            log.info("  the weights of %s are the checkpoint's", some(self.nets))
+            log.info("  the weights of %s are the checkpoint's", first_few(self.nets))
         for name in [net for net in workload.task.nets if net not in self.nets]:
             log.info("  %s starts afresh", name)
         if "init_from" in self.changes and workload.config.init_from and self.nets:
             log.warning(
                 "init_from is ignored for %s, which the checkpoint holds. Use another --work-dir for it.",
-                some(self.nets),
+                first_few(self.nets),
             )
         if not self.with_optimizer:
             log.info("  the optimizers start afresh")

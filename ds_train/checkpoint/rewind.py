@@ -9,17 +9,17 @@ from ds_train.checkpoint.best_criterion import compare, defaulted_arguments, hel
 from ds_train.checkpoint.folder import RunFolder, step_of
 from ds_train.checkpoint.manifest import Progress, read_manifest
 from ds_train.checkpoint.record import RunRecord, editing_record, read_record, text_digest
-from ds_train.checkpoint.run_identity import adopt, config_text, names_of, owns_config
+from ds_train.checkpoint.run_identity import config_text, names_of, owns_config, rebuild_record
 from ds_train.config.component import to_json
 from ds_train.config.workload import Workload
 from ds_train.monitor.history import cut_after
 from ds_train.signals import RESTARTED
-from ds_train.storage.writing import written
+from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
 
 
-def still_chosen(folder: RunFolder, chosen: Path | None) -> Path | None:
+def effective_resume_path(folder: RunFolder, chosen: Path | None) -> Path | None:
     """When a launcher repeats a command, its --resume must not undo what the job has done since."""
     repeated = chosen and RESTARTED in os.environ and folder.resumed_from.exists()
     obeyed = repeated and folder.resumed_from.read_bytes() == os.fsencode(chosen or "")
@@ -35,7 +35,7 @@ def rewind(
     folder: RunFolder, progress: Progress | None, workload: Workload, config_file: Path, chosen: Path | None
 ) -> None:
     """Make the folder this job's. If the user has `chosen` the checkpoint, what followed it is set aside."""
-    adopt(folder, config_file)
+    rebuild_record(folder, config_file)
     config, held_out = to_json(workload.config), held_out_digest(workload)
     step = progress.step if progress else -1
     earlier = (read_record(folder.root) or RunRecord()).held_out
@@ -56,8 +56,8 @@ def rewind(
     if folder.metrics.exists() and (stale or not progress):
         folder.set_aside(folder.metrics, copy=True)
     with editing_record(folder.root) as record:
-        shelves = folder.checkpoints, folder.best
-        present = {shelf.key(path) for shelf in shelves for path in shelf.newest_first()}
+        directories = folder.checkpoints, folder.best
+        present = {directory.key(path) for directory in directories for path in directory.newest_first()}
         record.checkpoints = {key: value for key, value in record.checkpoints.items() if key in present}
         record.doubtful = [key for key in dict.fromkeys(record.doubtful + doubtful) if key in present]
         record.config_files = list(dict.fromkeys(record.config_files + names_of(config_file, folder)))
@@ -79,5 +79,5 @@ def _write_config(folder: RunFolder, config: dict[str, Any]) -> None:
             "%s has been edited, and stays as it is. Checkpoints hold the resolved config.", folder.config
         )
         return
-    with written(folder.config, known_as_ours=True) as partial:
+    with atomic_write(folder.config, known_as_ours=True) as partial:
         partial.write_bytes(config_text(config))

@@ -13,7 +13,7 @@ from ds_train.checkpoint.record import editing_record, fingerprint, read_record,
 from ds_train.config.component import to_json
 from ds_train.config.files import BUILT_IN
 from ds_train.config.schema import Config
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.monitor.logs import is_run_log
 
 RESOLVED_KEYS = {"task", "data", "optim", "engine", "train", "evaluation", "checkpoint", "resume", "work_dir"}
@@ -30,7 +30,7 @@ SETTINGS_OF_A_JOB = (
 """These differ between the jobs of one run, and do not tell it from another."""
 
 
-def check_is_ours(folder: RunFolder, config_file: Path | None = None) -> None:
+def check_run_folder(folder: RunFolder, config_file: Path | None = None) -> None:
     """Refuse a folder whose config.json or metrics.jsonl a job would replace, though no job wrote it."""
     record = read_record(folder.root)
     is_run = bool(record or _has_checkpoints(folder) or (_stored_config(folder) and is_run_log(folder.log)))
@@ -113,7 +113,7 @@ def clash_in_default_folder(folder: RunFolder, config_file: Path, config: Config
     if keys and (namesake := next(_namesakes(config_file, folder), None)):
         return (
             f"{folder.root} holds a run that may be of {namesake}: it differs from {config_file} in "
-            f"{some(keys)}. {way_out}"
+            f"{first_few(keys)}. {way_out}"
         )
     return None
 
@@ -155,14 +155,14 @@ def _may_be_a_best(content: Manifest) -> bool:
     return best is not None and best.step == step and not is_due
 
 
-def adopt(folder: RunFolder, config_file: Path) -> None:
+def rebuild_record(folder: RunFolder, config_file: Path) -> None:
     """Rebuild a missing record, as after `cp run/*`, from the checkpoints that are evidently the run's."""
     if read_record(folder.root):
         return
     stored = _stored_config(folder)
     found = {
-        shelf: {path: content for path in shelf.newest_first() if (content := manifest_or_none(path))}
-        for shelf in (folder.checkpoints, folder.best)
+        directory: {path: content for path in directory.newest_first() if (content := manifest_or_none(path))}
+        for directory in (folder.checkpoints, folder.best)
     }
     from_here = {
         path: content
@@ -188,5 +188,8 @@ def adopt(folder: RunFolder, config_file: Path) -> None:
     with editing_record(folder.root) as record:
         record.configs = [text_digest(config_text(stored))] if stored else []
         record.checkpoints = {
-            shelf.key(path): fingerprint(own[path]) for shelf in found for path in found[shelf] if path in own
+            directory.key(path): fingerprint(own[path])
+            for directory in found
+            for path in found[directory]
+            if path in own
         }

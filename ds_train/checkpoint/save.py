@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.checkpoint import manifest
-from ds_train.checkpoint.folder import Shelf
+from ds_train.checkpoint.folder import CheckpointDir
 from ds_train.checkpoint.manifest import DATA_FILE, FileEntry, Manifest, TensorEntry
 from ds_train.checkpoint.write import Range, write_ranges, write_synced
 from ds_train.config.workload import Workload
@@ -34,12 +34,12 @@ class Saver:
         # Ranks of a killed job may still be writing, so each job stages under names of its own.
         self.job = ranks.gather(secrets.token_hex(4))[0]
 
-    def save(self, shelf: Shelf, snapshot: Snapshot) -> Path:
-        """Write a checkpoint into `shelf`, and return its path. All ranks must call it."""
-        path = shelf.path(snapshot.manifest.progress.step)
+    def save(self, directory: CheckpointDir, snapshot: Snapshot) -> Path:
+        """Write a checkpoint into `directory`, and return its path. All ranks must call it."""
+        path = directory.path(snapshot.manifest.progress.step)
         staging = path.with_name(f".{path.name}.{self.job}")
         shares = self._together(path, staging, lambda: self._write_own(staging, snapshot.ranges))
-        self._together(path, staging, lambda: self._commit(staging, shelf, snapshot.manifest, shares))
+        self._together(path, staging, lambda: self._commit(staging, directory, snapshot.manifest, shares))
         return path
 
     def _together(self, path: Path, staging: Path, write: Callable[[], Any]) -> list[Any]:
@@ -68,7 +68,7 @@ class Saver:
         }
         return [entry.model_dump(), tensors]
 
-    def _commit(self, staging: Path, shelf: Shelf, content: Manifest, shares: list[Any]) -> None:
+    def _commit(self, staging: Path, directory: CheckpointDir, content: Manifest, shares: list[Any]) -> None:
         if not self.ranks.is_first:
             return
         files = {_file_name(rank): FileEntry(**entry) for rank, (entry, _) in enumerate(shares)}
@@ -79,7 +79,7 @@ class Saver:
         }
         content = content.model_copy(update={"files": files, "tensors": dict(sorted(tensors.items()))})
         write_synced(staging / manifest.NAME, [content.to_bytes()])
-        shelf.add(staging, content)
+        directory.add(staging, content)
 
 
 def _file_name(rank: int) -> str:

@@ -11,7 +11,7 @@ from ds_train.registry import FORMATS
 from ds_train.storage.module_state import whole_state
 from ds_train.weights.export import check_is_free, write_export
 from ds_train.weights.loading import load_network, with_config
-from ds_train.weights.overlay import laid_over
+from ds_train.weights.overlay import overlay_sources
 from ds_train.weights.sources import open_model
 from ds_train.weights.stored import StoredTensor
 
@@ -31,7 +31,7 @@ def convert(
     max_file_bytes: int,
 ) -> None:
     check_is_free(destination)
-    stored = with_config(laid_over([open_model(source) for source in sources], net, ema=ema), config)
+    stored = with_config(overlay_sources([open_model(source) for source in sources], net, ema=ema), config)
     name = stored.choose(net)
     weights, averaged = stored.weights(name, ema=ema), ema and name in stored.ema
     if "task" not in stored.config:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ds_train.config.changes import with_moved_paths, with_new_defaults
 from ds_train.config.component import to_json
-from ds_train.config.load import blame, load_config, validate_config
+from ds_train.config.load import errors_prefixed_with, load_config, validate_config
 from ds_train.config.overrides import override
 from ds_train.config.schema import Config
 from ds_train.config.workload import build_datasets, check_batches
@@ -79,7 +79,7 @@ def _config(stored: StoredModel, config_name: str | None, options: Sequence[str]
             "task": given["task"] | with_moved_paths(task, given["task"]) if same_task else task
         }
     try:
-        with blame(config_name or str(stored.path)):
+        with errors_prefixed_with(config_name or str(stored.path)):
             for option in options:
                 override(values, option)
             return validate_config(values)

@@ -11,9 +11,9 @@ from ds_train.config.schema import Precision
 from ds_train.config.validate import validate_options
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine.precision import autocast
-from ds_train.errors import RunError, UserError, shortages_explained
+from ds_train.errors import RunError, UserError, resource_errors_explained
 from ds_train.storage.ownership import check_output, outputs_of
-from ds_train.storage.staging import staged
+from ds_train.storage.staging import staged_output
 from ds_train.task import Task
 from ds_train.weights.filling import check_holds_main, fill_helpers, fill_nets, move_to
 from ds_train.weights.loading import build_stored_task, task_component, with_config
@@ -57,7 +57,7 @@ def predict(
     try:
         with (
             outputs_of("predict", inputs),
-            shortages_explained(LESS_MEMORY),
+            resource_errors_explained(LESS_MEMORY),
             torch.no_grad(),
             autocast(precision, device),
             _guarded(task, destination) as output,
@@ -88,5 +88,5 @@ def _guarded(task: Task, destination: Path) -> AbstractContextManager[Path]:
     return (
         nullcontext(destination)
         if is_built_in or _is_stream(destination)
-        else staged(destination, keep_finished=True)
+        else staged_output(destination, keep_finished=True)
     )

@@ -93,7 +93,7 @@ def lookup(tree: Any, key: str) -> Any:
     return tree
 
 
-def adopt(values: dict[str, Any]) -> list[Claim]:
+def apply_to_config(values: dict[str, Any]) -> list[Claim]:
     """Fill the keys that the config leaves open from the JSON, and return all its claims."""
     settings = untyped(lookup(values, "engine.deepspeed"))
     claims = list(_claims(stated(settings))) if isinstance(settings, dict) else []

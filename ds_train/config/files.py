@@ -12,7 +12,7 @@ from typing import Any
 import mmengine.config
 
 from ds_train.config.yaml_text import Number, parse_yaml
-from ds_train.errors import UserError, either, suggest
+from ds_train.errors import UserError, joined_with_or, suggest
 from ds_train.patching import patched
 from ds_train.storage.json_text import MAX_DEPTH, TOO_DEEP, parse_json
 
@@ -45,7 +45,7 @@ def read_text(path: Path) -> str:
 def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:
     """The file merged over its `_base_` files, without a Python config's helper variables."""
     if path.suffix not in SUFFIXES:
-        raise UserError(f"a config's name must end in {either(SUFFIXES)}, in lower case. Rename it.")
+        raise UserError(f"a config's name must end in {joined_with_or(SUFFIXES)}, in lower case. Rename it.")
     copy_with_variables = mmengine.config.Config._substitute_predefined_vars
     sources: dict[str, Path] = {}
     python_sources = []

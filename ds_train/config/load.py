@@ -19,9 +19,9 @@ from ds_train.registry import TASKS
 def load_config(name: str, options: Sequence[str] = (), ranks: int | None = 1) -> Config:
     """The checked config for a job of `ranks` processes, or for no job. `options` are KEY=VALUE overrides."""
     path = find_config(name)
-    with blame(name):
+    with errors_prefixed_with(name):
         values = read_values(path, options)
-        claims = deepspeed_json.adopt(values)
+        claims = deepspeed_json.apply_to_config(values)
         config = validate_config(values)
         deepspeed_json.check_agreement(claims, config, config.data.accumulation(ranks) if ranks else None)
     return config
@@ -58,7 +58,7 @@ def _spell_out_wandb(values: dict[str, Any]) -> None:
 def load_task_section(name: str) -> dict[str, Any]:
     """`task`, `custom_imports` and any `data.train` of a config, which need have no more."""
     path = find_config(name)
-    with blame(name):
+    with errors_prefixed_with(name):
         values = read_config(path, [field.name for field in dataclasses.fields(Config)])
         import_custom(modules := _module_names(values.get("custom_imports")), path.parent)
         task = validate(Annotated[Component, TASKS], values.get("task"), "task")
@@ -68,7 +68,7 @@ def load_task_section(name: str) -> dict[str, Any]:
 
 
 @contextmanager
-def blame(name: str) -> Iterator[None]:
+def errors_prefixed_with(name: str) -> Iterator[None]:
     """Put the config's name in front of the mistakes that are found in it."""
     try:
         yield

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 
 from ds_train.config.component import Component
 from ds_train.config.lengths import Length, parse_seconds
-from ds_train.errors import UserError, either
+from ds_train.errors import UserError, joined_with_or
 from ds_train.registry import DATASETS, OPTIMIZERS, SCHEDULES, TASKS
 
 Precision = Literal["fp32", "bf16", "bf16-true", "fp16"]
@@ -31,7 +31,7 @@ class Data:
         if self.batch_size % self.micro_batch_size:
             raise UserError(
                 f"data.micro_batch_size={self.micro_batch_size} does not divide "
-                f"data.batch_size={self.batch_size}. Use {either(_divisors(self.batch_size))}."
+                f"data.batch_size={self.batch_size}. Use {joined_with_or(_divisors(self.batch_size))}."
             )
 
     @property
@@ -47,8 +47,8 @@ class Data:
             raise UserError(
                 f"data.batch_size={self.batch_size} cannot be split over {ranks} ranks with "
                 f"micro_batch_size={self.micro_batch_size}.\n"
-                f"Use {either(_divisors(self.micro_batches))} ranks, or set "
-                f"data.batch_size={either(size for size in (below, below + unit) if size)}."
+                f"Use {joined_with_or(_divisors(self.micro_batches))} ranks, or set "
+                f"data.batch_size={joined_with_or(size for size in (below, below + unit) if size)}."
             )
         return self.micro_batches // ranks
 

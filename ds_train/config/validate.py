@@ -16,8 +16,8 @@ from torch import nn
 from ds_train.config.component import Component
 from ds_train.config.lengths import Length
 from ds_train.config.overrides import Typed, as_mapping, unambiguous, untyped
-from ds_train.errors import UserError, either, suggest
-from ds_train.registry import MODELS, Catalog
+from ds_train.errors import UserError, joined_with_or, suggest
+from ds_train.registry import MODELS, LazyRegistry
 
 _PYDANTIC = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
@@ -99,7 +99,9 @@ def _leaf(annotation: Any, value: Any, key: str) -> Any:
         else:
             return result.expanduser().absolute() if isinstance(result, Path) else result
     reasons = [detail["msg"].removeprefix("Value error, ") for detail in failures[0].errors()]
-    wanted = either(dict.fromkeys(reason.replace("Input should be ", "expected ") for reason in reasons))
+    wanted = joined_with_or(
+        dict.fromkeys(reason.replace("Input should be ", "expected ") for reason in reasons)
+    )
     raise UserError(f"{key}={value!r}: {wanted.replace('or expected ', 'or ')}.")
 
 
@@ -145,7 +147,7 @@ def _arguments(parameters: dict[str, Parameter], given: dict[str, Any], key: str
     return defaults | _all(checks, problems)
 
 
-def _find(catalog: Catalog, given: dict[str, Any], key: str) -> tuple[str, Callable[..., Any]]:
+def _find(catalog: LazyRegistry, given: dict[str, Any], key: str) -> tuple[str, Callable[..., Any]]:
     """Take `type` out of `given`, and return its registered spelling and its factory."""
     if "type" not in given:
         raise UserError(f"{key}.type: this key is required, and names the {catalog.name}.")
@@ -157,7 +159,7 @@ def _find(catalog: Catalog, given: dict[str, Any], key: str) -> tuple[str, Calla
     return next(name for name, known in catalog.module_dict.items() if known is factory), factory
 
 
-def _component(catalog: Catalog, value: Any, key: str) -> Component:
+def _component(catalog: LazyRegistry, value: Any, key: str) -> Component:
     given = _mapping(value, key)
     name, factory = _find(catalog, given, key)
     arguments = _arguments(_parameters(factory, catalog.supplied), given, key)

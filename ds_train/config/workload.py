@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from ds_train.config.load import blame
+from ds_train.config.load import errors_prefixed_with
 from ds_train.config.schema import Config
 from ds_train.data.loader import Samples, listing, read_batch
-from ds_train.data.order import Draw, MicroBatch, mix, seed_host
+from ds_train.data.order import Draw, MicroBatch, seed_host, stable_hash
 from ds_train.errors import UserError
 from ds_train.task import Batch, Task
 
@@ -34,7 +34,7 @@ def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples
     datasets = {}
     for split in splits:
         if component := getattr(config.data, split):
-            seed_host(mix(config.seed, "data", split))
+            seed_host(stable_hash(config.seed, "data", split))
             datasets[split] = component.build(training=split == "train")
             if isinstance(datasets[split], IterableDataset) or not isinstance(datasets[split], Sized):
                 raise UserError(
@@ -49,7 +49,7 @@ def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples
 
 def check_batches(task: Task, datasets: dict[str, Samples]) -> None:
     for split, dataset in datasets.items():
-        with blame(f"data.{split}"):
+        with errors_prefixed_with(f"data.{split}"):
             check_batch(task, split, read_batch(dataset, MicroBatch((Draw(0, 0),), 0))[1])
 
 

@@ -16,15 +16,15 @@ from torch import Tensor
 from ds_train.data.finding import base_of, find_recordings, shown_name, stem
 from ds_train.data.framing import Framing, Resize, Sides
 from ds_train.data.index import Entry, load_index
-from ds_train.data.media.decord_video import DecordVideo, beyond_decord, require_decord
+from ds_train.data.media.decord_video import DecordVideo, decord_limitation, require_decord
 from ds_train.data.media.recording import Recording, VideoInfo
 from ds_train.data.media.video import Video
 from ds_train.data.notices import listed, warn_once
-from ds_train.data.order import mix
+from ds_train.data.order import stable_hash
 from ds_train.data.sampling import Sampling
 from ds_train.errors import Unreadable, UserError
 from ds_train.registry import DATASETS
-from ds_train.storage.workers import PATIENCE_SECONDS, within
+from ds_train.storage.workers import PATIENCE_SECONDS, call_with_timeout
 
 MAX_CLIP_BYTES = 4 << 30
 GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -84,13 +84,13 @@ class VideoFolder:
         """By a hash of each name alone, so that added files move no other."""
         if val_share:
             total = len(names)
-            names = [name for name in names if (lot("split", name) < val_share) != self.training]
+            names = [name for name in names if (split_fraction("split", name) < val_share) != self.training]
             if not names:
                 raise UserError(
                     f"val_share={val_share:g} leaves none of the {total} recordings in {self.root} for "
                     f"{'training' if self.training else 'validation'}. Change it, or split in time with span."
                 )
-        return sorted(sorted(names, key=functools.partial(lot, "cap"))[:cap]) if cap else names
+        return sorted(sorted(names, key=functools.partial(split_fraction, "cap"))[:cap]) if cap else names
 
     def _lay_out(self, entries: list[Entry]) -> None:
         """In a few arrays, since a forked worker copies every page of Python objects that it reads."""
@@ -106,7 +106,7 @@ class VideoFolder:
                 problems.append(f"{shown_name(self.root, entry.name)} {problem}.")
                 continue
             if self.backend == "decord" and isinstance(recording, Video):
-                by_pyav.append(f"{entry.name} {beyond_decord(recording)}.")
+                by_pyav.append(f"{entry.name} {decord_limitation(recording)}.")
             scenes += [
                 (len(lines), each.start, each.stop, self._count(info, len(each))) for each in stretches
             ]
@@ -138,7 +138,9 @@ class VideoFolder:
     def _choose_clips(self, share: float) -> np.ndarray:
         """Evenly over each recording. A larger share holds all of a smaller one."""
         names, counts = self.names(), self.scenes[:, 3]
-        offsets = np.array([lot(f"share {first}", names[line]) for line, first, *_ in self.scenes.tolist()])
+        offsets = np.array(
+            [split_fraction(f"share {first}", names[line]) for line, first, *_ in self.scenes.tolist()]
+        )
         numbers = np.arange(counts.sum()) - np.repeat(self.clip_ends - counts, counts)
         lots = (np.repeat(offsets, counts) + numbers * GOLDEN_RATIO) % 1
         return np.sort(lots.argsort(kind="stable")[: max(1, round(share * len(lots)))])
@@ -184,7 +186,7 @@ class VideoFolder:
         )
         resized = self.framing.resized(recording.info)
         try:
-            video = within(self.timeout, lambda: recording.read(frames, resized))
+            video = call_with_timeout(self.timeout, lambda: recording.read(frames, resized))
         except TimeoutError:
             raise Unreadable(recording.path, f"gave no clip within {self.timeout:g} seconds") from None
         video = self.framing.cut(video, at_random=self.random_crop)
@@ -208,7 +210,7 @@ class VideoFolder:
             info = dataclasses.replace(recording.info, fps=self.source_fps or recording.info.fps)
             return dataclasses.replace(recording, info=info)
         video = recording.assuming_bt709(self.assume_bt709)
-        return DecordVideo.of(video) if self.backend == "decord" and not beyond_decord(video) else video
+        return DecordVideo.of(video) if self.backend == "decord" and not decord_limitation(video) else video
 
     def _place(self, info: VideoInfo, length: int, clip: int, clips: int) -> float:
         """Training clips start anywhere in their own part of the stretch, held-out ones at fixed frames."""
@@ -222,6 +224,6 @@ class VideoFolder:
         return clip * self._step(info)
 
 
-def lot(purpose: str, name: str) -> float:
+def split_fraction(purpose: str, name: str) -> float:
     """A number in [0, 1) that a recording keeps for good."""
-    return mix(purpose, stem(name)) / 2**63
+    return stable_hash(purpose, stem(name)) / 2**63

@@ -28,10 +28,10 @@ from ds_train.data.media.frame_folder import FrameFolder, is_picture
 from ds_train.data.media.recording import Inaccessible, Recording, VideoInfo, os_errors_explained
 from ds_train.data.media.video import Video
 from ds_train.data.notices import warn_once
-from ds_train.data.progress import counted
+from ds_train.data.progress import with_progress
 from ds_train.errors import Unreadable
 from ds_train.storage.cache import cache_folder
-from ds_train.storage.workers import PATIENCE_SECONDS, Lost, in_parallel
+from ds_train.storage.workers import PATIENCE_SECONDS, WorkerDied, in_parallel
 
 log = logging.getLogger(__name__)
 
@@ -87,10 +87,10 @@ def load_index(
             entries = _read(path)
             if stale := _stale(entries, versions):
                 work = in_parallel(lambda name: _examine(base / name), stale, jobs, patience)
-                for name, result in counted(
+                for name, result in with_progress(
                     stack.enter_context(closing(work)), len(stale), f"Indexing {root}"
                 ):
-                    lost = isinstance(result, Lost)
+                    lost = isinstance(result, WorkerDied)
                     found = {"problem": result.reason, "failed_at": time.time()} if lost else result
                     entries[name] = Entry(name, versions[name], **found)
                     journal = _append(journal, entries[name], path)

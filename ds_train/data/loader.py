@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from ds_train.data.batches import collate, map_tensors, tensors_in
-from ds_train.data.order import Draw, MicroBatch, mix, seed_host
+from ds_train.data.order import Draw, MicroBatch, seed_host, stable_hash
 from ds_train.errors import RunError, Unreadable, UserError
 from ds_train.signals import die_with_parent
 from ds_train.storage.workers import children_ignore_stop_signals
@@ -63,7 +63,9 @@ def _read(dataset: Any, draw: Draw, shape: Any) -> tuple[Draw, Any, list[str]]:
             return draw, dataset[draw.sample] if shape is None else dataset.read(draw.sample, shape), failures
         except Unreadable as error:
             failures.append(str(error))
-        draw = Draw(mix(draw.seed, "substitute") % len(dataset), mix(draw.seed, "substitute's seed"))
+        draw = Draw(
+            stable_hash(draw.seed, "substitute") % len(dataset), stable_hash(draw.seed, "substitute's seed")
+        )
     raise UserError("\n  ".join([f"{ATTEMPTS} samples in a row cannot be read:", *dict.fromkeys(failures)]))
 
 

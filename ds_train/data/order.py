@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 
-def mix(*parts: int | str) -> int:
+def stable_hash(*parts: int | str) -> int:
     """A 63-bit hash that is the same on every machine and in every release."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
@@ -47,7 +47,7 @@ def shuffled(index: int, size: int, key: int) -> int:
     while True:
         left, right = index >> bits, index & mask
         for turn in range(6):
-            left, right = right, (left + mix(key, turn, right)) & mask
+            left, right = right, (left + stable_hash(key, turn, right)) & mask
         if (index := left << bits | right) < size:
             return index
 
@@ -103,21 +103,23 @@ class TrainingOrder:
         for step in steps:
             for number in range(rank, self.per_step, ranks):
                 shape, positions = self._place(step * self.per_step + number)
-                seed = mix(self.seed, "step", step, number)
+                seed = stable_hash(self.seed, "step", step, number)
                 yield MicroBatch(tuple(map(self._draw, positions)), seed, shape=shape)
 
     def _place(self, micro_batch: int) -> tuple[Any, range]:
         """The shape and the positions of the run's micro-batch of this number."""
         rounds, turn = divmod(micro_batch, len(self.shapes))
-        turns = sorted(range(len(self.shapes)), key=lambda each: mix(self.seed, "round", rounds, each))
+        turns = sorted(
+            range(len(self.shapes)), key=lambda each: stable_hash(self.seed, "round", rounds, each)
+        )
         first = rounds * self.per_round + sum(self.shapes[each][1] for each in turns[:turn])
         shape, count = self.shapes[turns[turn]]
         return shape, range(first, first + count)
 
     def _draw(self, position: int) -> Draw:
         epoch, index = divmod(position, self.size)
-        sample = shuffled(index, self.size, mix(self.seed, "epoch", epoch))
-        return Draw(sample, mix(self.seed, "sample", position))
+        sample = shuffled(index, self.size, stable_hash(self.seed, "epoch", epoch))
+        return Draw(sample, stable_hash(self.seed, "sample", position))
 
 
 def held_out_order(
@@ -128,12 +130,12 @@ def held_out_order(
     share = []
     for number in range(rank, len(groups) + -len(groups) % ranks, ranks):
         group = groups[number % len(groups)]
-        draws = tuple(Draw(sample, mix(seed, "held-out sample", sample)) for sample in group)
-        share.append(MicroBatch(draws, mix(seed, "held-out batch", group[0]), number >= len(groups)))
+        draws = tuple(Draw(sample, stable_hash(seed, "held-out sample", sample)) for sample in group)
+        share.append(MicroBatch(draws, stable_hash(seed, "held-out batch", group[0]), number >= len(groups)))
     return share
 
 
-def spread(count: int | None, size: int) -> list[int]:
+def evenly_spaced(count: int | None, size: int) -> list[int]:
     """At most `count` indices, evenly over `range(size)`. The first few of a folder are seldom typical."""
     count = size if count is None else min(count, size)
     return [index * size // count for index in range(count)]

@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 LINE_EVERY_SECONDS = 10
 
 
-def counted(items: Iterable[Item], total: int, doing: str) -> Iterator[Item]:
+def with_progress(items: Iterable[Item], total: int, doing: str) -> Iterator[Item]:
     """On standard error, whichever rank does the work: a bar in a terminal, else a line now and then."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = (

@@ -4,7 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from ds_train.data.order import spread
+from ds_train.data.order import evenly_spaced
 
 SAMPLED_FILES = 1024
 SAMPLED_BLOCKS, SAMPLED_BLOCK_BYTES = 4, 2**16
@@ -12,7 +12,7 @@ SAMPLED_BLOCKS, SAMPLED_BLOCK_BYTES = 4, 2**16
 
 def sampled_digest_of(paths: list[Path], budget: int = SAMPLED_FILES) -> str:
     """Hash the sizes of these files and folders, and parts of about `budget` files spread over them."""
-    digest, opened = hashlib.sha256(), set(spread(budget, len(paths)))
+    digest, opened = hashlib.sha256(), set(evenly_spaced(budget, len(paths)))
     for number, path in enumerate(paths):
         try:
             if path.is_file():
@@ -20,7 +20,7 @@ def sampled_digest_of(paths: list[Path], budget: int = SAMPLED_FILES) -> str:
                 digest.update(_sampled_bytes(path) if number in opened else b"")
             elif number in opened:
                 inside = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-                chosen = [inside[place] for place in spread(budget // len(opened), len(inside))]
+                chosen = [inside[place] for place in evenly_spaced(budget // len(opened), len(inside))]
                 digest.update(f"{len(inside)} {sampled_digest_of(chosen, budget // len(opened))}".encode())
         except OSError:
             digest.update(b"unreadable")

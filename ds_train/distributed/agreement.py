@@ -9,9 +9,9 @@ from typing import Any
 from ds_train.config.changes import is_existing_path
 from ds_train.config.component import to_json
 from ds_train.config.workload import Workload
-from ds_train.data.order import mix
+from ds_train.data.order import stable_hash
 from ds_train.distributed.ranks import Ranks
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.storage.fingerprints import are_alike, fingerprint, helper_fingerprints
 
 SHARING_TIMEOUT_SECONDS = 65  # NFS may remember for a minute that a folder did not exist.
@@ -38,7 +38,7 @@ def check_same_config(workload: Workload, ranks: Ranks) -> None:
                 differences.append(f"{key} is {text} and not {first_text}")
         if differences:
             raise UserError(
-                f"Rank {rank} has another config than rank 0: {some(differences)}. Give all nodes the same."
+                f"Rank {rank} has another config than rank 0: {first_few(differences)}. Give all nodes the same."
             )
 
 
@@ -63,12 +63,12 @@ def check_same_fixed_weights(workload: Workload, ranks: Ranks, restored: Collect
     for rank, own in enumerate(others, 1):
         if names := [name for name in first if not are_alike(first[name], own[name])]:
             raise UserError(
-                f"Rank {rank} has other frozen weights than rank 0 in {some(names)}. Give all nodes the same "
+                f"Rank {rank} has other frozen weights than rank 0 in {first_few(names)}. Give all nodes the same "
                 "files, and draw random weights from torch's global generator."
             )
 
 
-def check_shared(folder: Path, ranks: Ranks) -> None:
+def check_shared_folder(folder: Path, ranks: Ranks) -> None:
     """Rank 0 leaves a file, which all must see: a checkpoint is the files of all ranks in one folder."""
     token = folder / f".job_{ranks.gather(secrets.token_hex(4))[0]}"
     if ranks.is_first:
@@ -90,7 +90,7 @@ def check_shared(folder: Path, ranks: Ranks) -> None:
 def check_same_data(workload: Workload, ranks: Ranks) -> None:
     """Each rank finds the data for itself, and a position must mean the same sample to all."""
     for split, dataset in workload.datasets.items():
-        found = ranks.gather([len(dataset), mix(str(workload.listing(split)))])
+        found = ranks.gather([len(dataset), stable_hash(str(workload.listing(split)))])
         if other := next((rank for rank, each in enumerate(found) if each != found[0]), None):
             raise UserError(
                 f"data.{split}: rank {other} finds other files than rank 0 ({found[other][0]:,} and "

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ds_train.distributed.failure import end_together
-from ds_train.distributed.watchdog import bounded, pulse, watching
+from ds_train.distributed.watchdog import exit_if_stuck, heartbeat, watching
 from ds_train.errors import UserError
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
@@ -59,7 +59,7 @@ class Ranks:
         if self.size == 1 or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # The host's own name need not resolve.
         store = dist.HashStore() if self.size == 1 else next(dist.rendezvous("env://"))[0]
-        with bounded(hang_timeout):
+        with exit_if_stuck(hang_timeout):
             dist.init_process_group(
                 BACKENDS[device.type],
                 store=store,
@@ -80,7 +80,7 @@ class Ranks:
 
     def numbers(self, number: int) -> list[int]:
         """Every rank's number."""
-        pulse()
+        heartbeat()
         if self.size == 1:
             return [number]
         return self._stack(torch.tensor([int(number)], device=self.device)).flatten().tolist()
@@ -93,7 +93,7 @@ class Ranks:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, sent as JSON where torch's own gather would pickle. Tensors become lists."""
         data = json.dumps(value, default=lambda array: array.tolist()).encode()
-        pulse()
+        heartbeat()
         if self.size == 1:
             return [json.loads(data)]
         padded = bytearray(data.ljust(max(self.numbers(len(data)))))

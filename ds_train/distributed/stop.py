@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ds_train.distributed.ranks import Ranks
-from ds_train.signals import REASONS, StopListener
+from ds_train.signals import STOP_REASONS, StopListener
 
 
 class Stop:
@@ -16,7 +16,7 @@ class Stop:
 
     def requested_on_any_rank(self) -> bool:
         if self.reason is None:
-            choices = (None, *REASONS)
+            choices = (None, *STOP_REASONS)
             own = self.listener.reason(self.stop_file, self.time_limit)
             self.reason = choices[max(self.ranks.numbers(choices.index(own)))]
         return self.reason is not None

@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 import torch.distributed as dist
 
 from ds_train.distributed.failure import POLL_SECONDS, end_now, fail
-from ds_train.errors import RunError, some
+from ds_train.errors import RunError, first_few
 
 ANSWER_SECONDS = 5
 LAST_RESORT_SECONDS = 30
@@ -28,14 +28,14 @@ STALLED = "ds_train/stalled"
 _quiet_seconds = 0.0
 
 
-def pulse() -> None:
+def heartbeat() -> None:
     """This rank has finished a micro-batch, or come to a meeting with the others."""
     global _quiet_seconds
     _quiet_seconds = 0.0
 
 
 @contextmanager
-def bounded(timeout: float | None) -> Iterator[None]:
+def exit_if_stuck(timeout: float | None) -> Iterator[None]:
     """For what a rank does before it has met the others. It can only print its own stack, and exit."""
     if timeout:
         faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
@@ -70,7 +70,7 @@ def watching(store: dist.Store, rank: int, size: int, timeout: float | None) -> 
 def _count(rank: int, timeout: float, stalled: threading.Event, finished: threading.Event) -> None:
     """It leaves the store alone, which blocks if rank 0 is the one that is frozen."""
     global _quiet_seconds
-    pulse()
+    heartbeat()
     while _quiet_seconds < timeout:
         # This one needs no GIL, which the main thread may never release.
         faulthandler.dump_traceback_later(timeout + LAST_RESORT_SECONDS, exit=True, file=sys.__stderr__ or 2)
@@ -125,4 +125,6 @@ def _report(store: dist.Store, size: int, timeout: float) -> str:
     rarest = sorted(
         places, key=lambda place: (place.startswith("is at"), len(places[place]), "/distributed/" in place)
     )
-    return "\n".join([_headline(timeout), *(f"Rank {some(places[place], 16)} {place}" for place in rarest)])
+    return "\n".join(
+        [_headline(timeout), *(f"Rank {first_few(places[place], 16)} {place}" for place in rarest)]
+    )

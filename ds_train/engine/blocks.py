@@ -15,16 +15,16 @@ from ds_train.config.schema import Engine
 from ds_train.storage.module_state import saved_buffers
 
 
-def marked(module: nn.Module, mark: str) -> list[nn.Module]:
+def modules_marked(module: nn.Module, mark: str) -> list[nn.Module]:
     """The outermost modules that have this attribute set."""
     if getattr(module, mark, False):
         return [module]
-    return list(dict.fromkeys(block for child in module.children() for block in marked(child, mark)))
+    return list(dict.fromkeys(block for child in module.children() for block in modules_marked(child, mark)))
 
 
 def prepare_blocks(module: nn.Module, engine: Engine) -> None:
     """We replace `forward` and wrap no module: names stay, and ZeRO-3's hooks on a block stay outside."""
-    blocks = marked(module, "checkpointable")
+    blocks = modules_marked(module, "checkpointable")
     if engine.compile:
         # All blocks of a class share one code object, which each new shape compiles again.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)

@@ -11,7 +11,7 @@ from ds_train.task import Loss
 
 
 @dataclass(frozen=True)
-class Measured:
+class LoggedLoss:
     """What stays of a micro-batch's loss after its backward pass."""
 
     terms: dict[str, Tensor]
@@ -19,7 +19,7 @@ class Measured:
     weight: float
 
 
-def unpack_loss(loss: Loss, device: torch.device) -> tuple[Tensor, Measured]:
+def unpack_loss(loss: Loss, device: torch.device) -> tuple[Tensor, LoggedLoss]:
     """Return the fp32 scalar to differentiate, and the figures to log."""
     if not isinstance(loss, Loss):
         raise UserError(
@@ -37,7 +37,7 @@ def unpack_loss(loss: Loss, device: torch.device) -> tuple[Tensor, Measured]:
     terms = {
         name: _scalar(name, term).detach().clone() for name, term in {"loss": value, **loss.terms}.items()
     }
-    return value, Measured(terms if weight else {"loss": terms["loss"]}, weight)
+    return value, LoggedLoss(terms if weight else {"loss": terms["loss"]}, weight)
 
 
 def _scalar(name: str, value: Tensor | float) -> Tensor:

@@ -9,16 +9,16 @@ import deepspeed
 import torch
 from torch import Tensor, nn
 
-from ds_train.checkpoint.manifest import Cohort
+from ds_train.checkpoint.manifest import LateGroup
 from ds_train.config.deepspeed_json import lookup
 from ds_train.config.deepspeed_settings import derive_settings
 from ds_train.config.schema import HALF_WEIGHTS, Config
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.shards import even_share
 from ds_train.engine import internals, precision
-from ds_train.engine.blocks import marked, prepare_blocks
+from ds_train.engine.blocks import modules_marked, prepare_blocks
 from ds_train.engine.branches import BranchGuard
-from ds_train.engine.losses import Measured, unpack_loss
+from ds_train.engine.losses import LoggedLoss, unpack_loss
 from ds_train.engine.nested_backward import BackwardGuard, without_reentrant_checkpoints
 from ds_train.engine.zero3.gathering import Gathering
 from ds_train.engine.zero3.lockstep import Lockstep
@@ -107,8 +107,8 @@ class Network:
                 piece.of(self.shards.masters).copy_(exact[piece.name].flatten()[piece.start : piece.stop])
         if isinstance(self.optimizer, Muon):
             self.optimizer.attach(self.shards, self.trained, self.shapes, ranks)
-        self.cohorts: list[Cohort] = []
-        self.cohort_of_master: dict[int, int] = {}
+        self.late_groups: list[LateGroup] = []
+        self.late_group_of_master: dict[int, int] = {}
         self.ema = None
         if config.ema and setup.ema_start is not None:
             self.ema = MovingAverage(self.shards, config.ema, setup.ema_start)
@@ -121,8 +121,8 @@ class Network:
         if self.stage < 3:
             return None
         # Hooks on a compiled block's children would break its graph at each of them.
-        compiled = marked(self.module, "checkpointable") if config.engine.compile else []
-        whole = list(dict.fromkeys(marked(self.module, "data_dependent") + compiled))
+        compiled = modules_marked(self.module, "checkpointable") if config.engine.compile else []
+        whole = list(dict.fromkeys(modules_marked(self.module, "data_dependent") + compiled))
         return Gathering(self.name, self.module, whole)
 
     def _initialize(self, config: Config, ranks: Ranks) -> Any:
@@ -154,9 +154,9 @@ class Network:
 
         return self.engine(in_precision)
 
-    def accumulate(self, compute: Callable[[], Loss], lockstep: Lockstep | None) -> Measured:
+    def accumulate(self, compute: Callable[[], Loss], lockstep: Lockstep | None) -> LoggedLoss:
         """Add one micro-batch's gradient. `lockstep` is None below stage 3."""
-        results: list[tuple[Measured, bool]] = []
+        results: list[tuple[LoggedLoss, bool]] = []
 
         def inside_engine() -> Tensor:
             value, measured = unpack_loss(compute(), self.device)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ds_train.checkpoint.manifest import Cohort, NetState
+from ds_train.checkpoint.manifest import LateGroup, NetState
 from ds_train.checkpoint.read import Checkpoint
 from ds_train.checkpoint.write import Range
 from ds_train.distributed.ranks import Ranks
@@ -18,10 +18,10 @@ from ds_train.storage.module_state import (
     as_stored,
     copy_into,
     extra_state_owners,
-    packed,
+    pack_extra_state,
     saved_buffers,
     saved_tensors,
-    unpacked,
+    unpack_extra_state,
 )
 
 OPTIMIZER = "optimizer."
@@ -57,7 +57,7 @@ def own_ranges(network: Network, ranks: Ranks) -> Iterator[Range]:
     if ranks.is_first:
         whole = {name: as_stored(getattr(owner, own)) for name, owner, own in saved_buffers(network.module)}
         whole |= {
-            name: packed(owner.get_extra_state())
+            name: pack_extra_state(owner.get_extra_state())
             for name, owner in extra_state_owners(network.module).items()
         }
         for name, tensor in whole.items():
@@ -65,11 +65,11 @@ def own_ranges(network: Network, ranks: Ranks) -> Iterator[Range]:
 
 
 def net_state(network: Network, optimizer: str, argument: str | None) -> NetState:
-    def counters(cohort: int | None) -> dict[str, float]:
+    def counters(late_group: int | None) -> dict[str, float]:
         return {
             name: float(value)
             for number, master in enumerate(network.shards.masters)
-            if network.cohort_of_master.get(number) == cohort
+            if network.late_group_of_master.get(number) == late_group
             for name, value in network.optimizer.state.get(master, {}).items()
             if value is not None and _is_counter(name, value, master)
         }
@@ -81,9 +81,9 @@ def net_state(network: Network, optimizer: str, argument: str | None) -> NetStat
         loss_scaler=internals.loss_scaler_state(network.engine),
         optimizer=optimizer,
         optimizer_counters=counters(None),
-        cohorts=[
-            Cohort(parameters=cohort.parameters, counters=counters(number))
-            for number, cohort in enumerate(network.cohorts)
+        late_groups=[
+            LateGroup(parameters=late_group.parameters, counters=counters(number))
+            for number, late_group in enumerate(network.late_groups)
         ],
         ema_bias=network.ema.bias if network.ema else 0.0,
         argument=argument,
@@ -111,7 +111,7 @@ def restore_unsharded(net: str, module: nn.Module, checkpoint: Checkpoint) -> No
             copy_into(tensor, checkpoint.tensor(keys[name]))
     for name, owner in extra_state_owners(module).items():
         if name in keys:
-            owner.set_extra_state(unpacked(checkpoint.tensor(keys[name])))
+            owner.set_extra_state(unpack_extra_state(checkpoint.tensor(keys[name])))
 
 
 @torch.no_grad()
@@ -123,8 +123,8 @@ def restore_shards(network: Network, checkpoint: Checkpoint, *, with_optimizer: 
     }
     afresh = set()
     for number, master in enumerate(network.shards.masters):
-        cohort = network.cohort_of_master.get(number)
-        saved = state.optimizer_counters if cohort is None else network.cohorts[cohort].counters
+        late_group = network.late_group_of_master.get(number)
+        saved = state.optimizer_counters if late_group is None else network.late_groups[late_group].counters
         if not (with_optimizer and moments) or saved is None:
             afresh.add(number)
             continue

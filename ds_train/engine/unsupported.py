@@ -7,8 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.config.schema import HALF_WEIGHTS, Engine
-from ds_train.errors import UserError, some
-from ds_train.storage.module_state import as_stored, extra_state_owners, packed, saved_tensors, unpacked
+from ds_train.errors import UserError, first_few
+from ds_train.storage.module_state import (
+    as_stored,
+    extra_state_owners,
+    pack_extra_state,
+    saved_tensors,
+    unpack_extra_state,
+)
 from ds_train.storage.tensor_files import DTYPE_NAMES
 from ds_train.task import Task
 
@@ -23,12 +29,12 @@ def tensors_without_values(task: Task) -> Iterator[str]:
     for net, module in {**task.helpers, **task.nets}.items():
         tensors = saved_tensors(module).items()
         if lazy := [f"{net}.{name}" for name, tensor in tensors if nn.parameter.is_lazy(tensor)]:
-            yield f"{some(lazy)} of a lazy module has no shape yet. Call the network once in the constructor."
+            yield f"{first_few(lazy)} of a lazy module has no shape yet. Call the network once in the constructor."
         elif empty := [f"{net}.{name}" for name, tensor in tensors if tensor.is_meta]:
-            yield f"{some(empty)} is on the meta device, and has no values. Build the network on the CPU."
+            yield f"{first_few(empty)} is on the meta device, and has no values. Build the network on the CPU."
 
 
-def unsupported(task: Task, engine: Engine) -> Iterator[str]:
+def unsupported_traits(task: Task, engine: Engine) -> Iterator[str]:
     """Yield a message for each cause, with the way out. What is frozen must be decided by now."""
     causes = defaultdict(list)
     for net, module in task.nets.items():
@@ -41,7 +47,7 @@ def unsupported(task: Task, engine: Engine) -> Iterator[str]:
         for name, owner in extra_state_owners(module).items():
             if cause := _fault_of_extra_state(owner):
                 causes[cause].append(f"{net}.{name}")
-    yield from (f"{some(names)}: {cause}" for cause, names in causes.items())
+    yield from (f"{first_few(names)}: {cause}" for cause, names in causes.items())
     yield from _shared_weights(task, engine)
 
 
@@ -68,7 +74,7 @@ def _fault_of_extra_state(owner: nn.Module) -> str | None:
     if type(owner).set_extra_state is nn.Module.set_extra_state:
         return "the module has get_extra_state but no set_extra_state, so it could not be resumed. Add one."
     try:
-        unpacked(packed(owner.get_extra_state()))
+        unpack_extra_state(pack_extra_state(owner.get_extra_state()))
     except UserError as error:
         return f"{error}. Let get_extra_state return tensors, numbers, text, and lists and dicts of them."
     return None
@@ -90,12 +96,12 @@ def _shared_weights(task: Task, engine: Engine) -> Iterator[str]:
             (between_nets if len(set(nets)) > 1 else within_net).append(" is ".join(names))
     if between_nets:
         yield (
-            f"Two networks share a layer ({some(between_nets, 2)}), and each would overwrite the "
+            f"Two networks share a layer ({first_few(between_nets, 2)}), and each would overwrite the "
             "other's copy. Make them one network, whose loss depends on the step. A layer that neither "
             "trains can be a helper."
         )
     if within_net:
         yield (
-            f"Two parameters share their memory ({some(within_net, 2)}), which sharding would undo. To tie "
+            f"Two parameters share their memory ({first_few(within_net, 2)}), which sharding would undo. To tie "
             "them, assign the parameter itself: `second.weight = first.weight`."
         )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.engine import internals
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.storage.module_state import as_stored
 
 Result = TypeVar("Result")
@@ -46,7 +46,7 @@ class WriteAudit:
         self._leave()
         if written := list(dict.fromkeys(name for name, has_changed in self.changes if has_changed)):
             raise UserError(
-                f"The task writes to the parameter {some(written)}, which the other ranks and checkpoints "
+                f"The task writes to the parameter {first_few(written)}, which the other ranks and checkpoints "
                 "would miss. Make it a buffer or, to limit a trained weight, clamp a copy of it in forward."
             )
         return result

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import psutil
 
-from ds_train.errors import RunError, UserError, some
+from ds_train.errors import RunError, UserError, first_few
 from ds_train.launch.job import Host, Job
 from ds_train.launch.processes import Processes
 from ds_train.launch.roll_call import RollCall, State
@@ -83,10 +83,10 @@ class Node:
             missed = {node: 0 if node in states else missed[node] + 1 for node in everyone}
             ready, gone = self._sort(states, missed)
             if not (
-                awaited := some([self.hosts[node].name for node in everyone if node not in ready + gone])
+                awaited := first_few([self.hosts[node].name for node in everyone if node not in ready + gone])
             ):
                 if gone:
-                    log.warning("Going on without %s.", some([self.hosts[node].name for node in gone]))
+                    log.warning("Going on without %s.", first_few([self.hosts[node].name for node in gone]))
                 return ready
             if time.monotonic() - start > ARRIVAL_SECONDS:
                 raise UserError(
@@ -143,7 +143,7 @@ class Node:
         return verdict
 
 
-def find_own(hosts: Sequence[Host]) -> int:
+def find_own_node(hosts: Sequence[Host]) -> int:
     """The host whose address is this machine's."""
     own = [number for number, host in enumerate(hosts) if _is_local(host.address)]
     if len(own) != 1:

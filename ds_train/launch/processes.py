@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 from ds_train.errors import UserError
 from ds_train.launch.job import Job
-from ds_train.signals import RESTARTED, UNFINISHED, on_stop_signals
+from ds_train.signals import REQUEUE_STATUS, RESTARTED, on_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -60,17 +60,17 @@ class Processes:
 
     def _status(self, verdict: int | None) -> int | None:
         codes = [process.poll() for process in self.running]
-        if failed := next((code for code in codes if code and code != UNFINISHED), None):
+        if failed := next((code for code in codes if code and code != REQUEUE_STATUS), None):
             if failed < 0:
                 log.warning("A rank was ended by %s.", signal.Signals(-failed).name)
             return failed if failed > 0 else 128 - failed
         if not codes:  # A spare node.
             return 0 if self.signal else verdict
-        return codes[0] if None not in codes else None if verdict in (0, UNFINISHED) else verdict
+        return codes[0] if None not in codes else None if verdict in (0, REQUEUE_STATUS) else verdict
 
     def try_again(self, status: int) -> bool:
         """A mistake would only happen again, and a job that was asked to stop stays stopped."""
-        if self.signal or status in (0, UNFINISHED, UserError.exit_status):
+        if self.signal or status in (0, REQUEUE_STATUS, UserError.exit_status):
             return False
         if self.restarts == self.job.restarts:
             if self.restarts:
@@ -83,7 +83,7 @@ class Processes:
         return True
 
 
-def run_here(job: Job, ranks: int) -> int:
+def run_locally(job: Job, ranks: int) -> int:
     processes = Processes(job)
     while True:
         with socket.create_server(("127.0.0.1", 0)) as probe:

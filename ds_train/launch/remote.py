@@ -18,10 +18,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ds_train.errors import UserError, explained
+from ds_train.errors import UserError, run_command
 from ds_train.launch.job import Host, Job
 from ds_train.launch.node import Node
-from ds_train.signals import UNFINISHED, die_with_parent, on_stop_signals
+from ds_train.signals import REQUEUE_STATUS, die_with_parent, on_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ SSH_OPTIONS = "-o BatchMode=yes -o ConnectTimeout=20 -o ServerAliveInterval=15"
 MARK = "ds-train-node"
 
 
-def run_on(hosts: Sequence[Host], job: Job, exported: Sequence[str]) -> int:
+def run_over_ssh(hosts: Sequence[Host], job: Job, exported: Sequence[str]) -> int:
     if not shutil.which("pdsh"):
         raise UserError("Starting other nodes needs pdsh here. Install it, or run --no-ssh on each node.")
     variables, hosts = _environment(exported), _reached(hosts)
@@ -65,7 +65,7 @@ def run_on(hosts: Sequence[Host], job: Job, exported: Sequence[str]) -> int:
             statuses[name] = int(news[2])
             processes.pop(name, None)
     # The job is done if any node saw it to its end: the others were lost on the way.
-    return next((each for each in (UNFINISHED, 0, UserError.exit_status) if each in statuses.values()), 1)
+    return next((each for each in (REQUEUE_STATUS, 0, UserError.exit_status) if each in statuses.values()), 1)
 
 
 def _environment(exported: Sequence[str]) -> list[str]:
@@ -129,7 +129,7 @@ def _serve(plan: str, name: str) -> int:
         print(MARK, "started", os.getpid(), flush=True)
         return node.run()
 
-    status = explained(run)
+    status = run_command(run)
     with suppress(BrokenPipeError):
         os.write(sys.stdout.fileno(), f"{MARK} ended {status}\n".encode())
     return status

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ds_train.data.video_writer import write_video
 from ds_train.monitor.preview_files import FRAMES_PER_SECOND
-from ds_train.storage.writing import written
+from ds_train.storage.writing import atomic_write
 
 
 def write_previews(previews: dict[str, Tensor], stem: Path) -> None:
     for name, preview in previews.items():
         is_picture = preview.ndim == 3
-        with written(Path(f"{stem}_{name}.{'png' if is_picture else 'mp4'}")) as partial:
+        with atomic_write(Path(f"{stem}_{name}.{'png' if is_picture else 'mp4'}")) as partial:
             if is_picture:
                 Image.fromarray(preview.cpu().contiguous().numpy()).save(partial)
             else:

@@ -8,18 +8,18 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
-from ds_train.storage.writing import written
+from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def traced(path: Path, device: torch.device) -> Iterator[None]:
+def profiler_trace(path: Path, device: torch.device) -> Iterator[None]:
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
     with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
         yield
     try:
-        with written(path) as partial:
+        with atomic_write(path) as partial:
             profile.export_chrome_trace(str(partial))
         log.info("Wrote %s", path)
     except (OSError, RuntimeError) as error:

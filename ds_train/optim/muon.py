@@ -12,7 +12,7 @@ from torch.optim.adamw import adamw
 
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.shards import Shards
-from ds_train.optim.whole_matrices import Assembly
+from ds_train.optim.whole_matrices import WholeMatrices
 
 Group = dict[str, Any]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -75,7 +75,7 @@ class Muon(Optimizer):
         with_matrices = {master for share in ranks.gather(own) for master in share}
         self.shards, self.shapes = shards, shapes
         self.numbers = {master: number for number, master in enumerate(shards.masters)}
-        self.assembly = Assembly(shards, with_matrices, shapes, ranks)
+        self.whole_matrices = WholeMatrices(shards, with_matrices, shapes, ranks)
         for master, number in self.numbers.items():
             moments = ["momentum_buffer"] if number in with_matrices else ["exp_avg", "exp_avg_sq"]
             self.state[master] = {"step": master.new_zeros(())}
@@ -107,7 +107,7 @@ class Muon(Optimizer):
             directions[number] = direction.to(self.ns_dtype)
             master.mul_(1 - group["lr"] * group["weight_decay"])
         pieces = [piece for piece in self.shards.pieces if piece.master in groups]
-        updates = self.assembly.apply(
+        updates = self.whole_matrices.apply(
             lambda matrix: orthogonalised(matrix, self.ns_steps),
             groups,
             {piece.name: piece.within(directions[piece.master]) for piece in pieces},

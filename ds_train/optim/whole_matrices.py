@@ -21,7 +21,7 @@ class _Route:
     """Each rank's elements."""
 
 
-class Assembly:
+class WholeMatrices:
     def __init__(
         self, shards: Shards, masters: Collection[int], shapes: Mapping[str, tuple[int, ...]], ranks: Ranks
     ) -> None:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from ds_train.storage.workers import still_working
+from ds_train.storage.workers import report_alive
 
 BLOCK_BYTES = 2**22
 
@@ -16,6 +16,6 @@ def digest_of(paths: Iterable[Path]) -> str:
         with path.open("rb") as file:
             while block := file.read(BLOCK_BYTES):
                 digest.update(block)
-                still_working()
+                report_alive()
             digest.update(b"%d\0" % file.tell())
     return digest.hexdigest()[:32]

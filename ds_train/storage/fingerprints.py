@@ -16,15 +16,15 @@ TOLERANCE = 1e-5
 """Two kinds of CPU round the same random start differently."""
 
 
-class Part(BaseModel):
+class PartFingerprint(BaseModel):
     path: str
     fingerprint: str
 
 
-class Origin(BaseModel):
+class InitialWeights(BaseModel):
     nets: dict[str, str] = {}
     """As the task's constructor left them."""
-    parts: dict[str, Part] = {}
+    parts: dict[str, PartFingerprint] = {}
     """The task's pretrained parts, by their keys."""
     helpers: dict[str, str] = {}
     """As training uses them."""

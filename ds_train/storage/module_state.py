@@ -53,14 +53,14 @@ def extra_state_owners(module: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def packed(state: Any) -> Tensor:
+def pack_extra_state(state: Any) -> Tensor:
     """Return an extra state as one tensor."""
     if isinstance(state, Tensor):
         return state.detach()
     return torch.frombuffer(bytearray(PACKED + to_bytes(state)), dtype=torch.uint8)
 
 
-def unpacked(tensor: Tensor) -> Any:
+def unpack_extra_state(tensor: Tensor) -> Any:
     data = tensor.numpy().tobytes() if tensor.dtype == torch.uint8 else b""
     return from_bytes(data.removeprefix(PACKED)) if data.startswith(PACKED) else tensor
 
@@ -84,5 +84,7 @@ def from_bytes(data: bytes, device: torch.device | str = "cpu") -> Any:
 
 def whole_state(module: nn.Module) -> Mapping[str, Tensor]:
     """Return all that is kept of a module that is not sharded, in the form in which files hold it."""
-    extra = {name: packed(owner.get_extra_state()) for name, owner in extra_state_owners(module).items()}
+    extra = {
+        name: pack_extra_state(owner.get_extra_state()) for name, owner in extra_state_owners(module).items()
+    }
     return {name: as_stored(tensor) for name, tensor in saved_tensors(module).items()} | extra

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from ds_train.errors import UserError
 from ds_train.storage.ownership import check_output, has_receipt
-from ds_train.storage.writing import PARTIAL, written
+from ds_train.storage.writing import PARTIAL, atomic_write
 
 
 @contextmanager
-def staged(destination: Path, *, keep_finished: bool = False) -> Iterator[Path]:
+def staged_output(destination: Path, *, keep_finished: bool = False) -> Iterator[Path]:
     """Yield a stand-in for this file or folder. What is written to it and beside it then takes its place.
 
     A failure leaves nothing or, with `keep_finished`, the files of an output folder that were whole by then.
@@ -57,5 +57,5 @@ def _deliver(paths: list[Path], staging: Path, folder: Path) -> None:
         elif path.is_dir():
             place.mkdir(exist_ok=True)
         else:
-            with written(place) as partial:
+            with atomic_write(place) as partial:
                 shutil.move(path, partial)

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar, cast
 
-from ds_train.signals import SIGNALS, die_with_parent
+from ds_train.signals import STOP_SIGNALS, die_with_parent
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,7 +25,7 @@ _patience = 0.0  # Set in the processes of `in_parallel` alone.
 
 
 @dataclass(frozen=True)
-class Lost:
+class WorkerDied:
     """Stands for the result of a process that has died."""
 
     reason: str
@@ -34,14 +34,14 @@ class Lost:
 @contextmanager
 def children_ignore_stop_signals() -> Iterator[None]:
     """Schedulers signal every process of a job. Those forked in here serve until their parent is done."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def still_working() -> None:
+def report_alive() -> None:
     """Long work calls this as it goes. The alarm kills a process even while it is stuck in C code."""
     if _patience:
         signal.setitimer(signal.ITIMER_REAL, _patience)
@@ -50,7 +50,7 @@ def still_working() -> None:
 def in_parallel(
     work: Callable[[Item], Any], items: Sequence[Item], jobs: int | None, patience: float = PATIENCE_SECONDS
 ) -> Generator[tuple[Item, Any], None, None]:
-    """Each item with what `work` returns for it, as JSON gives it back, or with `Lost`. In any order."""
+    """Each item with what `work` returns for it, as JSON gives it back, or with `WorkerDied`. In any order."""
     jobs = jobs or min(MAX_JOBS, len(os.sched_getaffinity(0)))
     waiting = list(reversed(range(len(items))))
     processes: dict[Connection, BaseProcess] = {}
@@ -92,21 +92,23 @@ def _serve(work: Callable[[int], Any], pipe: Connection, patience: float) -> Non
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     while True:
         number = int(pipe.recv_bytes())
-        still_working()
+        report_alive()
         result = work(number)
         signal.setitimer(signal.ITIMER_REAL, 0)
         pipe.send_bytes(json.dumps(result).encode())
 
 
-def _cause_of_death(process: BaseProcess, patience: float) -> Lost:
+def _cause_of_death(process: BaseProcess, patience: float) -> WorkerDied:
     process.join()
     if process.exitcode == -signal.SIGALRM:
-        return Lost(f"gave nothing for {patience:g} seconds")
+        return WorkerDied(f"gave nothing for {patience:g} seconds")
     status = process.exitcode or 0
-    return Lost(f"crashed its reader ({signal.strsignal(-status) if status < 0 else 'see the error above'})")
+    return WorkerDied(
+        f"crashed its reader ({signal.strsignal(-status) if status < 0 else 'see the error above'})"
+    )
 
 
-def within(seconds: float, work: Callable[[], Result]) -> Result:
+def call_with_timeout(seconds: float, work: Callable[[], Result]) -> Result:
     """The result, or `TimeoutError`. A stuck call cannot be ended, so it is left behind on its own thread."""
     future: Future[Result] = Future()
 

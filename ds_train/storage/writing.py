@@ -23,7 +23,7 @@ HOLDER = re.compile(rb"(process \d+ on .*\n)?")
 
 
 @contextmanager
-def written(path: Path, *, known_as_ours: bool = False) -> Iterator[Path]:
+def atomic_write(path: Path, *, known_as_ours: bool = False) -> Iterator[Path]:
     """Yield a hidden name to write to. The file takes its own only when it is whole.
 
     Every output goes through here, and replaces only what `ownership` allows. A caller that has evidence of
@@ -59,12 +59,12 @@ def _version(path: Path) -> tuple[int, ...] | None:
 
 
 def write_json(path: Path, document: Any) -> None:
-    with written(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(json.dumps(document) + "\n", encoding="utf-8")
 
 
 @contextmanager
-def locked(folder: Path, called: str, patience: float = 0) -> Iterator[None]:
+def folder_lock(folder: Path, called: str, patience: float = 0) -> Iterator[None]:
     """A POSIX lock: the kernel drops it when we die, forked workers do not inherit it, and NFS has it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ import torch
 
 from ds_train.config.schema import Config
 from ds_train.data.loader import Samples, load
-from ds_train.data.order import MicroBatch, held_out_order, seed_host, spread
+from ds_train.data.order import MicroBatch, evenly_spaced, held_out_order, seed_host
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine.hardware import seed_device
 from ds_train.errors import Interrupted, UserError
@@ -34,7 +34,7 @@ class Evaluator:
     def score(self, dataset: Samples, results: Path | None) -> Metrics:
         """`results` is the folder for the task's documents."""
         settings, ranks = self.config.evaluation, self.ranks
-        samples = spread(settings.max_samples, len(dataset))
+        samples = evenly_spaced(settings.max_samples, len(dataset))
         size = settings.micro_batch_size or self.config.data.micro_batch_size
         size = 1 if getattr(dataset, "evaluated_alone", False) else size
         order = held_out_order(samples, size, self.config.seed, ranks.rank, ranks.size)
@@ -64,7 +64,7 @@ class Evaluator:
 
     def preview(self, dataset: Samples, stem: Path) -> None:
         """Every rank computes every preview, since ZeRO-3 needs them all for each call."""
-        samples = spread(self.config.evaluation.previews, len(dataset))
+        samples = evenly_spaced(self.config.evaluation.previews, len(dataset))
         order = held_out_order(samples, 1, self.config.seed, rank=0, ranks=1)
         for number, (micro_batch, previews) in enumerate(self._run(self.task.preview, dataset, order, 0)):
             if self.ranks.is_first and not micro_batch.replaced:

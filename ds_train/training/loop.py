@@ -20,7 +20,7 @@ from ds_train.engine.hardware import peak_memory_gib, peak_tflops
 from ds_train.errors import Interrupted
 from ds_train.monitor.meters import Averages, Speed
 from ds_train.monitor.reporter import Reporter
-from ds_train.monitor.traces import traced
+from ds_train.monitor.traces import profiler_trace
 from ds_train.optim.ema import swapped_in
 from ds_train.task import Batch, Metrics
 from ds_train.training.evaluation import Evaluator
@@ -96,7 +96,7 @@ class Loop:
     def tracing(self) -> AbstractContextManager[None]:
         settings, step, rank = self.config.logging, self.step + 1, self.ranks.rank
         chosen = step in settings.profile_steps and rank in settings.profile_ranks
-        return traced(self.folder.trace(step, rank), self.ranks.device) if chosen else nullcontext()
+        return profiler_trace(self.folder.trace(step, rank), self.ranks.device) if chosen else nullcontext()
 
     def is_due(self, every: Length | None) -> bool:
         return self.step == self.length or self.clock.is_due(self.step, every)
@@ -157,10 +157,10 @@ class Loop:
 
     def save(self) -> None:
         """A step is saved once: replacing a checkpoint could not be done in one step."""
-        shelf, progress = self.folder.checkpoints, self.progress()
-        if not self.ranks.numbers(shelf.path(self.step).exists())[0]:
-            log.info("Saved %s", self.saver.save(shelf, self.trainer.snapshot(progress)))
+        directory, progress = self.folder.checkpoints, self.progress()
+        if not self.ranks.numbers(directory.path(self.step).exists())[0]:
+            log.info("Saved %s", self.saver.save(directory, self.trainer.snapshot(progress)))
         elif self.ranks.is_first:
-            amend_progress(shelf.path(self.step), progress)
+            amend_progress(directory.path(self.step), progress)
         if self.ranks.is_first:
-            shelf.prune(self.config.checkpoint.keep)
+            directory.prune(self.config.checkpoint.keep)

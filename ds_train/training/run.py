@@ -10,30 +10,30 @@ from pathlib import Path
 
 from ds_train.checkpoint.folder import RunFolder, manifest_or_none
 from ds_train.checkpoint.manifest import Progress
-from ds_train.checkpoint.rewind import first_unreported, rewind, still_chosen
-from ds_train.checkpoint.run_identity import check_is_ours, clash_in_default_folder
+from ds_train.checkpoint.rewind import effective_resume_path, first_unreported, rewind
+from ds_train.checkpoint.run_identity import check_run_folder, clash_in_default_folder
 from ds_train.config.files import find_config
-from ds_train.config.load import blame, load_config, uses_default_work_dir
+from ds_train.config.load import errors_prefixed_with, load_config, uses_default_work_dir
 from ds_train.distributed.agreement import (
     check_same_config,
     check_same_data,
     check_same_fixed_weights,
-    check_shared,
+    check_shared_folder,
 )
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.stop import Stop
 from ds_train.engine.hardware import prepare_process
 from ds_train.errors import DISK_IS_FULL, RunError, UserError
-from ds_train.monitor.dashboards.feeding import feeding
+from ds_train.monitor.dashboards.feeding import running_dashboards
 from ds_train.monitor.logs import RUN_FOLDER, log_to_file
 from ds_train.monitor.reporter import describe_parameters
 from ds_train.signals import RESTARTED, StopListener
 from ds_train.storage.ownership import outputs_of
-from ds_train.storage.writing import lock_holder, locked
+from ds_train.storage.writing import folder_lock, lock_holder
 from ds_train.training.setup import Setup, resume_from, set_up
 from ds_train.weights.sources import checkpoint_candidates
 from ds_train.weights.unstored import load_unstored_weights
-from ds_train.weights.warm_start import start_weights
+from ds_train.weights.warm_start import load_initial_weights
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +56,13 @@ def run_job(
     if run_id is not None:
         config = dataclasses.replace(config, work_dir=config.work_dir / f"id{run_id}")
     folder = RunFolder(config.work_dir)
-    check_is_ours(folder, config_file)
-    resume = still_chosen(folder, resume)
-    with blame(name):
+    check_run_folder(folder, config_file)
+    resume = effective_resume_path(folder, resume)
+    with errors_prefixed_with(name):
         prepare_process(config, ranks)
         setup = set_up(config, cuda=ranks.device.type == "cuda")
         if not (checkpoint_candidates(resume) if resume else folder.checkpoints.newest_first()):
-            setup = dataclasses.replace(setup, origin=start_weights(setup.task, config.init_from))
+            setup = dataclasses.replace(setup, origin=load_initial_weights(setup.task, config.init_from))
 
     from ds_train.training.loop import Loop  # It imports DeepSpeed, which `prepare_process` must precede.
 
@@ -78,11 +78,11 @@ def run_job(
         def occupy_folder() -> None:
             if ranks.is_first:
                 patience = LOCK_SECONDS * (RESTARTED in os.environ)
-                held.enter_context(locked(folder.root, "--work-dir", patience))
+                held.enter_context(folder_lock(folder.root, "--work-dir", patience))
                 held.enter_context(log_to_file(folder.log))
             log.info(_describe(setup, ranks))
             refuse_anothers_run()  # One may have begun while this job waited for the lock.
-            check_shared(folder.root, ranks)
+            check_shared_folder(folder.root, ranks)
 
         refuse_anothers_run()
         # A job with nothing to do does not even take the lock or write to the log.
@@ -98,7 +98,7 @@ def run_job(
             log.info(reason)
             if ranks.is_first and not resume and folder.config.exists():  # Dashboards may be behind.
                 held.enter_context(
-                    feeding(config.logging.dashboards, folder.root, first_unreported(progress))
+                    running_dashboards(config.logging.dashboards, folder.root, first_unreported(progress))
                 )
             return False
         if only_looking:  # The newest checkpoint was damaged.
@@ -115,7 +115,7 @@ def run_job(
             if ranks.is_first:
                 rewind(folder, progress, setup, config_file, resume)
                 held.enter_context(
-                    feeding(config.logging.dashboards, folder.root, first_unreported(progress))
+                    running_dashboards(config.logging.dashboards, folder.root, first_unreported(progress))
                 )
             loop.best.recall()
             loop.run()

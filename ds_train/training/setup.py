@@ -15,17 +15,17 @@ from ds_train.config.schema import Config
 from ds_train.config.standardise import standardise
 from ds_train.config.workload import Workload, build_datasets, check_batches
 from ds_train.data.loader import Samples, shapes_of
-from ds_train.data.order import TrainingOrder, mix, seed_host
+from ds_train.data.order import TrainingOrder, seed_host, stable_hash
 from ds_train.data.overlap import check_disjoint
 from ds_train.distributed.ranks import Ranks
-from ds_train.distributed.watchdog import bounded
+from ds_train.distributed.watchdog import exit_if_stuck
 from ds_train.engine.batch_norm import synchronise_batch_norm
-from ds_train.engine.blocks import marked
-from ds_train.engine.unsupported import tensors_without_values, unsupported
+from ds_train.engine.blocks import modules_marked
+from ds_train.engine.unsupported import tensors_without_values, unsupported_traits
 from ds_train.errors import UserError, suggest
 from ds_train.optim.groups import parameter_groups, unmatched_rules
 from ds_train.optim.setup import NetSetup, set_up_net
-from ds_train.storage.fingerprints import Origin
+from ds_train.storage.fingerprints import InitialWeights
 from ds_train.task import Task
 from ds_train.weights.changed_on_resume import other_weights
 from ds_train.weights.sources import checkpoint_candidates
@@ -43,16 +43,16 @@ class Setup(Workload):
     nets: list[NetSetup]
     predict_options: dict[str, Any]
     """What the task has found out about the data. Checkpoints keep it for `predict`."""
-    origin: Origin | None = None
+    origin: InitialWeights | None = None
     """Fingerprints of the run's initial weights. They are known once those weights are loaded."""
 
 
 def set_up(config: Config, *, cuda: bool) -> Setup:
     check_settings(config.engine, cuda=cuda)
     datasets = build_datasets(config, ("train", "val", "test"))
-    seed_host(mix(config.seed, "task"))
+    seed_host(stable_hash(config.seed, "task"))
     task, arguments = build_task(config.task)
-    with bounded(config.train.hang_timeout):
+    with exit_if_stuck(config.train.hang_timeout):
         check_batches(task, datasets)
     return finish_setup(config, task, arguments, datasets, cuda=cuda)
 
@@ -63,10 +63,10 @@ def finish_setup(
     if not config.data.allow_overlap:
         check_disjoint(datasets)
     surveyed = task.survey_data(datasets, score=config.evaluation.score, known={})
-    _refuse(mismatches(config, task, [split for split in datasets if split != "train"]))
+    _refuse(unknown_names(config, task, [split for split in datasets if split != "train"]))
     _refuse(tensors_without_values(task))
     if config.engine.activation_checkpointing and not any(
-        marked(net, "checkpointable") for net in task.nets.values()
+        modules_marked(net, "checkpointable") for net in task.nets.values()
     ):
         log.warning("engine.activation_checkpointing has no effect: no module has `checkpointable = True`.")
     if config.engine.sync_batch_norm:
@@ -76,7 +76,7 @@ def finish_setup(
     groups = {net: parameter_groups(net, module, config.optim.of(net)) for net, module in task.nets.items()}
     for module in task.nets.values():
         standardise(module)  # The groups may have thawed half-precision weights.
-    _refuse(unsupported(task, config.engine))
+    _refuse(unsupported_traits(task, config.engine))
     nets = [set_up_net(net, groups[net], task, config, clock, cuda=cuda) for net in task.nets]
     options = predict_options_of(to_json(config), task.options_from_data) | surveyed
     return Setup(config, task, arguments, datasets, order, clock, nets, options)
@@ -92,7 +92,7 @@ def training_order(config: Config, dataset: Samples) -> TrainingOrder:
     return TrainingOrder(len(dataset), data.batch_size, data.micro_batch_size, config.seed, shapes)
 
 
-def mismatches(config: Config, task: Task, held_out: list[str]) -> Iterator[str]:
+def unknown_names(config: Config, task: Task, held_out: list[str]) -> Iterator[str]:
     """Names in the config that the task does not have. `check` calls it without a faulty `optim`."""
     ema_nets = config.ema.nets if config.ema else None
     named = {

@@ -14,19 +14,19 @@ from ds_train.config.component import to_json
 from ds_train.data.loader import describe
 from ds_train.data.order import MicroBatch, seed_host
 from ds_train.distributed.ranks import Ranks
-from ds_train.distributed.watchdog import pulse
+from ds_train.distributed.watchdog import heartbeat
 from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.buffers import StepBuffers
 from ds_train.engine.extra_state import StepExtraState
 from ds_train.engine.hardware import seed_device
-from ds_train.engine.losses import Measured
+from ds_train.engine.losses import LoggedLoss
 from ds_train.engine.network import Network, Update
 from ds_train.engine.state import net_state, own_ranges, restore_shards, restore_unsharded
 from ds_train.engine.weight_writes import WriteAudit, is_audit_due
 from ds_train.engine.zero3.lockstep import Lockstep
-from ds_train.errors import RunError, UserError, some, suggest
+from ds_train.errors import RunError, UserError, first_few, suggest
 from ds_train.monitor.flops import Flops
-from ds_train.optim.late_parameters import cohorts_of_masters, find_cohorts, split_groups
+from ds_train.optim.late_parameters import find_late_groups, late_groups_of_masters, split_groups
 from ds_train.optim.setup import NetSetup
 from ds_train.task import Batch, Loss
 from ds_train.training.setup import Setup
@@ -64,22 +64,22 @@ class Trainer:
         if resumption is None or net.name not in resumption.nets:
             return Network(net, self.config, self.ranks)
         restore_unsharded(net.name, net.module, resumption.checkpoint)
-        cohorts = []
+        late_groups = []
         if resumption.with_optimizer:
-            cohorts = find_cohorts(net.name, net.module, net.optimizer, resumption.checkpoint)
-            split_groups(net.optimizer, net.module, cohorts)
+            late_groups = find_late_groups(net.name, net.module, net.optimizer, resumption.checkpoint)
+            split_groups(net.optimizer, net.module, late_groups)
         network = Network(net, self.config, self.ranks)
-        network.cohorts = cohorts
-        network.cohort_of_master = cohorts_of_masters(network.shards, cohorts, self.ranks)
+        network.late_groups = late_groups
+        network.late_group_of_master = late_groups_of_masters(network.shards, late_groups, self.ranks)
         restore_shards(network, resumption.checkpoint, with_optimizer=resumption.with_optimizer)
         return network
 
     def update(
         self, net: str, step: int, batches: Iterable[tuple[MicroBatch, Batch]]
-    ) -> tuple[Update, list[Measured]]:
+    ) -> tuple[Update, list[LoggedLoss]]:
         """Train one network on this rank's share of a step. Return each micro-batch's figures too."""
         network, states = self._activate(net), (self.buffers, self.extra_state)
-        results = []
+        results: list[tuple[MicroBatch, LoggedLoss]] = []
         for state in states:
             state.begin_step()
         for micro_batch, batch in batches:
@@ -90,7 +90,7 @@ class Trainer:
                 compute = self._audited(compute, net, always=step == self.last_step)
             with self.flops.counting(f"{net} {micro_batch.shape}"):
                 results.append((micro_batch, network.accumulate(compute, self.lockstep)))
-            pulse()
+            heartbeat()
             for state in states:
                 state.end_micro_batch()
         update = network.step()
@@ -142,7 +142,7 @@ class Trainer:
         return self.networks[net]
 
     def _explain_skip(
-        self, network: Network, step: int, update: Update, results: list[tuple[MicroBatch, Measured]]
+        self, network: Network, step: int, update: Update, results: list[tuple[MicroBatch, LoggedLoss]]
     ) -> None:
         own = [
             (
@@ -163,7 +163,7 @@ class Trainer:
             cause = f"the loss, {update.excess_loss:.4g}, is above optim.max_loss. It is {highest:.4g}"
             advice = "raise optim.max_loss"
         listed = [describe(self.dataset, each) for each in sorted(set().union(*blamed))]
-        cause += f" for samples {some(listed, SAMPLES_NAMED)}"
+        cause += f" for samples {first_few(listed, SAMPLES_NAMED)}"
         if network.skipped_in_a_row >= self.config.train.max_skipped_steps:
             raise RunError(
                 f"{network.name} skipped {network.skipped_in_a_row} steps in a row, which is "

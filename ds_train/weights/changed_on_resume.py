@@ -15,13 +15,13 @@ from ds_train.config.component import Component, build_task
 from ds_train.config.schema import Config
 from ds_train.config.validate import validate
 from ds_train.config.workload import Workload
-from ds_train.data.order import mix, seeded
-from ds_train.errors import some
+from ds_train.data.order import seeded, stable_hash
+from ds_train.errors import first_few
 from ds_train.registry import TASKS
-from ds_train.storage.fingerprints import Origin, are_alike, differing_tensors, fingerprint
+from ds_train.storage.fingerprints import InitialWeights, are_alike, differing_tensors, fingerprint
 from ds_train.storage.module_state import saved_tensors
 from ds_train.weights.unstored import unstored_parts
-from ds_train.weights.warm_start import load_pretrained, start_weights
+from ds_train.weights.warm_start import load_initial_weights, load_pretrained
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def other_weights(workload: Workload, resumption: Resumption) -> Iterator[str]:
         changed = differing_tensors(origin.nets[net], now)
         # A random tensor changes with whatever is built before it, and no setting has named it.
         if changed.any() and (changed & ~differing_tensors(now, reseeded()[net])).any():
-            yield f"{some(naming)} gives {net} other first weights. {way_out}"
+            yield f"{first_few(naming)} gives {net} other first weights. {way_out}"
     reloaded = {part.key for part in unstored_parts(task, restored)}
     for part in task.pretrained_parts():
         before = origin.parts.get(part.key)
@@ -51,7 +51,7 @@ def other_weights(workload: Workload, resumption: Resumption) -> Iterator[str]:
 
 
 def _fingerprints_by_another_seed(config: Config) -> dict[str, str]:
-    with seeded(mix(config.seed, "another task")):
+    with seeded(stable_hash(config.seed, "another task")):
         nets = build_task(config.task)[0].nets
     return {net: fingerprint(saved_tensors(module)) for net, module in nets.items()}
 
@@ -66,11 +66,11 @@ def _may_name_weights(key: str, change: Change) -> bool:
     return any(isinstance(value, str | bool) for value in values)
 
 
-def _rebuilt_origin(config: dict[str, Any]) -> Origin | None:
+def _rebuilt_origin(config: dict[str, Any]) -> InitialWeights | None:
     """A checkpoint need not hold fingerprints. Its config gives them, if its files are still there."""
     try:
-        with seeded(mix(config["seed"], "task")):
-            return start_weights(
+        with seeded(stable_hash(config["seed"], "task")):
+            return load_initial_weights(
                 build_task(validate(Annotated[Component, TASKS], config["task"], "task"))[0], []
             )
     except Exception as error:  # The task's own code has not found a file, most likely one that has moved.

@@ -13,7 +13,7 @@ from ds_train.checkpoint.manifest import check_version
 from ds_train.checkpoint.write import commit, write_synced
 from ds_train.errors import RunError, UserError
 from ds_train.formats import ExportLayout
-from ds_train.storage.fingerprints import Origin
+from ds_train.storage.fingerprints import InitialWeights
 from ds_train.storage.tensor_files import Layout, blocks, file_order, header
 from ds_train.weights.stored import UNNAMED, StoredModel, Weights
 
@@ -102,5 +102,5 @@ def read_export(folder: Path, config: dict[str, Any], weights: Weights) -> Store
         step=config.get("step"),
         is_ours="task" in known,
         predict_options=config.get("clips") or {},
-        origin=Origin(helpers=config["helpers"]) if config.get("helpers") else None,
+        origin=InitialWeights(helpers=config["helpers"]) if config.get("helpers") else None,
     )

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from ds_train.config.schema import InitFrom
 from ds_train.config.standardise import HALF, standardise
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.storage.module_state import saved_tensors
 from ds_train.task import Task
 from ds_train.weights.matching import load_weights
 from ds_train.weights.stored import StoredModel, Weights
 from ds_train.weights.unstored import changed_helpers, finishes_weights, may_lack_finishing, unstored_parts
-from ds_train.weights.warm_start import load_pretrained, start_weights
+from ds_train.weights.warm_start import load_initial_weights, load_pretrained
 
 
 def fill(stored: StoredModel, module: nn.Module, weights: Weights) -> nn.Module:
@@ -33,7 +33,7 @@ def fill(stored: StoredModel, module: nn.Module, weights: Weights) -> nn.Module:
         "has no place for": fit.unused,
         "has another shape for": list(fit.mismatched),
     }
-    if listed := [f"it {problem} {some(names)}" for problem, names in problems.items() if names]:
+    if listed := [f"it {problem} {first_few(names)}" for problem, names in problems.items() if names]:
         hint = (
             "\nIf another file has the rest, `ds-train convert FIRST SECOND FOLDER` lays one over the other."
         )
@@ -75,7 +75,7 @@ def fill_helpers(stored: StoredModel, task: Task, *, is_same_task: bool) -> None
             )
     if finishes_weights(task) and may_lack_finishing(task, stored.origin):
         with suppress(UserError):
-            start_weights(task, [InitFrom(**source) for source in stored.config.get("init_from", [])])
+            load_initial_weights(task, [InitFrom(**source) for source in stored.config.get("init_from", [])])
     for name in changed_helpers(task, stored.origin) if stored.origin and is_same_task else []:
         reason = f"The helper {name} lacks the weights that {stored.path} was trained with. Restore them."
         unusable.append((task.helpers[name], reason))

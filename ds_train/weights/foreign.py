@@ -13,7 +13,7 @@ from ds_train.errors import UserError
 from ds_train.formats import ForeignFile
 from ds_train.registry import FORMATS
 from ds_train.storage.json_text import parse_json_object
-from ds_train.storage.module_state import EXTRA_STATE, packed
+from ds_train.storage.module_state import EXTRA_STATE, pack_extra_state
 from ds_train.storage.torch_files import load_torch_file
 from ds_train.weights.quantised import dequantised
 from ds_train.weights.stored import UNNAMED, StoredModel, StoredTensor, Weights, in_safetensors, stored
@@ -100,7 +100,7 @@ def _weights_of(state: Mapping[str, Any], metadata: Mapping[str, Any]) -> Weight
         above = [".".join(path[:depth]) for depth in reversed(range(len(path)))]
         if path[-1] == EXTRA_STATE:
             with suppress(AttributeError, pickle.PicklingError):  # It holds an object, which came back inert.
-                value = packed(value)
+                value = pack_extra_state(value)
         if isinstance(value, Tensor):
             weights[name] = StoredTensor.of(
                 value, tuple(metadata.get(key, {}).get("version") for key in above)

@@ -11,9 +11,9 @@ from torch import nn
 
 from ds_train.config.changes import with_moved_paths
 from ds_train.config.component import Component, build_task
-from ds_train.config.load import blame, load_task_section
+from ds_train.config.load import errors_prefixed_with, load_task_section
 from ds_train.config.validate import validate
-from ds_train.data.order import mix, seeded
+from ds_train.data.order import seeded, stable_hash
 from ds_train.errors import UserError, suggest
 from ds_train.registry import TASKS
 from ds_train.task import Task
@@ -52,7 +52,7 @@ def task_component(stored: StoredModel) -> Component:
     if stored.assumed:
         log.warning("%s does not tell %s. If that is wrong, give --config.", stored.path, stored.assumed)
     try:
-        with blame(str(stored.path)):
+        with errors_prefixed_with(str(stored.path)):
             return validate(Annotated[Component, TASKS], stored.config["task"], "task")
     except UserError as error:
         raise UserError(f"{error}{import_hint(stored.config)}") from None
@@ -69,7 +69,7 @@ def build_stored_task(stored: StoredModel, component: Component, left_out: Colle
     """Build the task as its run did, so that a helper with random weights gets the same ones."""
     arguments = {name: value for name, value in component.arguments.items() if name not in left_out}
     try:
-        with seeded(mix(stored.config.get("seed", 0), "task")):
+        with seeded(stable_hash(stored.config.get("seed", 0), "task")):
             return build_task(dataclasses.replace(component, arguments=arguments))[0]
     except OSError as error:
         raise UserError(

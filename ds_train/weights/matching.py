@@ -23,7 +23,7 @@ from ds_train.storage.module_state import (
     extra_state_owners,
     fits,
     saved_tensors,
-    unpacked,
+    unpack_extra_state,
 )
 from ds_train.weights.quantised import as_module_needs
 from ds_train.weights.stored import Weights
@@ -65,7 +65,7 @@ def load_weights(module: nn.Module, weights: Weights, *, is_ours: bool) -> Fit:
             fit.mismatched[name] = stored.layout.shape
     for name, owner in extra_state_owners(module).items():
         if name in remaining:
-            owner.set_extra_state(unpacked(remaining[name].read()))
+            owner.set_extra_state(unpack_extra_state(remaining[name].read()))
     # Older files hold constants, such as position ids, that the module now computes.
     no_loss = extra_state_owners(module).keys() | dict(module.named_buffers(remove_duplicate=False)).keys()
     fit.unused = [name for name in fit.unused if name not in no_loss]
@@ -94,7 +94,7 @@ def _is_of(module: nn.Module, library: str, base: str) -> bool:
 
 def _load_by_own_code(module: Any, weights: Weights) -> Fit:
     state: Any = OrderedDict(
-        (name, unpacked(stored.read()) if name.endswith(EXTRA_STATE) else stored.read())
+        (name, unpack_extra_state(stored.read()) if name.endswith(EXTRA_STATE) else stored.read())
         for name, stored in weights.items()
     )
     if _is_of(module, "transformers", "PreTrainedModel"):

@@ -5,13 +5,13 @@ import logging
 from collections.abc import Sequence, Set
 from typing import Any
 
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.weights.stored import UNNAMED, StoredModel, Weights
 
 log = logging.getLogger(__name__)
 
 
-def laid_over(sources: Sequence[StoredModel], net: str | None, *, ema: bool) -> StoredModel:
+def overlay_sources(sources: Sequence[StoredModel], net: str | None, *, ema: bool) -> StoredModel:
     """A later source wins, for each tensor of the chosen network and for each key of the config."""
     if len(sources) == 1:
         return sources[0]
@@ -58,7 +58,7 @@ def check_order(layers: Sequence[tuple[StoredModel, Set[str]]]) -> None:
         if hiding and not source.is_base and names <= set().union(*(filled for _, filled in hiding)):
             raise UserError(
                 f"{source.path} would have no effect: all its tensors are replaced by those of "
-                f"{some([str(later.path) for later, _ in hiding])}. A later source wins, so put the base "
+                f"{first_few([str(later.path) for later, _ in hiding])}. A later source wins, so put the base "
                 "model first, or leave one out."
             )
 

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.storage.tensor_files import Layout
 from ds_train.weights.stored import StoredTensor, Weights
 
@@ -54,7 +54,7 @@ def as_module_needs(weights: Weights, own: Mapping[str, Tensor]) -> Weights:
         elif name in own or not FOR_KERNELS.fullmatch(_own_name(name)):
             result[name] = tensor
     if packed := [name for name in result if _is_packed(name, result[name], own)]:
-        raise UserError(f"its weights are quantised and packed ({some(packed)}). {WAY_OUT}")
+        raise UserError(f"its weights are quantised and packed ({first_few(packed)}). {WAY_OUT}")
     if unscaled := [
         name
         for name, tensor in result.items()
@@ -63,7 +63,7 @@ def as_module_needs(weights: Weights, own: Mapping[str, Tensor]) -> Weights:
         and target.is_floating_point()
     ]:
         raise UserError(
-            f"it has quantised int8 codes for {some(unscaled)}, but no scale that we know. {WAY_OUT}"
+            f"it has quantised int8 codes for {first_few(unscaled)}, but no scale that we know. {WAY_OUT}"
         )
     return result
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from ds_train.checkpoint import manifest
-from ds_train.checkpoint.folder import RunFolder, Shelf
+from ds_train.checkpoint.folder import CheckpointDir, RunFolder
 from ds_train.checkpoint.manifest import Damaged
 from ds_train.checkpoint.read import Checkpoint
 from ds_train.errors import UserError
@@ -33,7 +33,7 @@ def _candidates(path: Path) -> list[Path]:
     if (path / manifest.NAME).is_file() or any(path.glob("rank_*.safetensors")):
         return [path]
     # A DeepSpeed checkpoint's tag may look like one of our names.
-    found = Shelf(path).newest_first() or RunFolder(path).checkpoints.newest_first()
+    found = CheckpointDir(path).newest_first() or RunFolder(path).checkpoints.newest_first()
     return [] if found and find_native(found[0]) else found
 
 

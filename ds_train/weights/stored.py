@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ds_train.errors import UserError, suggest
-from ds_train.storage.fingerprints import Origin
+from ds_train.storage.fingerprints import InitialWeights
 from ds_train.storage.tensor_files import Layout, TensorFile
 
 UNNAMED = ""
@@ -53,7 +53,7 @@ class StoredModel:
     """Defaults for `predict`, taken from the training data. An export's file calls them `clips`."""
     assumed: str | None = None
     """What in the stored task is a guess."""
-    origin: Origin | None = None
+    origin: InitialWeights | None = None
     is_base: bool = False
     """Whether other sources are laid over it, and never the reverse."""
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.config.schema import InitFrom
-from ds_train.errors import UserError, some
-from ds_train.storage.fingerprints import Origin, Part, fingerprint, helper_fingerprints
+from ds_train.errors import UserError, first_few
+from ds_train.storage.fingerprints import InitialWeights, PartFingerprint, fingerprint, helper_fingerprints
 from ds_train.storage.module_state import saved_tensors
 from ds_train.task import Pretrained, Task
 from ds_train.weights.matching import Fit, load_weights
@@ -30,18 +30,18 @@ class _Layer:
     fit: Fit
 
 
-def start_weights(task: Task, sources: Sequence[InitFrom]) -> Origin:
+def load_initial_weights(task: Task, sources: Sequence[InitFrom]) -> InitialWeights:
     """Lay each source over those before it. The task has the last word."""
     nets = {net: fingerprint(saved_tensors(module)) for net, module in task.nets.items()}
     filled: set[Tensor] = set()
     parts = {
-        part.key: Part(path=str(part.path), fingerprint=load_pretrained(part, filled))
+        part.key: PartFingerprint(path=str(part.path), fingerprint=load_pretrained(part, filled))
         for part in task.pretrained_parts()
     }
     warm_start(task.nets, sources, filled)
     with torch.no_grad():
         task.finish_initial_weights(filled)
-    return Origin(nets=nets, parts=parts, helpers=helper_fingerprints(task))
+    return InitialWeights(nets=nets, parts=parts, helpers=helper_fingerprints(task))
 
 
 def load_pretrained(part: Pretrained, filled: set[Tensor], *, quiet: bool = False) -> str:
@@ -122,7 +122,7 @@ def _renamed(weights: Weights, prefixes: dict[str, str]) -> Weights:
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in weights):
             raise UserError(
-                f"no tensor starts with the prefix {prefix!r}. The source has {some(list(weights))}."
+                f"no tensor starts with the prefix {prefix!r}. The source has {first_few(list(weights))}."
             )
     renamed = {}
     for name, tensor in weights.items():
@@ -138,12 +138,12 @@ def _check_fit(net: str, module: nn.Module, fit: Fit, names: list[str], *, skip_
     if fit.mismatched and not skip_mismatched:
         raise UserError(
             f"{len(fit.mismatched)} tensors have another shape than in {net}: "
-            f"{some(_mismatches(module, fit))}. Set skip_mismatched=True to leave those as they are."
+            f"{first_few(_mismatches(module, fit))}. Set skip_mismatched=True to leave those as they are."
         )
     if not fit.loaded:
         raise UserError(
-            f"no tensor matches {net} by name and shape. The source has {some(names)}; {net} has "
-            f"{some(list(saved_tensors(module)))}. Map the names with prefixes={{'old.': 'new.'}}."
+            f"no tensor matches {net} by name and shape. The source has {first_few(names)}; {net} has "
+            f"{first_few(list(saved_tensors(module)))}. Map the names with prefixes={{'old.': 'new.'}}."
         )
 
 
@@ -164,8 +164,8 @@ def _lost_tensors(
     """Tensors that are left over on both sides most likely belong together, under other names."""
     if fit.unused and (random := _left_random(module, filled, skipped)):
         return (
-            f"leaves {len(random)} tensors of {net} random ({some(random)}), while {len(fit.unused)} of "
-            f"its own go unused ({some(fit.unused)})."
+            f"leaves {len(random)} tensors of {net} random ({first_few(random)}), while {len(fit.unused)} of "
+            f"its own go unused ({first_few(fit.unused)})."
         )
     return None
 
@@ -182,6 +182,6 @@ def _note(net: str, module: nn.Module, fit: Fit, filled: set[Tensor]) -> str:
     lines = [f"loaded {len(fit.loaded)} of {len(own)} tensors into {net}"]
     for what, names in groups.items():
         if names:
-            lines.append(f"  {len(names)} {what}: {some(names)}")
+            lines.append(f"  {len(names)} {what}: {first_few(names)}")
             log.debug("All that are %s: %s", what, ", ".join(names))
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from ds_train.errors import UserError
 from ds_train.storage.cache import cache_folder
 
 
-def written_once(name: str, write: Callable[[Path], None]) -> str:
+def cached_folder(name: str, write: Callable[[Path], None]) -> str:
     """Each rank that finds it missing writes a copy, and the first to finish puts its own in place."""
     folder = cache_folder().absolute() / name
     if not folder.is_dir():

@@ -6,7 +6,7 @@ from torch import Tensor
 PREVIEW_COLUMNS = 8
 
 
-def to_signal(frames: Tensor, channel_axis: int = 1) -> Tensor:
+def to_model_input(frames: Tensor, channel_axis: int = 1) -> Tensor:
     """uint8 (B, T, H, W, C) to [-1, 1], by default as (B, C, T, H, W)."""
     return (frames / 127.5 - 1).movedim(-1, channel_axis)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ds_train.data import video_writer
 from ds_train.data.finding import base_of, find_recordings
-from ds_train.errors import Unreadable, UserError, either
+from ds_train.errors import Unreadable, UserError, joined_with_or
 from ds_train.storage.ownership import check_output
-from ds_train.storage.writing import written
+from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +45,14 @@ def convert_each(
     """
 
     def work(path: Path, output: Path) -> None:
-        with written(output) as partial:
+        with atomic_write(output) as partial:
             convert(path, partial)
 
     endings = [*video_writer.SUFFIXES, *[CODES] * codes]
-    work_through(source, find_inputs(source, codes=codes), destination, work, endings, suffix)
+    process_inputs(source, find_inputs(source, codes=codes), destination, work, endings, suffix)
 
 
-def work_through(
+def process_inputs(
     source: Path,
     inputs: list[Path],
     destination: Path,
@@ -71,7 +71,7 @@ def work_through(
     if is_single and destination.suffix and not names_file and not destination.is_dir():
         raise UserError(
             f"The ending of {destination.name} does not say what to write. "
-            f"Use {either(endings)}, or a folder."
+            f"Use {joined_with_or(endings)}, or a folder."
         )
     pairs = {destination: source} if names_file else _places(source, inputs, destination, suffix)
     for output in pairs:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ds_train.errors import UserError, either
+from ds_train.errors import UserError, joined_with_or
 from ds_train.task import Batch
 
 
@@ -39,4 +39,4 @@ def check_smallest_side(user: str, height: int, width: int, side: int) -> None:
 
 def nearest(value: int, multiple: int, offset: int = 0) -> str:
     below = max(0, value - offset) // multiple * multiple + offset
-    return either(each for each in (below, below + multiple) if each > 0)
+    return joined_with_or(each for each in (below, below + multiple) if each > 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ds_train.data.video_writer import write_video
-from ds_train.models.common.cached import written_once
+from ds_train.models.common.cached import cached_folder
 from ds_train.storage.writing import write_json
 
 VERSION = 1
@@ -16,12 +16,12 @@ VERSION = 1
 
 def generated_features() -> str:
     """A folder with annotations.json, and 16 channels in features/*.npy for every 4th frame."""
-    return written_once(f"detection_features_{VERSION}", _write_features)
+    return cached_folder(f"detection_features_{VERSION}", _write_features)
 
 
 def generated_videos() -> str:
     """A folder with labels.csv and videos/*.mp4. Every other video has a variable frame rate."""
-    return written_once(f"detection_videos_{VERSION}", _write_videos)
+    return cached_folder(f"detection_videos_{VERSION}", _write_videos)
 
 
 def _events(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
 from ds_train.registry import FORMATS
 
@@ -81,5 +81,5 @@ def video_weights(backbone: nn.Module, state: Mapping[str, Tensor]) -> dict[str,
     own = backbone.state_dict()
     needed = [name for name, _ in backbone.named_parameters() if not re.search("pos_embed|adapter", name)]
     if lacking := [name for name in needed if name not in weights]:
-        raise UserError(f"the file lacks {some(lacking)}. Name the weights of a backbone of this size.")
+        raise UserError(f"the file lacks {first_few(lacking)}. Name the weights of a backbone of this size.")
     return {name: tensor for name, tensor in weights.items() if name in own}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ds_train.data.index import open_recording
 from ds_train.errors import Unreadable, UserError
-from ds_train.models.common.predict_io import find_inputs, work_through
+from ds_train.models.common.predict_io import find_inputs, process_inputs
 from ds_train.models.detection.data.cutting import Track, sliding_windows
 from ds_train.models.detection.data.features import FeatureSteps, find_features, read_features
 from ds_train.models.detection.data.frames import FrameSteps
@@ -24,7 +24,7 @@ from ds_train.models.detection.scoring.post_processing import PostProcessing
 from ds_train.models.detection.scoring.report import results_json
 from ds_train.models.detection.survey import check_inputs
 from ds_train.models.detection.timeline import timeline
-from ds_train.storage.writing import write_json, written
+from ds_train.storage.writing import atomic_write, write_json
 
 log = logging.getLogger(__name__)
 
@@ -68,12 +68,12 @@ class Predictor:
             found = self.processing.pool(parts, windows=bool(self.window))
             found = found[(-found.scores).argsort(kind="stable")]
             found = found[found.scores >= min_score]
-            with written(output.with_suffix(TIMELINE)) as partial:
+            with atomic_write(output.with_suffix(TIMELINE)) as partial:
                 Image.fromarray(timeline(track.video, (0, track.duration), found).numpy()).save(partial)
                 write_json(output, results_json({track.video: found}))
 
         inputs = self._inputs(source)
-        work_through(source, inputs, destination, detect, [".json"], lambda _: ".json", beside=(TIMELINE,))
+        process_inputs(source, inputs, destination, detect, [".json"], lambda _: ".json", beside=(TIMELINE,))
 
     def extract_each(self, source: Path, destination: Path) -> None:
         """(steps, channels), as `ActionFeatures` reads them."""
@@ -87,10 +87,10 @@ class Predictor:
                 steps = backbone(frames, mask.shape[1])[0].T[mask[0]].float().cpu()
                 parts.append(steps[-(track.steps - done) :])  # The last window overlaps the one before.
                 done += len(parts[-1])
-            with written(output) as partial, partial.open("wb") as file:
+            with atomic_write(output) as partial, partial.open("wb") as file:
                 np.save(file, torch.cat(parts).numpy())
 
-        work_through(source, self._inputs(source), destination, extract, [".npy"], lambda _: ".npy")
+        process_inputs(source, self._inputs(source), destination, extract, [".npy"], lambda _: ".npy")
 
     def _inputs(self, source: Path) -> list[Path]:
         if isinstance(self.pacing, FrameSteps):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.models.detection.data.labelled_set import ANY_ACTION, LabelledSet
 from ds_train.models.detection.networks.detector import Detector
 from ds_train.models.detection.scoring.classifiers import Classifier
@@ -51,8 +51,8 @@ def align_classes(sets: Mapping[str, LabelledSet], num_classes: int, learnt: obj
             continue
         if dataset.class_map is not None or dataset.class_agnostic or classes == [ANY_ACTION]:
             raise UserError(
-                f"{owner} has the classes {some(classes)}, and data.{split} "
-                f"{some(dataset.classes) or 'none'}. Give both the same class_map and class_agnostic."
+                f"{owner} has the classes {first_few(classes)}, and data.{split} "
+                f"{first_few(dataset.classes) or 'none'}. Give both the same class_map and class_agnostic."
             )
         try:
             dataset.use_classes(classes)
@@ -64,9 +64,9 @@ def align_classes(sets: Mapping[str, LabelledSet], num_classes: int, learnt: obj
         may_be_mistyped = 1 < num_classes < len(classes) and first.class_map is None
         rarest = first.rarest_labels()[: len(classes) - num_classes] if may_be_mistyped else []
         raise UserError(
-            f"{owner} has {len(classes)} classes ({some(classes, 12)}), and "
+            f"{owner} has {len(classes)} classes ({first_few(classes, 12)}), and "
             f"task.model.rpn_head.num_classes is {num_classes}. Set that to {len(classes)}, or {way_out}."
-            + f"\nIs a label of {first.ann_file} mistyped? The rarest: {some(rarest)}."
+            + f"\nIs a label of {first.ann_file} mistyped? The rarest: {first_few(rarest)}."
             * bool(rarest)
         )
 
@@ -82,11 +82,13 @@ def check_held_out(split: str, dataset: LabelledSet, classifier: Classifier | No
         return
     known = {video.name: classifier.of_video(video.name) for video in dataset.videos}
     if lacking := [name for name, scores in known.items() if scores is None]:
-        raise UserError(f"data.{split}: external_cls has no scores for {some(lacking)} in {classifier.path}.")
+        raise UserError(
+            f"data.{split}: external_cls has no scores for {first_few(lacking)} in {classifier.path}."
+        )
     names = next(scores[0] for scores in known.values() if scores)
     if score and labels.isdisjoint(names):
         raise UserError(
-            f"data.{split}: external_cls names {some(names)}, and no action of this set is called so."
+            f"data.{split}: external_cls names {first_few(names)}, and no action of this set is called so."
         )
 
 

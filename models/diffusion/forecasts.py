@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ds_train.data.order import mix
-from ds_train.models.common.pixels import to_signal
+from ds_train.data.order import stable_hash
+from ds_train.models.common.pixels import to_model_input
 from ds_train.models.diffusion.process import Sampler
 from ds_train.models.diffusion.rvd import RVD
 
@@ -23,11 +23,11 @@ class Forecaster:
     def __call__(self, given: Tensor, frames: int, members: int = 1) -> Tensor:
         """Clamped forecasts (B, members, T, C, H, W), from uint8 frames (B, T, H, W, C)."""
         generators = [
-            torch.Generator().manual_seed(mix(self.seed, zlib.crc32(clip.numpy().tobytes()), member))
+            torch.Generator().manual_seed(stable_hash(self.seed, zlib.crc32(clip.numpy().tobytes()), member))
             for clip in given.cpu()
             for member in range(members)
         ]
-        signal = to_signal(given, channel_axis=2).repeat_interleave(members, dim=0)
+        signal = to_model_input(given, channel_axis=2).repeat_interleave(members, dim=0)
 
         def noise() -> Tensor:
             return torch.stack([torch.randn(signal.shape[2:], generator=each) for each in generators]).to(

@@ -14,7 +14,7 @@ from ds_train.data.framing import Framing, Resize, Sides
 from ds_train.data.sampling import Sampling
 from ds_train.errors import UserError
 from ds_train.models.common import scoring
-from ds_train.models.common.pixels import side_by_side, to_frames, to_signal
+from ds_train.models.common.pixels import side_by_side, to_frames, to_model_input
 from ds_train.models.common.predict_io import convert_each
 from ds_train.models.common.sizes import clip_size
 from ds_train.models.diffusion.forecasts import Forecaster, crps
@@ -53,11 +53,11 @@ class VideoDiffusion(Task):
         self.forecaster = Forecaster(model, sampler, sampling_steps, clip_noise)
 
     def loss(self, net: str, batch: Batch, step: int) -> Loss:
-        denoised = self.model(to_signal(batch["video"], channel_axis=2))
+        denoised = self.model(to_model_input(batch["video"], channel_axis=2))
         return Loss(self.distance(denoised.output, denoised.target))
 
     def evaluate(self, batch: Batch) -> list[Record]:
-        video, given = to_signal(batch["video"], channel_axis=2), self.context_frames
+        video, given = to_model_input(batch["video"], channel_axis=2), self.context_frames
         truth = video[:, given:]
         forecasts = self.forecaster(batch["video"][:, :given], truth.shape[1], self.ensemble)
         baseline = self._scores(truth, video[:, None, given - 1 : given].expand_as(truth[:, None]))

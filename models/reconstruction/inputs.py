@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ds_train.data.media.frame_folder import is_picture, opened_picture
-from ds_train.errors import UserError, either
+from ds_train.errors import UserError, joined_with_or
 from ds_train.models.reconstruction.data.dataset import MAX_VIEWS
 from ds_train.models.reconstruction.data.scene import Scene, read_array
 
@@ -40,7 +40,7 @@ def _natural(path: Path) -> str:
 
 def _checked(source: Path, paths: list[Path]) -> list[Path]:
     if not paths:
-        kinds = either(["a picture", "a folder with one for each view", "a scene's folder"])
+        kinds = joined_with_or(["a picture", "a folder with one for each view", "a scene's folder"])
         raise UserError(f"{source} gives no picture. Name {kinds}.")
     if len(paths) > MAX_VIEWS:
         raise UserError(f"{source} has {len(paths)} views, and the limit is {MAX_VIEWS}. Give it fewer.")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
 from ds_train.models.reconstruction.networks.robo3r import Robo3R
 from ds_train.registry import FORMATS
@@ -107,5 +107,5 @@ def dinov2_weights(model: Robo3R, state: Mapping[str, Tensor]) -> dict[str, Tens
     if changes := [f"{key}={theirs[key]:g}" for key in theirs if theirs[key] != ours[key]]:
         raise UserError(f"this model has other sizes. Set {', '.join(changes)} in task.model.")
     if lacking := [name for name in own if name not in weights]:
-        raise UserError(f"it lacks {some(lacking)}. Name a small, base or large DINOv2 model.")
+        raise UserError(f"it lacks {first_few(lacking)}. Name a small, base or large DINOv2 model.")
     return {name: weights[name] for name in own}

@@ -23,7 +23,7 @@ from ds_train.models.reconstruction.inputs import find_views, read_joints
 from ds_train.models.reconstruction.networks.robo3r import Outputs, Robo3R
 from ds_train.models.reconstruction.parts import coded, merged_points, predicted_masks
 from ds_train.models.reconstruction.pictures import depth_picture, keypoint_picture, mask_picture, sheet
-from ds_train.storage.staging import staged
+from ds_train.storage.staging import staged_output
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,9 @@ def reconstruct(
         del poses["camera_to_robot"]
 
     cameras = []
-    with staged(destination) as folder:  # Half a result would also keep the same command from running again.
+    with staged_output(
+        destination
+    ) as folder:  # Half a result would also keep the same command from running again.
         for view, (path, crop) in enumerate(zip(paths, crops, strict=True)):
             cloud = f"{VIEWS}/{view:02}_{path.stem}.ply"
             write_cloud(folder / cloud, *(each[view][kept[view]] for each in (points, images, codes)))

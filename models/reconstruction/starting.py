@@ -5,7 +5,7 @@ from collections.abc import Set
 
 from torch import Tensor, nn
 
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.models.reconstruction.networks.robo3r import Robo3R
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def finish(model: Robo3R, loaded: Set[Tensor]) -> None:
 
     if lacking := absent(model.encoder):
         if loaded:
-            raise UserError(f"init_from leaves the encoder's {some(lacking)} random. {_SOURCES}.")
+            raise UserError(f"init_from leaves the encoder's {first_few(lacking)} random. {_SOURCES}.")
         if not any(each.requires_grad for each in model.encoder.parameters()):
             log.warning("The encoder is random and frozen. %s, or thaw it in optim.groups.", _SOURCES)
     for part in model.parts:

@@ -15,7 +15,7 @@ from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS, check_limits
 from ds_train.data.video_writer import write_video
 from ds_train.errors import Unreadable
-from ds_train.models.common.pixels import to_frames, to_signal
+from ds_train.models.common.pixels import to_frames, to_model_input
 from ds_train.models.common.predict_io import holds_codes
 from ds_train.models.common.shown_times import shown_times
 from ds_train.models.tokenizer.network import FSQTokenizer
@@ -63,7 +63,7 @@ class Codec:
 
         def encoded(rows: range, length: int) -> Tensor:
             clips = torch.stack(list(itertools.islice(frames, len(rows)))).unflatten(0, (-1, length))
-            return self.model.encode(to_signal(clips.to(self.device), channel_axis=2))
+            return self.model.encode(to_model_input(clips.to(self.device), channel_axis=2))
 
         batches = itertools.starmap(encoded, _batches(shape, self.window))
         fps = (recording.info.fps or DEFAULT_FPS) / self.stride

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ds_train.data.framing import Resize, Sides
 from ds_train.models.common import scoring
-from ds_train.models.common.pixels import side_by_side, to_frames, to_signal
+from ds_train.models.common.pixels import side_by_side, to_frames, to_model_input
 from ds_train.models.common.predict_io import CODES, convert_each, holds_codes
 from ds_train.models.common.sizes import clip_size
 from ds_train.models.tokenizer.network import FSQTokenizer
@@ -36,7 +36,7 @@ class VideoTokenizer(Task):
         self.metrics |= {"codebook_usage": "max", "perplexity": "max"}
 
     def loss(self, net: str, batch: Batch, step: int) -> Loss:
-        video = to_signal(batch["video"], channel_axis=2)
+        video = to_model_input(batch["video"], channel_axis=2)
         reconstruction, ids = self.model(video)
         distinct = 1 + ids.flatten().sort().values.diff().count_nonzero()  # `unique` would wait for the GPU.
         return Loss(
@@ -44,7 +44,7 @@ class VideoTokenizer(Task):
         )
 
     def evaluate(self, batch: Batch) -> list[Record]:
-        video = to_signal(batch["video"], channel_axis=2)
+        video = to_model_input(batch["video"], channel_axis=2)
         reconstruction, ids = self.model(video)
         pair = video.transpose(1, 2), reconstruction.clamp(-1, 1).transpose(1, 2)
         records = scoring.per_clip(scoring.picture_scores(*pair, self.lpips))
@@ -62,7 +62,7 @@ class VideoTokenizer(Task):
         return super().summarize(records) | codebook
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
-        reconstruction = self.model(to_signal(batch["video"], channel_axis=2)).video
+        reconstruction = self.model(to_model_input(batch["video"], channel_axis=2)).video
         return side_by_side(batch["video"][0], to_frames(reconstruction, channel_axis=2)[0])
 
     def check(self, batch: Batch, *, training: bool) -> None:

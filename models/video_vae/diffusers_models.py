@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from ds_train.errors import UserError, either, some, suggest
+from ds_train.errors import UserError, first_few, joined_with_or, suggest
 from ds_train.formats import ExportLayout, ForeignFile, Format, ImportedModel
 from ds_train.registry import FORMATS, MODELS
 from ds_train.storage.hub import fetch
@@ -71,7 +71,7 @@ def _complete(arguments: dict[str, Any]) -> dict[str, Any]:
                 return arguments | found | {"pretrained": name if path.is_dir() else None}
         if not (path / "model_index.json").exists():
             break
-    raise UserError(f"{source} has no config.json of {either(get_args(Architecture))}.")
+    raise UserError(f"{source} has no config.json of {joined_with_or(get_args(Architecture))}.")
 
 
 diffusers_vae.complete_arguments = _complete
@@ -124,7 +124,7 @@ def pretrained_parts(model: nn.Module) -> list[Pretrained]:
 
     def checked(weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         if lacking := [name for name in model.state_dict() if name not in weights]:
-            raise UserError(f"it lacks {some(lacking)}. Does `config` change the architecture?")
+            raise UserError(f"it lacks {first_few(lacking)}. Does `config` change the architecture?")
         return weights
 
     source = _PRETRAINED.get(model)

@@ -18,13 +18,13 @@ from ds_train.data import video_writer
 from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS
 from ds_train.errors import UserError
-from ds_train.models.common.pixels import to_frames, to_signal
+from ds_train.models.common.pixels import to_frames, to_model_input
 from ds_train.models.common.predict_io import convert_each, find_inputs, holds_codes
 from ds_train.models.common.shown_times import shown_times
 from ds_train.models.video_vae.adapter import Adapter
 from ds_train.models.video_vae.wfvae import SPATIAL_COMPRESSION, WFVAE
 from ds_train.storage.tensor_files import Layout, TensorFile, blocks, header
-from ds_train.storage.writing import written
+from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class Codec:
         """The endings of the two names say what to do. `suffix` is that of the files written to a folder."""
         if destination.suffix.lower() == ".json":
             statistics = self.measure(find_inputs(source))
-            with written(destination) as path:
+            with atomic_write(destination) as path:
                 path.write_text(json.dumps(statistics, indent=2) + "\n", encoding="utf-8")
             log.info("Wrote %s", destination)
         else:
@@ -109,7 +109,9 @@ class Codec:
             late = (first - len(chunk)) % self.frame_step
             padding = 0, -extent.width % self.side, 0, -extent.height % self.side, 0, late
             yield F.pad(
-                to_signal(torch.from_numpy(np.stack(chunk))[None].to(self.device)), padding, mode="replicate"
+                to_model_input(torch.from_numpy(np.stack(chunk))[None].to(self.device)),
+                padding,
+                mode="replicate",
             )
             first = 0
 

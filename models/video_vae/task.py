@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ds_train.errors import UserError
 from ds_train.models.common import quality, scoring
-from ds_train.models.common.pixels import side_by_side, to_frames, to_signal
+from ds_train.models.common.pixels import side_by_side, to_frames, to_model_input
 from ds_train.models.common.sizes import check_smallest_side, clip_size
 from ds_train.models.video_vae import diffusers_models, losses, predict
 from ds_train.models.video_vae.adapter import Adapter
@@ -73,7 +73,7 @@ class VideoVAE(Task):
         return "discriminator" if step >= self.disc_start and step % 2 else "generator"
 
     def loss(self, net: str, batch: Batch, step: int) -> Loss:
-        video = to_signal(batch["video"])
+        video = to_model_input(batch["video"])
         if net == "generator":
             return self.generator_loss(video, self.model(video), adversarial=step >= self.disc_start)
         with torch.no_grad():
@@ -133,7 +133,7 @@ class VideoVAE(Task):
         return self.model.decode(latent, self.chunk_frames).clamp(-1, 1)
 
     def evaluate(self, batch: Batch) -> list[Record]:
-        video = to_signal(batch["video"])
+        video = to_model_input(batch["video"])
         reconstruction = self.reconstruct(video)
         scores = scoring.picture_scores(video, reconstruction, self.helpers.get("lpips_metric"))
         if video.shape[2] > 1:
@@ -141,7 +141,7 @@ class VideoVAE(Task):
         return scoring.per_clip(scores)
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
-        return side_by_side(batch["video"][0], to_frames(self.reconstruct(to_signal(batch["video"])))[0])
+        return side_by_side(batch["video"][0], to_frames(self.reconstruct(to_model_input(batch["video"])))[0])
 
     def check(self, batch: Batch, *, training: bool) -> None:
         frames, height, width = clip_size(batch)

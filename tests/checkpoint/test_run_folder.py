@@ -9,7 +9,7 @@ import pytest
 from ds_train.checkpoint.best_criterion import compare, held_out_digest
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.record import editing_record
-from ds_train.checkpoint.run_identity import check_is_ours
+from ds_train.checkpoint.run_identity import check_run_folder
 from ds_train.config.load import load_config
 from ds_train.errors import UserError
 from ds_train.training.setup import set_up
@@ -155,14 +155,14 @@ def test_a_users_files_are_not_taken_for_a_runs(tmp_path, files):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match="would be overwritten"):
-        check_is_ours(RunFolder(tmp_path))
+        check_run_folder(RunFolder(tmp_path))
 
 
 def test_an_edited_config_json_can_be_trained_from_and_is_never_overwritten(run):
     edited = (run / "config.json").read_text().replace('"3_steps"', '"4_steps"')
     (run / "config.json").write_text(edited)
     with pytest.raises(UserError, match="would be overwritten"):
-        check_is_ours(RunFolder(run))
+        check_run_folder(RunFolder(run))
     train(str(run / "config.json"), run).ok()
     assert lines(run)[-1]["step"] == 4 and (run / "config.json").read_text() == edited
 
@@ -204,11 +204,13 @@ def test_a_released_runs_held_out_data_is_compared_where_it_still_is(tmp_path):
 
 
 def test_a_best_whose_data_is_unknown_is_set_aside_when_it_is_beaten(run):
-    before, shelf = contents(run / "best"), RunFolder(run).best
+    before, directory = contents(run / "best"), RunFolder(run).best
     with editing_record(run) as record:
         record.doubtful = ["best/step_00000003"]
-    shelf.discard(shelf.path(3))
-    assert [contents(path) for path in run.glob("set_aside/*/best")] == [before] and not shelf.newest_first()
+    directory.discard(directory.path(3))
+    assert [contents(path) for path in run.glob("set_aside/*/best")] == [
+        before
+    ] and not directory.newest_first()
 
 
 def test_the_best_is_set_aside_for_other_videos_and_a_users_preview_too(tmp_path):

@@ -15,7 +15,7 @@ import torch
 
 from ds_train.commands.plan.command import _memory_of
 from ds_train.commands.plan.estimate import room
-from ds_train.commands.plan.meta_tensors import autocast_as_on_cuda
+from ds_train.commands.plan.meta_tensor_mode import autocast_as_on_cuda
 from ds_train.config.component import to_json
 from ds_train.config.lengths import Clock
 from ds_train.config.load import load_config

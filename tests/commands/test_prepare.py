@@ -11,7 +11,7 @@ from ds_train.commands.prepare import provenance
 from ds_train.data import probe, read_frames
 from ds_train.data.clips import VideoFolder
 from ds_train.data.media.video import indexed_video
-from ds_train.data.order import mix
+from ds_train.data.order import stable_hash
 from ds_train.data.video_writer import write_video
 from ds_train.models.common.quality import psnr
 from tests.support.folders import files_limited_to
@@ -149,7 +149,7 @@ def test_the_first_releases_outputs_are_outdated_but_ours(tmp_path, capsys):
     settings = dict(size=256, gop=12, crf=16, source_fps=None, assume_bt709=True)
     recipe = json.dumps([[source.stat().st_size, source.stat().st_mtime_ns], settings])
     made.mkdir()
-    comment = f"ds-train prepare of {mix(str(source.resolve())):x}:{recipe}"
+    comment = f"ds-train prepare of {stable_hash(str(source.resolve())):x}:{recipe}"
     write_video(made / "a.mp4", [pattern(9)], 25, comment=comment)
     encode(source.parent / "a.mkv", 2)
     assert "2 encoded, 0 up to date, 0 left out" in outcome(source.parent, made, capsys)

@@ -7,7 +7,7 @@ import pytest
 
 from ds_train.data import index
 from ds_train.data.finding import find_recordings
-from ds_train.storage.workers import Lost, in_parallel
+from ds_train.storage.workers import WorkerDied, in_parallel
 from tests.support.jobs import Job
 from tests.support.videos import encode
 
@@ -98,4 +98,4 @@ def test_a_file_that_hangs_is_given_up(videos):
 
 def test_a_crash_loses_only_its_own_item():
     results = dict(in_parallel(lambda n: signal.raise_signal(signal.SIGKILL) if n == 2 else -n, range(5), 2))
-    assert results == {0: 0, 1: -1, 2: Lost("crashed its reader (Killed)"), 3: -3, 4: -4}
+    assert results == {0: 0, 1: -1, 2: WorkerDied("crashed its reader (Killed)"), 3: -3, 4: -4}

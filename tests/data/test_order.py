@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_train.data.order import TrainingOrder, held_out_order, mix, shuffled, spread
+from ds_train.data.order import TrainingOrder, evenly_spaced, held_out_order, shuffled, stable_hash
 
 SMALL = st.integers(1, 5)
 
@@ -54,7 +54,7 @@ def test_planned_micro_batches_use_every_sample_and_every_shape_alike(size, coun
 
 @given(size=st.integers(1, 30), limit=st.integers(1, 30), micro=SMALL, ranks=SMALL)
 def test_held_out_samples_count_once_in_equal_shares(size, limit, micro, ranks):
-    samples = spread(limit, size)
+    samples = evenly_spaced(limit, size)
     shares = [held_out_order(samples, micro, 0, rank, ranks) for rank in range(ranks)]
     counted = [draw.sample for share in shares for each in share if not each.padding for draw in each.draws]
     assert sorted(counted) == samples and len(set(samples)) == min(size, limit)
@@ -63,7 +63,7 @@ def test_held_out_samples_count_once_in_equal_shares(size, limit, micro, ranks):
 
 def test_the_order_is_the_same_in_every_release():
     """A resumed run computes its place from the step alone."""
-    assert mix(0, "step", 1, 2) == 184749658296298036
+    assert stable_hash(0, "step", 1, 2) == 184749658296298036
     micro_batches = TrainingOrder(10, 4, 2, seed=0).micro_batches(range(3), 0, 1)
     assert [draw.sample for each in micro_batches for draw in each.draws] == [
         3,

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from ds_train.cli import main
-from ds_train.storage.writing import locked
+from ds_train.storage.writing import folder_lock
 from tests.support.jobs import ROOT, Job, checkpoints, lines, quick, tensors, train, write_config
 from tests.support.jobs import start as start_job
 from tests.support.plain import assert_same_state, train_plainly
@@ -133,7 +133,7 @@ def test_ranks_with_different_configs_do_not_train(run):
 
 def test_a_restart_waits_for_the_lock_of_the_job_before(run):
     config = str(write_config(regression(), run))
-    with locked(run, ""):
+    with folder_lock(run, ""):
         job = start_job(config, run, environment={"DS_TRAIN_RESTARTED": "0"})
         assert train(config, run).statuses == [2]
         assert "must end first" in Job(main, ["check", config, "--work-dir", str(run)]).finish().err

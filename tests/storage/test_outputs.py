@@ -18,7 +18,7 @@ from ds_train.errors import UserError
 from ds_train.models.tokenizer.network import FSQTokenizer
 from ds_train.models.tokenizer.task import VideoTokenizer
 from ds_train.storage.ownership import outputs_of
-from ds_train.storage.writing import written
+from ds_train.storage.writing import atomic_write
 from tests.support import originals
 from tests.support.commands import command, predict
 from tests.support.folders import contents, files_limited_to
@@ -43,7 +43,7 @@ def here(export, tmp_path, monkeypatch):
 
 
 def write(path, text, command="predict"):
-    with outputs_of(command), written(path) as partial:
+    with outputs_of(command), atomic_write(path) as partial:
         partial.write_text(text)
 
 
@@ -84,7 +84,7 @@ def test_either_kind_of_receipt_is_enough(tmp_path, monkeypatch, lost):
 
 
 def test_a_file_that_appears_during_the_work_is_not_replaced(tmp_path):
-    with pytest.raises(UserError), written(tmp_path / "out") as partial:
+    with pytest.raises(UserError), atomic_write(tmp_path / "out") as partial:
         partial.write_text("ours")
         (tmp_path / "out").write_text("theirs")
     assert contents(tmp_path) == {"out": b"theirs"}

@@ -19,10 +19,10 @@ from ds_train.config.component import build_task
 from ds_train.config.load import load_config
 from ds_train.config.workload import build_datasets
 from ds_train.data.loader import read_batch
-from ds_train.data.order import mix, seed_host
+from ds_train.data.order import seed_host, stable_hash
 from ds_train.models.video_vae import VideoVAE
 from ds_train.training.setup import training_order
-from ds_train.weights.warm_start import start_weights
+from ds_train.weights.warm_start import load_initial_weights
 from tests.support.jobs import ON_GPU, write_config
 
 Plain = collections.namedtuple("Plain", "state initial losses norms task")
@@ -105,9 +105,9 @@ def _train(text, options, skipping, rate):
     with tempfile.TemporaryDirectory() as folder:
         config = load_config(str(write_config(json.loads(text), Path(folder, "run"))), options)
     torch.backends.cudnn.allow_tf32 = False
-    seed_host(mix(config.seed, "task"))
+    seed_host(stable_hash(config.seed, "task"))
     task, dataset = build_task(config.task)[0], build_datasets(config, ("train",))["train"]
-    start_weights(task, config.init_from)
+    load_initial_weights(task, config.init_from)
     nets = {net: module.to(DEVICE) for net, module in task.nets.items()}
     optimizers = {net: make_optimizer(nets[net], config.optim.of(net)) for net in nets}
     schedules = {

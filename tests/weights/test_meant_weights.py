@@ -194,7 +194,7 @@ def test_a_thawed_parameter_gets_the_updates_of_a_new_adam(run, optimizer, stage
     train(config, run, *thawed, ranks=3).ok()
     state = read_manifest(checkpoints(run)[-1]).nets["main"]
     assert state.optimizer_counters == {"step": 8}
-    assert [(cohort.parameters, cohort.counters) for cohort in state.cohorts] == [
+    assert [(late_group.parameters, late_group.counters) for late_group in state.late_groups] == [
         (["head.bias"], {"step": 2})
     ]
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from ds_train.checkpoint.folder import RunFolder
-from ds_train.checkpoint.run_identity import check_is_ours, clash_in_default_folder
+from ds_train.checkpoint.run_identity import check_run_folder, clash_in_default_folder
 from ds_train.commands.check.trial import try_job
 from ds_train.commands.plan.command import kept_at_once, size
 from ds_train.commands.plan.state import checkpoint_bytes, count_nets
@@ -23,22 +23,28 @@ from ds_train.config import deepspeed_json
 from ds_train.config.component import build_task
 from ds_train.config.deepspeed_settings import check_settings
 from ds_train.config.files import find_config
-from ds_train.config.load import blame, read_values, uses_default_work_dir, validate_config, validate_optim
+from ds_train.config.load import (
+    errors_prefixed_with,
+    read_values,
+    uses_default_work_dir,
+    validate_config,
+    validate_optim,
+)
 from ds_train.config.overrides import as_mapping
 from ds_train.config.schema import Config, Data
 from ds_train.config.validate import validate
 from ds_train.config.workload import build_datasets, check_batch
 from ds_train.data.batches import tensors_in
 from ds_train.data.loader import Samples, read_batch
-from ds_train.data.order import Draw, MicroBatch, mix, seed_host
+from ds_train.data.order import Draw, MicroBatch, seed_host, stable_hash
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine.unsupported import tensors_without_values
 from ds_train.errors import UserError
 from ds_train.storage.writing import lock_holder
 from ds_train.task import Task
-from ds_train.training.setup import Setup, finish_setup, mismatches, resume_from
+from ds_train.training.setup import Setup, finish_setup, resume_from, unknown_names
 from ds_train.weights.unstored import load_unstored_weights
-from ds_train.weights.warm_start import start_weights
+from ds_train.weights.warm_start import load_initial_weights
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +67,9 @@ class Problems(list[str]):
 def check(name: str, options: Sequence[str], ranks: int) -> None:
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # A login node has no GPU, and the job's will.
     path, problems = find_config(name), Problems()
-    with blame(name):
+    with errors_prefixed_with(name):
         values = read_values(path, options)
-    claims = problems.attempt(partial(deepspeed_json.adopt, values)) or []
+    claims = problems.attempt(partial(deepspeed_json.apply_to_config, values)) or []
     config = problems.attempt(partial(validate_config, values))
     if is_whole := config is not None:
         problems.attempt(
@@ -77,7 +83,7 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
     if is_whole and uses_default_work_dir(config, path, options):
         problems += filter(None, [clash_in_default_folder(RunFolder(config.work_dir), path, config)])
 
-    seed_host(mix(config.seed, "task"))
+    seed_host(stable_hash(config.seed, "task"))
     built = problems.attempt(partial(build_task, config.task), "task") if config.task else None
     task, arguments = built or (None, {})
     datasets = {}
@@ -88,10 +94,10 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
         held_out = [
             split for split in SPLITS[1:] if _section(values, "data").get(split) not in (None, "None")
         ]
-        problems += mismatches(config, task, held_out)
+        problems += unknown_names(config, task, held_out)
         problems += (unbuilt := list(tensors_without_values(task)))
         if not (unbuilt or (config.work_dir and RunFolder(config.work_dir).checkpoints.newest_first())):
-            problems.attempt(partial(start_weights, task, config.init_from))
+            problems.attempt(partial(load_initial_weights, task, config.init_from))
     if task and is_whole and not problems:  # What is left needs all the parts.
         setup = problems.attempt(partial(finish_setup, config, task, arguments, datasets, cuda=False))
         if setup:
@@ -141,7 +147,7 @@ def _check_folder(root: Path, config_file: Path) -> None:
     nearest = _nearest(root)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise UserError(f"{root} cannot be written, since {nearest} is no folder that you may write to.")
-    check_is_ours(RunFolder(root), config_file)
+    check_run_folder(RunFolder(root), config_file)
 
 
 def _nearest(path: Path) -> Path:

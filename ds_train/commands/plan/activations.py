@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ds_train.commands.plan.meta_tensors import Weightless, autocast_as_on_cuda
+from ds_train.commands.plan.meta_tensor_mode import MetaTensorMode, autocast_as_on_cuda
 from ds_train.config.lengths import Clock
 from ds_train.config.schema import HALF_WEIGHTS, Config
 from ds_train.data.batches import tensors_in
@@ -32,7 +32,7 @@ class Activations:
 
 
 def trace(
-    config: Config, task: Task, dataset: Samples, mode: Weightless, *, checkpointing: bool
+    config: Config, task: Task, dataset: Samples, mode: MetaTensorMode, *, checkpointing: bool
 ) -> Activations:
     """The largest, over the networks. It uses the task up."""
     order = training_order(config, dataset)
@@ -77,7 +77,9 @@ def _bytes_of(batch: Batch) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(batch))
 
 
-def _one_pass(config: Config, task: Task, net: str, batch: Batch, step: int, mode: Weightless) -> Activations:
+def _one_pass(
+    config: Config, task: Task, net: str, batch: Batch, step: int, mode: MetaTensorMode
+) -> Activations:
     start = mode.peak = mode.bytes
     with mode, autocast_as_on_cuda(), without_reentrant_checkpoints():
         with precision.autocast(config.engine.precision, torch.device("cpu")):

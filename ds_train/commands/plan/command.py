@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from ds_train.commands.plan.estimate import GIB, Estimate, Row, estimate, room
-from ds_train.config.load import blame, load_config
+from ds_train.config.load import errors_prefixed_with, load_config
 from ds_train.config.schema import Config
 from ds_train.errors import UserError
 from ds_train.monitor.devices import CARDS, find_card
@@ -23,7 +23,7 @@ def plan(name: str, options: Sequence[str], ranks: int, card: str | None, *, as_
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     gib = None if card is None else _memory_of(card)
     config = load_config(name, options, ranks)
-    with blame(name):
+    with errors_prefixed_with(name):
         found = estimate(config, ranks)
     if found.unknown:
         log.warning(

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ds_train.commands.plan.activations import Activations, trace
-from ds_train.commands.plan.meta_tensors import Weightless
+from ds_train.commands.plan.meta_tensor_mode import MetaTensorMode
 from ds_train.commands.plan.state import Net, State, checkpoint_bytes, count_nets, helper_bytes, state_of
 from ds_train.config.component import build_task
 from ds_train.config.schema import Config, Engine
@@ -55,14 +55,14 @@ def room(gib: float) -> float:
     return USABLE * gib * GIB - RESERVED
 
 
-def weightless_task(config: Config) -> tuple[Task, list[Net], Weightless]:
+def weightless_task(config: Config) -> tuple[Task, list[Net], MetaTensorMode]:
     try:
-        with (mode := Weightless()).building():
+        with (mode := MetaTensorMode()).building():
             task = build_task(config.task)[0]
     except (
         Exception
     ):  # Its constructor needs the values, as `from_pretrained` does. A true fault comes again.
-        task, mode = build_task(config.task)[0], Weightless()
+        task, mode = build_task(config.task)[0], MetaTensorMode()
     if unbuilt := "\n".join(tensors_without_values(task)):
         raise UserError(unbuilt)
     mode.empty([*task.nets.values(), *task.helpers.values()])

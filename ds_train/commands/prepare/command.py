@@ -22,12 +22,12 @@ from ds_train.data.finding import base_of, find_recordings, stem
 from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS, os_errors_explained
 from ds_train.data.media.video import Video
-from ds_train.data.progress import counted
+from ds_train.data.progress import with_progress
 from ds_train.data.video_writer import write_video
-from ds_train.errors import RunError, Unreadable, UserError, shortages_explained
+from ds_train.errors import RunError, Unreadable, UserError, resource_errors_explained
 from ds_train.storage.ownership import obstacle_at, outputs_of
-from ds_train.storage.workers import Lost, in_parallel
-from ds_train.storage.writing import PARTIAL, locked, written
+from ds_train.storage.workers import WorkerDied, in_parallel
+from ds_train.storage.writing import PARTIAL, atomic_write, folder_lock
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +52,14 @@ def prepare(source: Path, destination: Path, settings: Settings, jobs: int | Non
         )
     sources = {name: base / name for name in names}
     counts: Counter[str] = Counter()
-    with locked(destination, "destination"), outputs_of("prepare", sources.values()):
+    with folder_lock(destination, "destination"), outputs_of("prepare", sources.values()):
         outputs = _outputs(sources, base, destination, jobs)
         # The largest go first, or one of them would end the work alone.
         order = sorted(names, key=lambda name: _size(sources[name]), reverse=True)
         work = in_parallel(lambda name: _attempt(sources[name], outputs[name], settings), order, jobs)
         try:
-            for name, result in counted(work, len(names), "Encoding"):
-                outcome, detail = ("left out", result.reason) if isinstance(result, Lost) else result
+            for name, result in with_progress(work, len(names), "Encoding"):
+                outcome, detail = ("left out", result.reason) if isinstance(result, WorkerDied) else result
                 if outcome == "failed":
                     raise RunError(f"{detail} What is already encoded is kept.")
                 if outcome == "left out":
@@ -146,7 +146,7 @@ def _below_shared_folder(base: Path, names: list[str]) -> dict[str, str]:
 def _attempt(source: Path, output: Path, settings: Settings) -> tuple[str, str | None]:
     """Return the outcome for one recording, and its reason."""
     try:
-        with shortages_explained("Lower --jobs, or use a machine with more."):
+        with resource_errors_explained("Lower --jobs, or use a machine with more."):
             return _update(source, output, settings)
     except Unreadable as error:
         return "left out", error.reason
@@ -172,7 +172,7 @@ def _update(source: Path, output: Path, settings: Settings) -> tuple[str, str | 
         # A video whose details are unknown to us has no receipt that we could check.
         if output.is_symlink() or output.samefile(source) or (earlier.content and obstacle_at(output)):
             return "left out", f"would replace {output}, which is no longer as it was written"
-    with written(output, known_as_ours=earlier is not None) as partial:
+    with atomic_write(output, known_as_ours=earlier is not None) as partial:
         _encode(source, partial, settings, made.to_comment())
     return "encoded", None
 

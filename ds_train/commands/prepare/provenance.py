@@ -9,7 +9,7 @@ from typing import Any
 
 from ds_train.data.media.containers import open_video
 from ds_train.data.media.frame_folder import is_picture
-from ds_train.data.order import mix
+from ds_train.data.order import stable_hash
 from ds_train.errors import Unreadable
 from ds_train.storage.digests import digest_of
 
@@ -51,7 +51,7 @@ def read_provenance(video: Path) -> Provenance | None:
 
 
 def place_of(source: Path) -> str:
-    return f"{mix(os.path.realpath(source)):x}"
+    return f"{stable_hash(os.path.realpath(source)):x}"
 
 
 def files_of(source: Path) -> list[Path]:
@@ -64,7 +64,7 @@ def files_of(source: Path) -> list[Path]:
 def content_of(files: list[Path]) -> str:
     """Hash the bytes of these files and, since they order the frames, the names of several."""
     names = [path.name for path in files] if files[1:] else []
-    return f"{digest_of(files)}{mix(ascii(names)):x}"
+    return f"{digest_of(files)}{stable_hash(ascii(names)):x}"
 
 
 def stamp_of(files: list[Path]) -> str:
@@ -73,4 +73,4 @@ def stamp_of(files: list[Path]) -> str:
     known = [
         (name, state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for name, state in states
     ]
-    return f"{mix(ascii(known)):x}"
+    return f"{stable_hash(ascii(known)):x}"

@@ -14,15 +14,15 @@ from PIL import Image
 
 from ds_train.data.finding import base_of, find_contents
 from ds_train.data.index import load_index
-from ds_train.data.media.decord_video import DecordVideo, beyond_decord, require_decord
-from ds_train.data.media.packets import Table
+from ds_train.data.media.decord_video import DecordVideo, decord_limitation, require_decord
+from ds_train.data.media.packets import PacketTable
 from ds_train.data.media.recording import Recording, Size, VideoInfo, os_errors_explained, resized
 from ds_train.data.media.video import Video, size_changes
-from ds_train.data.order import spread
-from ds_train.data.progress import counted
+from ds_train.data.order import evenly_spaced
+from ds_train.data.progress import with_progress
 from ds_train.data.sampling import Sampling
 from ds_train.errors import Unreadable
-from ds_train.storage.workers import Lost, in_parallel, still_working
+from ds_train.storage.workers import WorkerDied, in_parallel, report_alive
 
 TILE = 160
 MAX_TILES = 96
@@ -60,14 +60,14 @@ def scan(
         if not entry.problem
     }
     names = list(recordings)
-    tiled = {names[number] for number in spread(MAX_TILES, len(names))}
+    tiled = {names[number] for number in evenly_spaced(MAX_TILES, len(names))}
 
     with closing(
         in_parallel(lambda name: _read_all(recordings[name], name in tiled), names, jobs)
     ) as results:
-        for name, result in counted(results, len(names), "Reading"):
+        for name, result in with_progress(results, len(names), "Reading"):
             info = recordings[name].info
-            if problem := result.reason if isinstance(result, Lost) else result.get("problem"):
+            if problem := result.reason if isinstance(result, WorkerDied) else result.get("problem"):
                 findings[name] = Finding(name, "broken", problem, info, warnings=recordings[name].warnings)
                 continue
             short = sampling.shortfall(info, info.frames) if info.fps or not sampling.fps else None
@@ -86,8 +86,8 @@ def scan(
         videos = {name: each for name, each in recordings.items() if isinstance(each, Video)}
         names = [name for name in videos if findings[name].status != "broken"]
         with closing(in_parallel(lambda name: _compare(videos[name]), names, jobs)) as results:
-            for name, result in counted(results, len(names), "Comparing with decord"):
-                findings[name].decord = result.reason if isinstance(result, Lost) else result
+            for name, result in with_progress(results, len(names), "Comparing with decord"):
+                findings[name].decord = result.reason if isinstance(result, WorkerDied) else result
     ignored = (Finding(name, "ignored", reason) for name, reason in sorted(contents.ignored.items()))
     return [*findings.values(), *ignored]
 
@@ -122,15 +122,15 @@ def _pictures_and_sizes(recording: Recording, size: Size) -> Iterator[tuple[np.n
 
 def _compare(video: Video) -> str | None:
     """On frames all over the video, each reached by a seek, as training reaches them."""
-    if reason := beyond_decord(video):
+    if reason := decord_limitation(video):
         return f"{reason}, so PyAV reads it instead"
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # In this worker alone. decord's FFmpeg prints all it sees.
     info = video.info
-    keys = Table.unpack(video.table).keys[1:4, 0].tolist()  # Open GOPs go wrong on both sides of these.
+    keys = PacketTable.unpack(video.table).keys[1:4, 0].tolist()  # Open GOPs go wrong on both sides of these.
     for number in sorted(
-        {*spread(COMPARED_FRAMES, info.frames), *keys, *(key - 1 for key in keys), info.frames - 1}
+        {*evenly_spaced(COMPARED_FRAMES, info.frames), *keys, *(key - 1 for key in keys), info.frames - 1}
     ):
-        still_working()
+        report_alive()
         try:
             picture = DecordVideo.of(video).decode([number])[0]
         except Unreadable as error:

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from ds_train.commands.scan.command import TILE, Finding
 from ds_train.storage.ownership import check_output, obstacle_at
-from ds_train.storage.writing import written
+from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def write_contact_sheet(findings: list[Finding], path: Path) -> Path | None:
             caption = "..." + caption[4:]
         pen.text((left + TILE // 2, top + height + 2), caption, anchor="ma")
     try:
-        with written(path) as partial:
+        with atomic_write(path) as partial:
             sheet.save(partial, quality=90)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error

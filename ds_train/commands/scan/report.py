@@ -8,7 +8,7 @@ from typing import Any
 
 from ds_train.commands.scan.command import Finding
 from ds_train.data.finding import DOCUMENT
-from ds_train.errors import some
+from ds_train.errors import first_few
 from ds_train.monitor.logs import print_any_file_name
 
 STATUSES = ("usable", "short", "broken")
@@ -55,9 +55,9 @@ def print_report(findings: list[Finding], sheet: Path | None) -> None:
         "Short": [f"{_plain(each.name)} {each.reason}." for each in findings if each.status == "short"],
         "Warnings": [_plain(f"{found.name} {warning}.") for found in findings for warning in found.warnings],
         "Ignored": [f"{_plain(found.name)} {found.reason}." for found in ignored if found.reason != DOCUMENT]
-        + [f"Documents: {some(documents)}"] * bool(documents),
+        + [f"Documents: {first_few(documents)}"] * bool(documents),
         "decord disagrees": [f"{_plain(each.name)} {each.decord}." for each in findings if each.decord],
-        "Notes": [f"{note}: {some(names)}" for note, names in noted.items()],
+        "Notes": [f"{note}: {first_few(names)}" for note, names in noted.items()],
     }
     print_any_file_name()
     for title, lines in sections.items():
@@ -78,4 +78,4 @@ def _plain(name: str) -> str:
 
 
 def _commonest(values: list[str]) -> str:
-    return some([f"{value} ({count:,})" for value, count in Counter(values).most_common()])
+    return first_few([f"{value} ({count:,})" for value, count in Counter(values).most_common()])

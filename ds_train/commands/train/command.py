@@ -7,9 +7,9 @@ from ds_train.commands.train import rank
 from ds_train.errors import UserError
 from ds_train.launch.hostfile import read_hostfile
 from ds_train.launch.job import Job
-from ds_train.launch.node import Node, find_own
-from ds_train.launch.processes import run_here
-from ds_train.launch.remote import run_on
+from ds_train.launch.node import Node, find_own_node
+from ds_train.launch.processes import run_locally
+from ds_train.launch.remote import run_over_ssh
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,15 +44,15 @@ def train(arguments: argparse.Namespace) -> int:
         ranks = _gpus() if arguments.nproc is None else arguments.nproc
         if not ranks:
             raise UserError("--nproc must be 1 or more.")
-        return run_here(job, ranks) if ranks > 1 or job.restarts else rank.train(arguments)
+        return run_locally(job, ranks) if ranks > 1 or job.restarts else rank.train(arguments)
     hosts = read_hostfile(arguments.hostfile)
     if not 0 < job.port < 2**16 - len(hosts):
         raise UserError(f"--port must be from 1 to {2**16 - len(hosts) - 1}, since each node takes one more.")
     if [host.name.lower() for host in hosts] == ["localhost"]:
-        return run_here(job, hosts[0].slots)
+        return run_locally(job, hosts[0].slots)
     if not alone:
-        return run_on(hosts, job, arguments.export)
-    own = find_own(hosts) if arguments.node_rank is None else arguments.node_rank
+        return run_over_ssh(hosts, job, arguments.export)
+    own = find_own_node(hosts) if arguments.node_rank is None else arguments.node_rank
     if own >= len(hosts):
         raise UserError(f"--node-rank counts from 0, and {arguments.hostfile} has {len(hosts)} hosts.")
     return Node(job, hosts, own).run()

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from ds_train.errors import RunError
-from ds_train.signals import UNFINISHED, StopListener
+from ds_train.signals import REQUEUE_STATUS, StopListener
 
 GRACE_SECONDS = 30
 
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ask-for-requeue",
         action="store_true",
-        help=f"exit with status {UNFINISHED} if SIGUSR1 or train.time_limit stops the run before its end",
+        help=f"exit with status {REQUEUE_STATUS} if SIGUSR1 or train.time_limit stops the run before its end",
     )
 
 
@@ -88,4 +88,4 @@ def train(arguments: argparse.Namespace) -> int:
             print(error, file=sys.stderr)
         return error.exit_status
     # From any other rank, it would make srun end the first while that finishes its dashboards.
-    return UNFINISHED if out_of_time and arguments.ask_for_requeue and ranks.is_first else 0
+    return REQUEUE_STATUS if out_of_time and arguments.ask_for_requeue and ranks.is_first else 0

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ds_train.engine.blocks import marked
+from ds_train.engine.blocks import modules_marked
 from ds_train.task import Task
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -32,7 +32,7 @@ class Observer(TorchDispatchMode):
             for net in task.nets
             for name, each in task.nets[net].named_modules()
         }
-        whole = [block for net in task.nets.values() for block in marked(net, "data_dependent")]
+        whole = [block for net in task.nets.values() for block in modules_marked(net, "data_dependent")]
         self.hidden = {inner for block in whole for inner in block.modules()} - set(whole)
         self.names: dict[int, str] = {}
         self.owners: dict[int, set[nn.Module]] = defaultdict(set)

@@ -20,7 +20,7 @@ from ds_train.config.load import load_config
 from ds_train.config.schema import Config
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine.hardware import prepare_process
-from ds_train.errors import RunError, UserError, some
+from ds_train.errors import RunError, UserError, first_few
 from ds_train.weights.sources import open_model
 
 TOLERANCE = 1e-2
@@ -75,8 +75,8 @@ def verify(name: str, options: Sequence[str], steps: int) -> None:
         "Not seeded": "generators",
     }
     for what in (what for what in seen if findings[seen[what]]):
-        print(f"{what}, which made no difference in these steps: {some(findings[seen[what]])}.")
-    idle = some([net for net in findings["nets"] if net not in findings["active"]])
+        print(f"{what}, which made no difference in these steps: {first_few(findings[seen[what]])}.")
+    idle = first_few([net for net in findings["nets"] if net not in findings["active"]])
     print(f"{name} is safe to shard{f', as far as it ran: no step updated {idle}' if idle else ''}.")
 
 
@@ -161,24 +161,24 @@ def _causes(findings: dict[str, Any], failures: dict[int, str]) -> Iterator[str]
     if 3 in failures and (failures[3] or not everywhere):
         if findings["branches"]:
             yield (
-                f"A branch that only some ranks take: {some(findings['branches'])} ran for only some "
+                f"A branch that only some ranks take: {first_few(findings['branches'])} ran for only some "
                 "micro-batches. Run them always, or set `data_dependent = True` on the module that chooses."
             )
         if findings["outside"]:
             yield (
-                f"A weight read outside its module: {some(findings['outside'])}. ZeRO-3 has it only "
+                f"A weight read outside its module: {first_few(findings['outside'])}. ZeRO-3 has it only "
                 "while its own module is being called, so move that code into the module's forward. "
                 "Do not write to a weight at all."
             )
     state = findings["state"] if everywhere else []
     if (everywhere and findings["generators"]) or findings["entropy"]:
-        seen = some(findings["generators"]) or f"the same seed gave another {unrepeatable}"
+        seen = first_few(findings["generators"]) or f"the same seed gave another {unrepeatable}"
         yield (
             f"Randomness not drawn from torch: {seen}. Only the global generators of torch, NumPy and "
             "Python are seeded for each sample and micro-batch."
         )
     if state or (unrepeatable and not findings["entropy"] and not findings["generators"]):
         yield (
-            f"State that is not saved: {some(state) or 'something'} changed in training. Keep it in a "
+            f"State that is not saved: {first_few(state) or 'something'} changed in training. Keep it in a "
             "buffer of a network, with register_buffer, or compute it from `step`."
         )

@@ -18,7 +18,7 @@ from ds_train.engine.losses import unpack_loss
 from ds_train.storage.module_state import as_stored, saved_buffers
 from ds_train.task import Task
 from ds_train.training.setup import set_up
-from ds_train.weights.warm_start import start_weights
+from ds_train.weights.warm_start import load_initial_weights
 
 FIRST, LAST, FINDINGS = "first.safetensors", "last.safetensors", "findings.json"
 
@@ -26,7 +26,7 @@ FIRST, LAST, FINDINGS = "first.safetensors", "last.safetensors", "findings.json"
 def train_plainly(config: Config, folder: Path) -> None:
     setup = set_up(config, cuda=False)
     task, dataset = setup.task, setup.datasets["train"]
-    start_weights(task, config.init_from)
+    load_initial_weights(task, config.init_from)
     for helper in task.helpers.values():
         helper.requires_grad_(False).eval()
     trained = {

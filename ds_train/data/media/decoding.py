@@ -14,7 +14,7 @@ import av
 import numpy as np
 
 from ds_train.data.media.containers import is_stream, open_video
-from ds_train.data.media.packets import MISSING, Key, Table, video_packets
+from ds_train.data.media.packets import MISSING, Key, PacketTable, video_packets
 from ds_train.errors import Unreadable
 
 NO_FRAME = -1
@@ -30,7 +30,7 @@ class Decoder(ExitStack):
     """Leaving its context closes the file."""
 
     def __init__(
-        self, path: Path, table: Table, reorder_depth: int, may_skip: bool, codec: str | None = None
+        self, path: Path, table: PacketTable, reorder_depth: int, may_skip: bool, codec: str | None = None
     ) -> None:
         """`codec` names a decoder to use instead of FFmpeg's choice."""
         super().__init__()

@@ -24,7 +24,7 @@ def require_decord() -> None:
         )
 
 
-def beyond_decord(video: Video) -> str | None:
+def decord_limitation(video: Video) -> str | None:
     """Say why decord would not give what a player shows, if the index can tell. PyAV reads such a video."""
     reasons = {
         "is HD that names no colour matrix": video.is_untagged_hd and video.assume_bt709,

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ds_train.data.media.recording import Recording, Size, VideoInfo, check_limits, landmarks, resized
-from ds_train.errors import Unreadable, some
+from ds_train.errors import Unreadable, first_few
 
 SUFFIXES = (".h5", ".hdf5")
 CHANNELS = (1, 3, 4)
@@ -80,5 +80,5 @@ def _find_array(path: Path, file: h5py.File) -> str:
     names = [name for name in dict.fromkeys(names) if getattr(file.get(name), "ndim", 0) in (3, 4)]
     if len(chosen := [name for name in names if name.lower() == "frames"] or names) == 1:
         return chosen[0]
-    found = f"several arrays ({some(names)})" if names else "no array of 3 or 4 axes"
+    found = f"several arrays ({first_few(names)})" if names else "no array of 3 or 4 axes"
     raise Unreadable(path, f'holds {found}. Store the frames under the name "frames"')

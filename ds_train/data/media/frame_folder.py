@@ -25,8 +25,8 @@ from ds_train.data.media.recording import (
     over_black,
     resized,
 )
-from ds_train.errors import Unreadable, some
-from ds_train.storage.workers import still_working
+from ds_train.errors import Unreadable, first_few
+from ds_train.storage.workers import report_alive
 
 SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 FORMATS = ("BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
@@ -62,7 +62,7 @@ class FrameFolder(Recording):
         names, warnings = numbering.in_order(path, found[0])
         if ignored := sorted(set(pictures) - set(names)):
             warnings.append(
-                f"holds pictures that are not of its sequence, and are ignored: {some(ignored, 20)}"
+                f"holds pictures that are not of its sequence, and are ignored: {first_few(ignored, 20)}"
             )
         with opened_picture(first := path / names[0]) as image:
             height, width = _upright_size(image, image.getexif())
@@ -90,7 +90,7 @@ def _check_headers(folder: Path, names: list[str]) -> list[str]:
     counts: Counter[Size] = Counter()
     unreadable, paged = [], []
     for name in names:
-        still_working()
+        report_alive()
         try:
             with opened_picture(folder / name) as image:
                 size = _upright_size(image, Image.Image.getexif(image))  # PNG's own method decodes it.
@@ -103,14 +103,14 @@ def _check_headers(folder: Path, names: list[str]) -> list[str]:
         sizes = [f"{counts[size]} of {size[1]}x{size[0]} such as {name}" for size, name in examples.items()]
         raise Unreadable(
             folder,
-            f"holds pictures of {len(sizes)} sizes ({some(sizes)}), which are not the frames of one video. "
+            f"holds pictures of {len(sizes)} sizes ({first_few(sizes)}), which are not the frames of one video. "
             "If they are, bring them to one size",
         )
     faults = {
         "holds pictures that cannot be read": unreadable,
         "holds files of several pictures, of which only the first is used": paged,
     }
-    return [f"{fault}: {some(found)}" for fault, found in faults.items() if found]
+    return [f"{fault}: {first_few(found)}" for fault, found in faults.items() if found]
 
 
 def _upright_size(image: Image.Image, exif: Image.Exif) -> Size:

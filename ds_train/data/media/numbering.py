@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ds_train.errors import Unreadable, some
+from ds_train.errors import Unreadable, first_few
 
 UNEVEN = 1.5
 """A step that is this many times another is not explained by rounding or jitter."""
@@ -42,7 +42,7 @@ def in_order(folder: Path, sequence: list[str]) -> tuple[list[str], list[str]]:
             folder, f"holds more than one sequence ({names[0]} to {names[-1]}). Give each its own folder"
         )
     gaps = _gaps(names, numbers, widths)
-    return names, [f"has gaps in its numbering, which clips jump over: {some(gaps)}"] if gaps else []
+    return names, [f"has gaps in its numbering, which clips jump over: {first_few(gaps)}"] if gaps else []
 
 
 def _split(name: str) -> tuple[Words, list[str]]:

@@ -23,7 +23,7 @@ from ds_train.data.media.containers import Stated, is_stream, open_video, stated
 from ds_train.data.media.recording import check_limits
 from ds_train.data.media.size_headers import size_header
 from ds_train.errors import Unreadable
-from ds_train.storage.workers import still_working
+from ds_train.storage.workers import report_alive
 
 MISSING = -(2**62)
 TRIAL_PACKETS = 10
@@ -44,7 +44,7 @@ class Key(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class PacketTable:
     packets: np.ndarray
     """For each frame in the order of display, its packet's number in the file."""
     microseconds: np.ndarray
@@ -55,9 +55,9 @@ class Table:
     def key(self, row: int) -> Key:
         return Key(*self.keys[row].tolist())
 
-    def first(self, frames: int) -> "Table":
+    def first(self, frames: int) -> "PacketTable":
         """Return the table of only so many frames."""
-        return Table(
+        return PacketTable(
             self.packets[:frames], self.microseconds[: frames + 1], self.keys[self.keys[:, 0] < frames]
         )
 
@@ -67,7 +67,7 @@ class Table:
         return [base64.b64encode(zlib.compress(np.diff(each, prepend=0).data)).decode() for each in columns]
 
     @classmethod
-    def unpack(cls, packed: list[str]) -> "Table":
+    def unpack(cls, packed: list[str]) -> "PacketTable":
         packets, times, keys = (
             np.frombuffer(zlib.decompress(base64.b64decode(each)), np.int64).cumsum() for each in packed
         )
@@ -89,7 +89,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class Survey:
-    table: Table
+    table: PacketTable
     first: av.VideoFrame
     by_timestamps: bool
     reorder_depth: int
@@ -101,7 +101,7 @@ def video_packets(container: InputContainer, stream: av.VideoStream) -> Iterator
     """Packets as they are numbered. An empty one only holds the last frame for longer."""
     for packet in container.demux(stream):
         if packet.size:
-            still_working()
+            report_alive()
             yield packet
 
 
@@ -126,7 +126,7 @@ def survey(path: Path) -> Survey:
     if first is None:
         raise Unreadable(path, "has no frame that can be decoded")
     times = _times(packets[order], tick, rate) if steady else np.arange(len(order) + 1) / rate
-    table = Table(order, np.rint(times * 1e6).astype(np.int64), _keys(packets, order, start))
+    table = PacketTable(order, np.rint(times * 1e6).astype(np.int64), _keys(packets, order, start))
     return Survey(table, first, by_timestamps, depth, listing, stated)
 
 
@@ -154,7 +154,7 @@ def _list_packets(path: Path, container: InputContainer, stream: av.VideoStream)
             rows.extend((packet.size, is_key, packet.is_discard))  # Edit lists discard.
             count, torn = count + 1, packet.is_corrupt
             check_limits(path, count, 0, 0)
-            still_working()
+            report_alive()
     if last is None or not count:
         raise Unreadable(path, "has no frames")
     end = max((time * (container.streams[each].time_base or 0) for each, time in ends.items()), default=0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ds_train.data.order import spread
+from ds_train.data.order import evenly_spaced
 from ds_train.errors import Unreadable
 
 CAMERA_NAME = re.compile(r"[A-Z_][A-Z0-9_]{3}[0-9]{4}\.|(DJI|DSC|IMG|PXL)[-_]?[0-9]|(?i:photo)")
@@ -39,7 +39,7 @@ def check_continuity(folder: Path, names: list[str], read: Callable[[Path], Imag
 
 def _are_unrelated(paths: list[Path], read: Callable[[Path], Image.Image]) -> bool:
     """Tell whether neighbours nearly always differ nearly everywhere, and as much as distant pictures do."""
-    places, alike = spread(PAIRS, len(paths) - 1), 0
+    places, alike = evenly_spaced(PAIRS, len(paths) - 1), 0
     firsts, distances = [], []
     for place in places:
         first, second = (

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from ds_train.errors import Unreadable
-from ds_train.storage.workers import still_working
+from ds_train.storage.workers import report_alive
 
 MAX_SIDE = 8192
 MAX_FRAMES = 5_000_000  # 46 hours at 30 frames per second.
@@ -124,7 +124,7 @@ class Recording(ABC):
         """The `pictures` of these frames, or of all."""
         with os_errors_explained(self.path):
             for picture in self.pictures(range(self.info.frames) if wanted is None else wanted, size):
-                still_working()
+                report_alive()
                 yield picture
 
 

@@ -16,7 +16,7 @@ from av.video.reformatter import VideoReformatter
 from ds_train.data.media import display, hdr, interlace
 from ds_train.data.media.containers import Crop
 from ds_train.data.media.decoding import Decoder
-from ds_train.data.media.packets import Survey, Table, survey
+from ds_train.data.media.packets import PacketTable, Survey, survey
 from ds_train.data.media.recording import (
     NEARLY_BLACK,
     Recording,
@@ -26,7 +26,7 @@ from ds_train.data.media.recording import (
     is_nearly_black,
     landmarks,
 )
-from ds_train.errors import Unreadable, some
+from ds_train.errors import Unreadable, first_few
 
 MAX_HEADERS = 16
 """So many kinds of key frame are decoded to find changes of size."""
@@ -111,7 +111,7 @@ class Video(Recording):
         return dataclasses.replace(self, assume_bt709=assume_bt709)
 
     def times(self) -> np.ndarray:
-        return Table.unpack(self.table).microseconds[:-1] / 1e6
+        return PacketTable.unpack(self.table).microseconds[:-1] / 1e6
 
     def notes(self) -> list[str]:
         gaps, matrix = np.diff(self.times()), "BT.709" if self.assume_bt709 else "BT.601"
@@ -142,7 +142,7 @@ class Video(Recording):
 
     def _progressive_frames(self, wanted: Sequence[int]) -> Iterator[av.VideoFrame]:
         """Decode the wanted frames alone, until an interlaced one needs its neighbours too."""
-        settings = self.path, Table.unpack(self.table), self.reorder_depth, self.by_timestamps
+        settings = self.path, PacketTable.unpack(self.table), self.reorder_depth, self.by_timestamps
         done = 0
         if not self.is_interlaced:
             with Decoder(*settings, self.alpha_decoder) as decoder:
@@ -157,7 +157,7 @@ class Video(Recording):
                 yield from interlace.deinterlaced(decoded, rest, self.parity)
 
 
-def _whole_frames(path: Path, found: Survey) -> tuple[Table, list[str]]:
+def _whole_frames(path: Path, found: Survey) -> tuple[PacketTable, list[str]]:
     """Return the table without the frames that a cut has spoilt, and a warning if the file is cut."""
     table, is_cut = found.table, found.listing.is_cut
     if (
@@ -173,7 +173,7 @@ def _whole_frames(path: Path, found: Survey) -> tuple[Table, list[str]]:
     return table.first(whole), [f"is cut short: it ends inside a packet. Its {whole} whole frames are used"]
 
 
-def _parts(path: Path, found: Survey, table: Table) -> dict[int, tuple[av.VideoFrame, float]]:
+def _parts(path: Path, found: Survey, table: PacketTable) -> dict[int, tuple[av.VideoFrame, float]]:
     """Return, for each frame at which the size may change, a frame of that kind and its pixels' aspect."""
     parts, headers = {0: (found.first, found.stated.pixel_aspect)}, found.listing.headers
     kinds = {header: parts[0] for packet, header in headers.items() if packet <= table.key(0).packet}
@@ -186,7 +186,9 @@ def _parts(path: Path, found: Survey, table: Table) -> dict[int, tuple[av.VideoF
     return parts
 
 
-def _decode_one(path: Path, found: Survey, table: Table, number: int) -> tuple[av.VideoFrame, float] | None:
+def _decode_one(
+    path: Path, found: Survey, table: PacketTable, number: int
+) -> tuple[av.VideoFrame, float] | None:
     """Return a frame and its pixels' aspect, or None if it is damaged."""
     with suppress(Unreadable), Decoder(path, table, found.reorder_depth, found.by_timestamps) as decoder:
         frame = next(decoder.frames([number]))
@@ -206,7 +208,7 @@ def size_changes(sizes: dict[int, Size]) -> list[str]:
     if not changes:
         return []
     first = f"{sizes[0][1]}x{sizes[0][0]}"
-    return [f"changes its size from {first} to {some(changes)}. Those frames are fitted into {first}"]
+    return [f"changes its size from {first} to {first_few(changes)}. Those frames are fitted into {first}"]
 
 
 def indexed_video(path: str | os.PathLike[str]) -> Video:

@@ -18,7 +18,7 @@ FINISH_SECONDS = 120
 
 
 @contextmanager
-def feeding(names: Sequence[str], run: Path, step: int) -> Iterator[None]:
+def running_dashboards(names: Sequence[str], run: Path, step: int) -> Iterator[None]:
     """What the dashboards have of `step` and later ones, this job replaces."""
     feeders = [_start(name, run, step) for name in names]
     yield  # After a failure, the end of their input tells them to finish.

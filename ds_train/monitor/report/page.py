@@ -11,7 +11,7 @@ from ds_train.errors import UserError
 from ds_train.monitor.preview_files import Preview
 from ds_train.monitor.report.chart import chart, colour, number
 from ds_train.monitor.report.runs import SPEED, Run, read_runs
-from ds_train.storage.writing import written
+from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def write_report(folders: Sequence[Path], output: Path | None) -> None:
     if output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"-o must name an .html file, and not {output}.")
     try:
-        with written(output) as partial:
+        with atomic_write(output) as partial:
             partial.write_text(_page(runs), encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UserError(f"{output} was not written: {error.strerror}. Name another place with -o.") from None

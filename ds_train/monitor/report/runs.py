@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ds_train.config.component import flattened
-from ds_train.errors import UserError, some
+from ds_train.errors import UserError, first_few
 from ds_train.monitor.history import read_lines
 from ds_train.monitor.preview_files import Preview, previews_at
 from ds_train.monitor.report.curve import Curve
@@ -47,7 +47,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 def _read(folder: Path, name: str) -> Run:
     if not any((folder / each).is_file() for each in ("metrics.jsonl", "train.log")):
         inner = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
-        hint = f"It holds runs: name {some(inner)}." if inner else "Name the --work-dir of a training."
+        hint = f"It holds runs: name {first_few(inner)}." if inner else "Name the --work-dir of a training."
         raise UserError(f"{folder} is no run's folder, since it has no metrics.jsonl. {hint}")
     try:
         config = parse_json_object((folder / "config.json").read_bytes())

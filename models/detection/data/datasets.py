@@ -13,7 +13,7 @@ from ds_train.data.finding import base_of, find_recordings
 from ds_train.data.framing import Framing, Resize, Sides
 from ds_train.data.index import load_index
 from ds_train.data.media.recording import Recording
-from ds_train.data.order import spread
+from ds_train.data.order import evenly_spaced
 from ds_train.errors import Unreadable, UserError
 from ds_train.models.detection.data.augment import Augmentation
 from ds_train.models.detection.data.cutting import Share, Steps, Track
@@ -100,7 +100,7 @@ class ActionFeatures(LabelledSet):
     def _try_files(self) -> None:
         """A wrong stride would put every label in the wrong place, and nothing else would tell."""
         shapes, failures = [], []
-        for video in (self.videos[each] for each in spread(FILES_TRIED, len(self.videos))):
+        for video in (self.videos[each] for each in evenly_spaced(FILES_TRIED, len(self.videos))):
             try:
                 rows, channels = self._read(video.files).shape
                 shapes.append((video, rows, channels))

@@ -12,7 +12,7 @@ from ds_train.data.media.recording import Recording
 from ds_train.data.sampling import on_display
 from ds_train.errors import Unreadable
 from ds_train.models.detection.data.cutting import Clock, Track
-from ds_train.storage.workers import within
+from ds_train.storage.workers import call_with_timeout
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class FrameSteps:
             numbers = on_display(recording.times(), clock.seconds(span.start + places / each)).clip(0)
             size = self.framing.resized(recording.info)
             try:
-                frames = within(self.timeout, lambda: recording.read(numbers, size))
+                frames = call_with_timeout(self.timeout, lambda: recording.read(numbers, size))
             except TimeoutError:
                 raise Unreadable(recording.path, f"gave no frame within {self.timeout:g} seconds") from None
             return (finish or self.framing.cut)(frames)

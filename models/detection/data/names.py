@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ds_train.data.finding import stem
-from ds_train.errors import UserError, either
+from ds_train.errors import UserError, joined_with_or
 from ds_train.models.detection.data.text import folded, read_text, tidy
 from ds_train.storage.json_text import parse_json
 
@@ -92,7 +92,7 @@ class Files:
         least = min(map(distance, files))
         best = [file for file in files if distance(file) == least]
         if best[1:]:
-            raise LookupError(f"{name} may be {either(best[:4])} in {self.root}")
+            raise LookupError(f"{name} may be {joined_with_or(best[:4])} in {self.root}")
         return best[0]
 
     def spelling(self, name: str, file: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ds_train.data.clips import lot
+from ds_train.data.clips import split_fraction
 from ds_train.errors import UserError, suggest
 from ds_train.models.detection.data.labels import Labelled
 from ds_train.models.detection.data.names import Classes, Files, Names, bare, read_names
@@ -81,7 +81,11 @@ def with_files(path: Path, videos: list[Labelled], folders: Sequence[Files]) -> 
 
 def own_share(path: Path, videos: list[Found], val_share: float, training: bool) -> list[Found]:
     """By a hash of each name alone, so that added videos move no other."""
-    if not (own := [each for each in videos if (lot("split", each.labelled.name) < val_share) != training]):
+    if not (
+        own := [
+            each for each in videos if (split_fraction("split", each.labelled.name) < val_share) != training
+        ]
+    ):
         raise UserError(
             f"val_share={val_share:g} leaves none of the {len(videos)} videos of {path} for "
             f"{'training' if training else 'validation'}. Change it, or give each video a subset."

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.data.media.recording import os_errors_explained
-from ds_train.errors import UserError, either
+from ds_train.errors import UserError, joined_with_or
 from ds_train.models.detection.data import times
 from ds_train.models.detection.data.labels import Action, Labelled
 from ds_train.models.detection.data.text import MAX_BYTES, check_size, folded, listed, read_text, tidy
@@ -178,7 +178,9 @@ def _why_no_table(path: Path, rows: list[Row]) -> str:
     place, cells = max(rows, key=lambda row: len(_headings(row[1]).keys() & NEEDED), default=("", []))
     if len(lacking := [column for column in NEEDED if column not in _headings(cells)]) == len(NEEDED):
         return f"{path} has no header that we know. {rule}"
-    return f"{path}, {place}, has no column for {either(lacking)}, among {', '.join(cells[:12])}. {rule}"
+    return (
+        f"{path}, {place}, has no column for {joined_with_or(lacking)}, among {', '.join(cells[:12])}. {rule}"
+    )
 
 
 def _add_rows(path: Path, table: _Table, videos: dict[str, Labelled], problems: list[str]) -> None:
@@ -225,7 +227,7 @@ def _add_row(entry: dict[str, str], place: str, mark: str | None, videos: dict[s
     """A row with nothing but a video says that it has no actions."""
     empty = [column for column in NEEDED if not entry[column]]
     if empty and empty != list(NEEDED[1:]):
-        raise ValueError(f"it has no {either(empty)}")
+        raise ValueError(f"it has no {joined_with_or(empty)}")
     video = videos.setdefault(entry["video"], Labelled(entry["video"], place))
     if subset := entry.get("subset"):
         if video.subset and folded(video.subset) != folded(subset):

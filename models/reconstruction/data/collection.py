@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ds_train.data.media.recording import os_errors_explained
-from ds_train.data.order import spread
-from ds_train.data.progress import counted
-from ds_train.errors import Unreadable, UserError, some
+from ds_train.data.order import evenly_spaced
+from ds_train.data.progress import with_progress
+from ds_train.errors import Unreadable, UserError, first_few
 from ds_train.models.reconstruction.data.scene import CAMERAS, Scene, file_name
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def find_scenes(root: Path, max_samples: int | None) -> Collection:
     shared: dict[tuple[int, ...], tuple[int, ...]] = {}  # Most scenes have the same frames.
     problems, room = [], max_samples
     with closing(_each(Scene.frames, root, names)) as listed:
-        for name, found in counted(listed, len(names), f"Listing {root}"):
+        for name, found in with_progress(listed, len(names), f"Listing {root}"):
             if isinstance(found, Unreadable):
                 problems.append(f"{found} It is left out.")
                 continue
@@ -73,7 +73,7 @@ def find_scenes(root: Path, max_samples: int | None) -> Collection:
             ).removesuffix(" It is left out.")
         )
     names = list(frames)
-    surveyed = dict(_each(_offer, root, [names[number] for number in spread(SURVEYED, len(names))]))
+    surveyed = dict(_each(_offer, root, [names[number] for number in evenly_spaced(SURVEYED, len(names))]))
     offers = {name: each for name, each in surveyed.items() if isinstance(each, Offer)}
     problems += [str(each) for each in surveyed.values() if isinstance(each, Unreadable)]
     if not offers:
@@ -112,7 +112,10 @@ def _report(root: Path, problems: list[str], offers: dict[str, Offer]) -> None:
         log.warning("%d more scenes of %s have a fault.", len(more), root)
     if strays := [f"{name}/rgb/{stray}" for name, offer in offers.items() for stray in offer.strays]:
         log.warning(
-            "In %s, %s are ignored: views have names like %s.", root, some(strays), file_name("rgb", 0, 0)
+            "In %s, %s are ignored: views have names like %s.",
+            root,
+            first_few(strays),
+            file_name("rgb", 0, 0),
         )
     for field, folder in {"masks": "mask", "keypoints": "keypoint_2d", "joints": "qpos"}.items():
         without = [name for name, offer in offers.items() if not getattr(offer, field)]
@@ -120,7 +123,7 @@ def _report(root: Path, problems: list[str], offers: dict[str, Offer]) -> None:
             log.warning(
                 "In %s, %s go without %s: unlike the others they have no %s/.",
                 root,
-                some(without),
+                first_few(without),
                 field,
                 folder,
             )

@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ds_train.data.media.recording import Size
-from ds_train.errors import Unreadable, UserError, some
+from ds_train.errors import Unreadable, UserError, first_few
 from ds_train.models.reconstruction.data.collection import find_scenes, usual_count
 from ds_train.models.reconstruction.data.crop import Crop, Sizes, listed
 from ds_train.models.reconstruction.data.plausibility import look_over
@@ -83,7 +83,7 @@ class RobotScenes:
                 )
             if few and self.training:
                 log.warning(
-                    "In %s, %s have fewer than %d cameras, and repeat some.", each.root, some(few), views
+                    "In %s, %s have fewer than %d cameras, and repeat some.", each.root, first_few(few), views
                 )
 
     def __len__(self) -> int:

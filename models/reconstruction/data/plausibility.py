@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ds_train.data.order import spread
+from ds_train.data.order import evenly_spaced
 from ds_train.errors import Unreadable
 from ds_train.models.reconstruction.data.collection import Collection
 from ds_train.models.reconstruction.data.scene import Scene, View
@@ -20,7 +20,7 @@ NEAR = 0.05
 
 def look_over(collection: Collection, unit: float) -> None:
     names, scenes = list(collection.offers), []
-    for name in (names[number] for number in spread(SCENES, len(names))):
+    for name in (names[number] for number in evenly_spaced(SCENES, len(names))):
         scene, frame = Scene(collection.root / name), collection.frames[name][0]
         with suppress(Unreadable):  # It is named when it is read.
             scenes.append([scene.view(frame, camera) for camera in range(min(CAMERAS, len(scene.cameras)))])

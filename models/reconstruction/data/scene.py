@@ -11,7 +11,7 @@ from PIL import Image
 
 from ds_train.data.media.frame_folder import is_picture, opened_picture, read_picture
 from ds_train.data.media.recording import os_errors_explained
-from ds_train.errors import Unreadable, either, some
+from ds_train.errors import Unreadable, first_few, joined_with_or
 from ds_train.models.reconstruction.geometry import TURN
 from ds_train.models.reconstruction.parts import CODES
 
@@ -104,7 +104,7 @@ class Scene:
             if numbers not in self.files(folder)
         ]
         if lacking:
-            raise Unreadable(self.path, f"lacks {some(lacking)}")
+            raise Unreadable(self.path, f"lacks {first_few(lacking)}")
         for folder in (folder for folder in OPTIONAL if not self.has(folder)):
             if misnamed := min((self.path / folder).glob("[!.]*"), default=None):
                 example = file_name(folder, *views[0][: 1 if folder == "qpos" else 2])
@@ -185,7 +185,9 @@ class Scene:
             mask = np.asarray(stored if stored.mode.startswith("I") else stored.convert("L"))
         known = [0, *sorted(CODES.values())]
         if (others := mask[~np.isin(mask, known)]).size:
-            raise Unreadable(path, f"has the value {others[0]}, and a mask holds only {either(known)}")
+            raise Unreadable(
+                path, f"has the value {others[0]}, and a mask holds only {joined_with_or(known)}"
+            )
         return mask.astype(np.uint8)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ds_train.models.common.cached import written_once
+from ds_train.models.common.cached import cached_folder
 from ds_train.models.reconstruction.data.scene import CAMERAS, DEPTH_UNIT, file_name
 from ds_train.models.reconstruction.generated.render import Camera, Solid
 from ds_train.models.reconstruction.parts import CODES
@@ -27,7 +27,7 @@ def generated_scenes() -> str:
         write_scenes(folder / "train", 192, frames=1, cameras=3)
         write_scenes(folder / "val", 16, frames=1, cameras=3, seed=1)
 
-    return written_once(f"reconstruction_scenes_{VERSION}", write)
+    return cached_folder(f"reconstruction_scenes_{VERSION}", write)
 
 
 def write_scenes(

@@ -5,7 +5,7 @@ import torch
 
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
-from ds_train.data.order import mix
+from ds_train.data.order import stable_hash
 from ds_train.distributed.ranks import Ranks
 from ds_train.models.detection.scoring import report
 from ds_train.models.detection.scoring.post_processing import PostProcessing
@@ -21,7 +21,7 @@ def test_a_videos_detections_do_not_depend_on_the_other_videos_of_its_batch():
         config = load_config("detection/tiny", [*options, f"evaluation.micro_batch_size={size}"])
         torch.manual_seed(0)
         task, dataset = build_task(config.task)[0], config.data.val.build(training=False)
-        dataset.whole_length = lambda track: track.steps + 64 * (mix(track.video) % 3)
+        dataset.whole_length = lambda track: track.steps + 64 * (stable_hash(track.video) % 3)
         scores.append(Evaluator(task, config, Ranks(), lambda work: work()).score(dataset, None))
     assert scores[0] == scores[1] != {}
 

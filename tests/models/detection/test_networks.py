@@ -12,7 +12,7 @@ from ds_train.errors import UserError
 from ds_train.models.detection.networks.actionformer import Conv1DTransformerProj, attend_nearby
 from ds_train.models.detection.networks.tridet import TriDetProj
 from ds_train.optim.groups import parameter_groups, unmatched_rules
-from ds_train.weights.warm_start import start_weights
+from ds_train.weights.warm_start import load_initial_weights
 
 
 def task_of(name, *options):
@@ -95,10 +95,10 @@ def test_a_hugging_face_videomae_gives_the_same_tokens_in_our_backbone(tmp_path)
     theirs.save_pretrained(tmp_path)
     pretrain = f"task.model.backbone.custom.pretrain={tmp_path}"
     _, task = task_of("tiny_e2e", pretrain)
-    start_weights(task, [])
+    load_initial_weights(task, [])
     chunks = torch.randn(6, 8, 3, 32, 32)
     with torch.no_grad():
         ours = task.model.backbone.backbone.eval()(chunks.transpose(1, 2)).flatten(2).mT
         torch.testing.assert_close(ours, theirs.videomae(chunks).last_hidden_state, rtol=1e-4, atol=1e-4)
     with pytest.raises(UserError, match=r"custom.pretrain: the file lacks blocks.2"):
-        start_weights(task_of("tiny_e2e", pretrain, "task.model.backbone.backbone.depth=3")[1], [])
+        load_initial_weights(task_of("tiny_e2e", pretrain, "task.model.backbone.backbone.depth=3")[1], [])

@@ -9,7 +9,7 @@ from ds_train.config.load import load_config
 from ds_train.data import read_frames
 from ds_train.errors import UserError
 from ds_train.optim.groups import parameter_groups
-from ds_train.weights.warm_start import start_weights
+from ds_train.weights.warm_start import load_initial_weights
 from tests.support.commands import command
 from tests.support.scenes import IO, MODEL, WEIGHTS, pi3_file, robo3r_file
 from tests.support.videos import BUNNY
@@ -20,7 +20,7 @@ def started(*paths, options=(), **sizes):
     model = [f"task.model.{key}={value}" for key, value in (MODEL | sizes).items()]
     config = load_config("reconstruction/robo3r", [*model, f"init_from={list(map(str, paths))}", *options])
     task = build_task(config.task)[0]
-    start_weights(task, config.init_from)
+    load_initial_weights(task, config.init_from)
     return config, task.model.eval()
 
 

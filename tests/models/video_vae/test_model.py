@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from ds_train.errors import UserError
-from ds_train.models.common.pixels import to_signal
+from ds_train.models.common.pixels import to_model_input
 from ds_train.models.video_vae import WFVAE, PatchDiscriminator3D, VideoVAE, losses
 from ds_train.models.video_vae.layers import GroupNorm, Residual
 
@@ -29,7 +29,7 @@ def test_chunks_equal_one_pass_at_every_length(settings):
     model = small(decoder_num_resblocks=1, encoder_num_resblocks=1, **settings)
     step = model.temporal_compression
     for k in range(10):
-        video = to_signal(clip(1 + step * k, side=8))
+        video = to_model_input(clip(1 + step * k, side=8))
         posterior = model.encode(video)
         whole = model.decode(posterior.mean)
         assert whole.shape == video.shape
@@ -46,14 +46,14 @@ def test_no_layer_sees_more_than_a_chunk():
     for block in model.modules():
         if isinstance(block, Residual):
             block.register_forward_pre_hook(lambda _, inputs: longest.append(inputs[0].shape[1]))
-    model.decode(model.encode(to_signal(clip(37, side=8)), 8).mean, 8)
+    model.decode(model.encode(to_model_input(clip(37, side=8)), 8).mean, 8)
     assert max(longest) == 5
 
 
 @pytest.mark.parametrize("call", [WFVAE.encode, WFVAE.forward])
 def test_a_length_that_would_lose_frames_is_refused(call):
     with pytest.raises(UserError, match="Use 13 or 17"):
-        call(small(), to_signal(clip(16)))
+        call(small(), to_model_input(clip(16)))
 
 
 def test_group_norm_spans_time_outside_the_first_blocks_and_cannot_chunk():
@@ -67,9 +67,9 @@ def test_group_norm_spans_time_outside_the_first_blocks_and_cannot_chunk():
     assert {
         name.split(".")[1] for name, each in model.named_modules() if getattr(each, "per_frame", False)
     } == {"down1"}
-    assert model(to_signal(clip(5))).video.shape == (1, 3, 5, 16, 16)
+    assert model(to_model_input(clip(5))).video.shape == (1, 3, 5, 16, 16)
     with pytest.raises(UserError, match="layernorm"):
-        model.encode(to_signal(clip(5)), 4)
+        model.encode(to_model_input(clip(5)), 4)
 
 
 def test_the_discriminator_takes_odd_steps_from_its_start():
@@ -83,7 +83,7 @@ def test_the_discriminator_takes_odd_steps_from_its_start():
 
 
 def test_softplus_loss_is_binary_cross_entropy():
-    critic, real, fake = PatchDiscriminator3D(2, 1).eval(), to_signal(clip(5)), to_signal(clip(5))
+    critic, real, fake = PatchDiscriminator3D(2, 1).eval(), to_model_input(clip(5)), to_model_input(clip(5))
     logits = torch.cat([critic(real), critic(fake)])
     expected = F.binary_cross_entropy_with_logits(
         logits, torch.stack([torch.ones_like(logits[0]), torch.zeros_like(logits[0])])
@@ -96,7 +96,7 @@ def test_softplus_loss_is_binary_cross_entropy():
 def test_the_adversarial_gradient_survives_fp16():
     """Behind a mean over many logits, it would round to zero."""
     torch.manual_seed(0)
-    critic, video = PatchDiscriminator3D(4, 2).eval(), to_signal(clip(5, side=96)).requires_grad_()
+    critic, video = PatchDiscriminator3D(4, 2).eval(), to_model_input(clip(5, side=96)).requires_grad_()
     exact = torch.autograd.grad(critic(video).mean(), video)[0]
     with torch.autocast("cpu", torch.float16):
         logits = critic(video).float()

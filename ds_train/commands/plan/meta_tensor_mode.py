@@ -31,7 +31,7 @@ _WIDE_ON_CUDA = [
 ]
 
 
-class Weightless(TorchDispatchMode):
+class MetaTensorMode(TorchDispatchMode):
     """Also keeps count of the bytes of all tensors that are made inside it and still alive."""
 
     def __init__(self) -> None:
