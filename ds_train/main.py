@@ -1,4 +1,4 @@
-"""What a launcher starts: `deepspeed --hostfile hostfile ds_train/main.py CONFIG`."""
+"""The script that a launcher starts on each rank: `deepspeed --hostfile hostfile ds_train/main.py CONFIG`."""
 
 import sys
 from pathlib import Path

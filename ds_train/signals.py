@@ -1,4 +1,8 @@
-"""Requests to stop, as one process sees them. It imports no torch, so that it can listen from the start."""
+"""Notices when this process is asked to stop: by a signal, a file, a time limit or a dead launcher.
+
+distributed/stop.py makes all ranks act on that together. This module imports no torch, so that it can listen
+from the very start.
+"""
 
 import atexit
 import ctypes
@@ -18,7 +22,7 @@ import psutil
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 STOP_REASONS = (
-    *(each.name for each in STOP_SIGNALS),
+    *(number.name for number in STOP_SIGNALS),
     "the STOP file",
     "train.time_limit",
     "the end of the launcher",
@@ -26,8 +30,9 @@ STOP_REASONS = (
 REQUEUE_STATUS = os.EX_TEMPFAIL
 """The status with which a job asks for a requeue."""
 RESTARTED = "DS_TRAIN_RESTARTED"
-"""A launcher sets it when it repeats a command, to the seconds of `train.time_limit` that are spent."""
+"""A launcher sets this variable on a restart, to the seconds of `train.time_limit` that are used up."""
 ECHO_SECONDS = 1
+"""A second Ctrl-C within this time is only the launcher passing on the first."""
 PR_SET_PDEATHSIG = 1
 LAUNCHERS = {
     "deepspeed",
@@ -42,6 +47,7 @@ LAUNCHERS = {
 
 
 def on_stop_signals(react: Callable[[int], None]) -> None:
+    """Call `react` with the number of each stop signal that this process gets."""
     _ignore_closed_terminal()
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As `nohup` asks.
@@ -52,6 +58,8 @@ def on_stop_signals(react: Callable[[int], None]) -> None:
 
 
 class StopListener:
+    """Remembers a request to stop until the training loop asks for it."""
+
     def __init__(self) -> None:
         self.spent = float(os.getenv(RESTARTED, 0))
         self.started = time.monotonic() - self.spent
@@ -70,7 +78,7 @@ class StopListener:
             timer.start()
 
     def reason(self, stop_file: Path | None, time_limit: float | None) -> str | None:
-        """One of `STOP_REASONS`, if this process should stop."""
+        """Return one of `STOP_REASONS` if this process should stop, and else None."""
         if self.signal:
             return self.signal
         if stop_file is not None and stop_file.exists():
@@ -81,11 +89,12 @@ class StopListener:
 
 
 def die_with_parent(_worker: int = 0) -> None:
+    """Have the kernel kill this process when its parent dies. It also serves as a `worker_init_fn`."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _launchers() -> list[psutil.Process]:
-    """`deepspeed` starts a second launcher, and neither ends the ranks when it is killed."""
+    """List the launchers above this process. `deepspeed` has two, and a killed one leaves ranks running."""
     launchers = []
     with suppress(psutil.Error):
         for ancestor in psutil.Process().parents():
@@ -111,7 +120,7 @@ class _Terminal(io.FileIO):
 
 
 def _ignore_closed_terminal() -> None:
-    """Writes fail from the moment that it closes. SIGHUP comes later, and to a disowned job never."""
+    """Drop output that cannot be written, since a terminal closes before its SIGHUP comes, if one does."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         is_own = stream is not None and stream is getattr(sys, f"__{name}__")

@@ -1,4 +1,4 @@
-"""DeepSpeed's hostfile, read strictly: a job must not start on fewer nodes than its user meant."""
+"""Reads DeepSpeed's hostfile strictly, so that no job starts on fewer nodes than its user meant."""
 
 import re
 from pathlib import Path
@@ -52,5 +52,5 @@ def _text(path: Path) -> str:
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as such.") from None
     if len(text) > MAX_BYTES:
-        raise UserError(f"{path} is over 1 MiB, and so no hostfile.")
+        raise UserError(f"{path} is over 1 MiB, which is too large for a hostfile.")
     return text

@@ -1,12 +1,13 @@
-"""What every node's launcher is told."""
+"""Describes a job to the launcher of each of its nodes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Host:
     name: str
     slots: int
+    """The number of ranks, which is one for each GPU."""
     address: str
 
 
@@ -14,12 +15,9 @@ class Host:
 class Job:
     config: str
     options: list[str]
-    flags: list[str] = field(default_factory=list)
+    """Overrides of the config, as KEY=VALUE."""
+    flags: list[str]
     """The other arguments of main.py."""
     restarts: int = 0
     port: int = 29500
-    """Of the ranks' meeting. The launchers of a cluster have the ports that follow it."""
-
-    @property
-    def arguments(self) -> list[str]:
-        return [self.config, *(f"--cfg-options={option}" for option in self.options), *self.flags]
+    """The port at which the ranks connect. The nodes' launchers listen on the ports that follow it."""

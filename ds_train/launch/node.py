@@ -1,92 +1,91 @@
-"""One node of a cluster job. After a crash, the nodes that still answer go on together."""
+"""Launches one node of a multi-node job. After a crash, the nodes that still answer restart together."""
 
 import logging
 import os
 import signal
-import socket
 import time
-from collections.abc import Iterable, Sequence
-
-import psutil
+from collections.abc import Iterable, Iterator, Sequence
 
 from ds_train.errors import RunError, UserError, first_few
+from ds_train.launch.addresses import interface_towards
 from ds_train.launch.job import Host, Job
-from ds_train.launch.processes import Processes
-from ds_train.launch.roll_call import RollCall, State
+from ds_train.launch.processes import LocalRanks
+from ds_train.launch.status import NodeStatus, StatusExchange
 
 log = logging.getLogger(__name__)
 
-ASK_EVERY_SECONDS = 1.0
+POLL_SECONDS = 1.0
 ARRIVAL_SECONDS = 1800
+"""How long a node waits for the others to start."""
 SILENCE_SECONDS = 30
-"""After so long without an answer, a running job gives a node up."""
-ABSENT_CALLS = 3
-"""After so many calls without one, a restart goes on without it."""
+"""A running job gives up a node that has not answered for this long."""
+MISSED_POLLS = 3
+"""A restart leaves out a node that has not answered this many polls in a row."""
 
 
 class Node:
+    """Nodes are numbered by their place in the hostfile, and `own` is this one's number."""
+
     def __init__(self, job: Job, hosts: Sequence[Host], own: int) -> None:
         self.job, self.hosts, self.own = job, hosts, own
-        self.processes = Processes(job)
-        self.status: int | None = None
-        self.roll = RollCall(hosts, own, job.port, self._state)
-        self.heard: dict[int, float] = {}
-        """When each of the nodes that this one watches last answered."""
-        self.asked = 0.0
-        self.news: int | None = None
-
-    def _state(self) -> State:
-        return State(self.processes.restarts, self.status, stopping=self.processes.signal is not None)
-
-    def _ask(self, nodes: Iterable[int]) -> dict[int, State]:
-        """A request to stop one node is a request to stop all."""
-        states = self.roll.ask([node for node in nodes if node != self.own])
-        if not self.processes.signal and any(state.stopping for state in states.values()):
-            self.processes.stop(signal.SIGTERM)
-        return states
+        self.ranks = LocalRanks(job)
+        self.exit_status: int | None = None
+        self.exchange = StatusExchange(hosts, own, job.port, self._status)
 
     def run(self) -> int:
+        """Run the job with its restarts, and return its exit status."""
         status = 1
         try:
-            while self.processes.try_again(status := self._attempt()):
-                pass
+            status = self.ranks.with_restarts(self._attempt)
         except RunError as error:
             status = error.exit_status
             raise
         finally:
-            self.status = status
-            time.sleep(3 * ASK_EVERY_SECONDS if self.hosts[1:] else 0)  # For the others to hear it.
+            self.exit_status = status
+            time.sleep(3 * POLL_SECONDS if self.hosts[1:] else 0)  # The other nodes must get to see it.
         return status
 
+    def _status(self) -> NodeStatus:
+        return NodeStatus(self.ranks.restarts, self.exit_status, stopping=self.ranks.signal is not None)
+
+    def _poll(self, nodes: Iterable[int]) -> dict[int, NodeStatus]:
+        """Ask the other nodes for their status. If one of them is stopping, this one stops too."""
+        statuses = self.exchange.ask([node for node in nodes if node != self.own])
+        if not self.ranks.signal and any(status.stopping for status in statuses.values()):
+            self.ranks.stop(signal.SIGTERM)
+        return statuses
+
     def _attempt(self) -> int:
-        present = self._gather()
-        if self.processes.signal:
-            return 128 + self.processes.signal
-        counts = self._counts(present)
-        first, leader = sum(counts[node] for node in present if node < self.own), present[0]
+        """Start this node's ranks once, and return the status with which they end."""
+        present = self._wait_for_nodes()
+        if self.ranks.signal:
+            return 128 + self.ranks.signal
+        counts = self._rank_counts(present)
+        first_rank, leader = sum(counts[node] for node in present if node < self.own), present[0]
         variables = {
             "MASTER_ADDR": self.hosts[leader].address if present[1:] else "127.0.0.1",
-            "MASTER_PORT": self.job.port,
-            "WORLD_SIZE": sum(counts.values()),
+            "MASTER_PORT": str(self.job.port),
+            "WORLD_SIZE": str(sum(counts.values())),
         }
+        # The leader watches all nodes, and each other node only the leader.
         watched = present[1:] if self.own == leader else [leader]
-        if watched and "GLOO_SOCKET_IFNAME" not in os.environ:
-            variables |= _interface_towards(self.hosts[watched[0]].address)
-        self.heard, self.news = dict.fromkeys(watched, time.monotonic()), None
-        return self.processes.run(range(first, first + counts[self.own]), variables, self._verdict)
+        # Gloo would go by this machine's name, which often resolves to the loopback address.
+        if watched and (interface := interface_towards(self.hosts[watched[0]].address)):
+            variables["GLOO_SOCKET_IFNAME"] = os.getenv("GLOO_SOCKET_IFNAME", interface)
+        own_ranks = range(first_rank, first_rank + counts[self.own])
+        return self.ranks.run(own_ranks, variables, self._watch(watched))
 
-    def _gather(self) -> list[int]:
-        """The nodes of the next attempt, or none if the job is to stop."""
-        everyone, start = range(len(self.hosts)), time.monotonic()
-        missed, announced = dict.fromkeys(everyone, 0), False
-        while (states := self._ask(everyone) | {self.own: self._state()}) and not self.processes.signal:
-            missed = {node: 0 if node in states else missed[node] + 1 for node in everyone}
-            ready, gone = self._sort(states, missed)
-            if not (
-                awaited := first_few([self.hosts[node].name for node in everyone if node not in ready + gone])
-            ):
-                if gone:
-                    log.warning("Going on without %s.", first_few([self.hosts[node].name for node in gone]))
+    def _wait_for_nodes(self) -> list[int]:
+        """Return the nodes that take part in the next attempt, or none if the job is asked to stop."""
+        nodes, start = range(len(self.hosts)), time.monotonic()
+        missed, announced = dict.fromkeys(nodes, 0), False
+        while (statuses := self._poll(nodes) | {self.own: self._status()}) and not self.ranks.signal:
+            missed = {node: 0 if node in statuses else missed[node] + 1 for node in nodes}
+            ready, lost = self._ready_and_lost(statuses, missed)
+            awaited = first_few([self.hosts[node].name for node in nodes if node not in ready + lost])
+            if not awaited:
+                if lost:
+                    log.warning("Going on without %s.", first_few([self.hosts[node].name for node in lost]))
                 return ready
             if time.monotonic() - start > ARRIVAL_SECONDS:
                 raise UserError(
@@ -95,79 +94,55 @@ class Node:
             if time.monotonic() - start > 10 and not announced:
                 announced = True
                 log.info("Waiting for %s.", awaited)
-            time.sleep(ASK_EVERY_SECONDS)
+            time.sleep(POLL_SECONDS)
         return []
 
-    def _sort(self, states: dict[int, State], missed: dict[int, int]) -> tuple[list[int], list[int]]:
-        """Who is ready, and who is gone. The first start needs all, and a restart waits for their ranks."""
-        ended = [node for node, state in states.items() if state.status is not None]
-        if not (restarts := self.processes.restarts):
+    def _ready_and_lost(
+        self, statuses: dict[int, NodeStatus], missed: dict[int, int]
+    ) -> tuple[list[int], list[int]]:
+        """Return the nodes that can start now, and those not to wait for. The first start needs them all."""
+        ended = [node for node, status in statuses.items() if status.exit_status is not None]
+        if not (restarts := self.ranks.restarts):
             if ended:
-                raise UserError(
-                    f"{self.hosts[ended[0]].name} has given up before the start. Its output says why."
-                )
-            return sorted(states), []
-        for node, state in states.items():
-            if state.restarts > restarts:
+                name = self.hosts[ended[0]].name
+                raise UserError(f"{name} has given up before the start. Its output says why.")
+            return sorted(statuses), []
+        for node, status in statuses.items():
+            if status.restarts > restarts:
                 raise RunError(f"{self.hosts[node].name} has gone on without this node.")
-        ready = sorted(node for node in states if states[node].restarts == restarts and node not in ended)
-        return ready, ended + [node for node in missed if missed[node] >= ABSENT_CALLS]
+        ready = sorted(node for node in statuses if statuses[node].restarts == restarts and node not in ended)
+        return ready, ended + [node for node in missed if missed[node] >= MISSED_POLLS]
 
-    def _counts(self, present: list[int]) -> dict[int, int]:
-        """Ranks for each node. Fewer nodes get as many as the batch divides over."""
+    def _rank_counts(self, present: list[int]) -> dict[int, int]:
+        """Return each node's number of ranks. If a node is lost, their sum is cut to divide the batch."""
         counts = {node: self.hosts[node].slots for node in present}
         if len(present) < len(self.hosts):
-            from ds_train.config.load import load_config  # It imports torch.
+            from ds_train.config.load import load_config  # It imports torch, which a launcher seldom needs.
 
             micro_batches = load_config(self.job.config, self.job.options, ranks=None).data.micro_batches
             while micro_batches % sum(counts.values()):
                 counts[max(reversed(present), key=counts.__getitem__)] -= 1
         return counts
 
-    def _verdict(self) -> int | None:
-        """How this attempt has ended on another node. It comes a call late, so that ours can end first."""
-        if time.monotonic() - self.asked < ASK_EVERY_SECONDS:
-            return None
-        verdict, states = self.news, self._ask(self.heard)
-        self.asked = time.monotonic()
-        for node in list(self.heard) if verdict is None else []:
-            name, state = self.hosts[node].name, states.get(node)
-            if state is None:
-                if self.asked - self.heard[node] > SILENCE_SECONDS:
-                    log.warning("%s has not answered for %d seconds.", name, SILENCE_SECONDS)
-                    self.news = 1
-            elif state.status is not None or state.restarts > self.processes.restarts:
-                self.news = 1 if state.status is None else state.status
-            else:
-                self.heard[node] = self.asked
-        return verdict
+    def _watch(self, nodes: list[int]) -> Iterator[int | None]:
+        """Yield None while the attempt runs on all these nodes, and then the status with which it ended.
 
-
-def find_own_node(hosts: Sequence[Host]) -> int:
-    """The host whose address is this machine's."""
-    own = [number for number, host in enumerate(hosts) if _is_local(host.address)]
-    if len(own) != 1:
-        raise UserError(
-            f"{len(own)} hosts of the hostfile have an address of this machine. Say which it is with "
-            "--node-rank, counting from 0."
-        )
-    return own[0]
-
-
-def _is_local(address: str) -> bool:
-    try:
-        socket.create_server((address, 0)).close()
-    except OSError:
-        return False
-    return True
-
-
-def _interface_towards(address: str) -> dict[str, str]:
-    """Gloo would go by this machine's name, which often resolves to the loopback address."""
-    with socket.socket(type=socket.SOCK_DGRAM) as route:
-        route.connect((address, 9))  # It sends nothing.
-        own = route.getsockname()[0]
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == own for each in addresses):
-            return {"GLOO_SOCKET_IFNAME": name}
-    return {}
+        That status comes one poll late, so that this node's own ranks can report their error first.
+        """
+        last_heard, ending = dict.fromkeys(nodes, time.monotonic()), None
+        while True:
+            statuses, now, reported = self._poll(nodes), time.monotonic(), ending
+            for node in nodes if ending is None else []:
+                if (status := statuses.get(node)) is None:
+                    if now - last_heard[node] > SILENCE_SECONDS:
+                        log.warning(
+                            "%s has not answered for %d seconds.", self.hosts[node].name, SILENCE_SECONDS
+                        )
+                        ending = 1
+                elif status.exit_status is not None or status.restarts > self.ranks.restarts:
+                    ending = 1 if status.exit_status is None else status.exit_status
+                else:
+                    last_heard[node] = now
+            yield reported
+            while time.monotonic() - now < POLL_SECONDS:
+                yield None

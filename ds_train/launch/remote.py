@@ -1,7 +1,4 @@
-"""Starts a launcher on every node through pdsh, and relays their output and our signals.
-
-DeepSpeed's own runner loses quotes on the way, kills ranks 30 seconds into a save, and stops them by name.
-"""
+"""Starts a launcher on every node through pdsh and ssh, and relays their output and our signals."""
 
 import dataclasses
 import json
@@ -25,21 +22,23 @@ from ds_train.signals import REQUEUE_STATUS, die_with_parent, on_stop_signals
 
 log = logging.getLogger(__name__)
 
-PASSED = re.compile(
+FORWARDED_VARIABLE = re.compile(
     r"(LD_LIBRARY_)?PATH|LANG|LC_ALL|TZ|XDG_CACHE_HOME|(?i:(https?|no)_proxy)|CUDA_(?!VISIBLE_DEVICES).*"
     r"|(PYTHON|PYTORCH|TORCH|NCCL_|GLOO_|UCX_|FI_|CUBLAS_|CUDNN_|TRITON_|OMP_|MKL_|OPENBLAS_|DS_|HF_|WANDB_).*"
 )
-SECRET = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
+SECRET_VARIABLE = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
 SSH_OPTIONS = "-o BatchMode=yes -o ConnectTimeout=20 -o ServerAliveInterval=15"
-MARK = "ds-train-node"
+CONTROL_PREFIX = "ds-train-node"
+"""It starts the lines in which a node reports its process id, its address or its exit status."""
 
 
 def run_over_ssh(hosts: Sequence[Host], job: Job, exported: Sequence[str]) -> int:
+    """Run a job on these hosts, and return its exit status. `exported` names further variables to pass."""
     if not shutil.which("pdsh"):
         raise UserError("Starting other nodes needs pdsh here. Install it, or run --no-ssh on each node.")
-    variables, hosts = _environment(exported), _reached(hosts)
-    plan = json.dumps([dataclasses.asdict(job), [dataclasses.astuple(host) for host in hosts]])
-    words = ["env", *variables, sys.executable, "-u", "-P", "-m", "ds_train.launch.remote", plan]
+    variables, hosts = _environment(exported), _with_addresses(hosts)
+    description = json.dumps([dataclasses.asdict(job), [dataclasses.astuple(host) for host in hosts]])
+    words = ["env", *variables, sys.executable, "-u", "-P", "-m", "ds_train.launch.remote", description]
     processes: dict[str, int] = {}
     statuses: dict[str, int] = {}
     signals: list[int] = []
@@ -55,52 +54,55 @@ def run_over_ssh(hosts: Sequence[Host], job: Job, exported: Sequence[str]) -> in
 
     on_stop_signals(forward)
     for name, line in _pdsh([host.name for host in hosts], words, "%h"):
-        if not (news := re.fullmatch(rf"{MARK} (started|ended) (\d+)", line)):
+        if not (control := re.fullmatch(rf"{CONTROL_PREFIX} (started|ended) (\d+)", line)):
             print(f"{name}: {line}" if name else line, flush=True)
-        elif news[1] == "started":
-            processes[name] = int(news[2])
+        elif control[1] == "started":
+            processes[name] = int(control[2])
             if signals:
                 send(signals[-1], [name])
         else:
-            statuses[name] = int(news[2])
+            statuses[name] = int(control[2])
             processes.pop(name, None)
     # The job is done if any node saw it to its end: the others were lost on the way.
-    return next((each for each in (REQUEUE_STATUS, 0, UserError.exit_status) if each in statuses.values()), 1)
+    return next((code for code in (REQUEUE_STATUS, 0, UserError.exit_status) if code in statuses.values()), 1)
 
 
 def _environment(exported: Sequence[str]) -> list[str]:
+    """Return the variables to set on the nodes, as NAME=VALUE."""
     if absent := [name for name in exported if name not in os.environ]:
         raise UserError(
             f"--export: {', '.join(absent)} is not set here. Give names, and set them beforehand."
         )
-    names = {name for name in os.environ if PASSED.fullmatch(name)}
-    if kept := sorted(name for name in names if SECRET.fullmatch(name) and name not in exported):
+    names = {name for name in os.environ if FORWARDED_VARIABLE.fullmatch(name)}
+    if secrets := sorted(name for name in names if SECRET_VARIABLE.fullmatch(name) and name not in exported):
         log.warning(
             "%s stays here, since `ps` would show it to others. Log in on the nodes, or use --export.",
-            ", ".join(kept),
+            ", ".join(secrets),
         )
-    return [f"{name}={os.environ[name]}" for name in sorted(names.difference(kept).union(exported))]
+    return [f"{name}={os.environ[name]}" for name in sorted(names.difference(secrets).union(exported))]
 
 
-def _reached(hosts: Sequence[Host]) -> list[Host]:
-    """With the addresses at which ssh finds them: a name may be an alias that only ssh knows."""
-    said: dict[str, list[str]] = {host.name: [] for host in hosts}
-    script = f'"$0" -P -c "import ds_train" && echo {MARK} $SSH_CONNECTION'
-    for name, line in _pdsh(list(said), ["sh", "-c", script, sys.executable]):
-        said.get(name, []).append(line)
-    found = {name: line.split()[3] for name in said for line in said[name] if line.startswith(MARK)}
+def _with_addresses(hosts: Sequence[Host]) -> list[Host]:
+    """Check that each host can run the job, and fill in its address, since a name may be an ssh alias."""
+    output: dict[str, list[str]] = {host.name: [] for host in hosts}
+    script = f'"$0" -P -c "import ds_train" && echo {CONTROL_PREFIX} $SSH_CONNECTION'
+    for name, line in _pdsh(list(output), ["sh", "-c", script, sys.executable]):
+        output.get(name, []).append(line)
+    found = {
+        name: line.split()[3] for name in output for line in output[name] if line.startswith(CONTROL_PREFIX)
+    }
     if problems := [
-        f"  {name}: {' '.join(said[name][-2:]) or 'no answer'}" for name in said if name not in found
+        f"  {name}: {' '.join(output[name][-2:]) or 'no answer'}" for name in output if name not in found
     ]:
         needs = f"Each node needs ssh without a password, the folder {Path.cwd()}, and {sys.executable}:"
         raise UserError("\n".join([needs, *problems]))
     # Neither a loopback address nor IPv6 would serve the others.
-    usable = {name: each for name, each in found.items() if re.fullmatch(r"(?!127\.)[\d.]+", each)}
+    usable = {name: ip for name, ip in found.items() if re.fullmatch(r"(?!127\.)[\d.]+", ip)}
     return [dataclasses.replace(host, address=usable.get(host.name, host.name)) for host in hosts]
 
 
 def _pdsh(names: Sequence[str], words: Sequence[str], last: str = "") -> Iterator[tuple[str, str]]:
-    """The lines that the hosts print, each with its host. Only in `last` does pdsh replace %h."""
+    """Run a command on these hosts, and yield (host, line) of its output. pdsh expands %h only in `last`."""
     command = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(words)}".replace("%", "%%")
     settings = {"PDSH_SSH_ARGS_APPEND": f"{os.getenv('PDSH_SSH_ARGS_APPEND', '')} {SSH_OPTIONS}"}
     with subprocess.Popen(
@@ -118,28 +120,28 @@ def _pdsh(names: Sequence[str], words: Sequence[str], last: str = "") -> Iterato
             yield (name, text) if name in names else ("", line.rstrip("\n"))
 
 
-def _serve(plan: str, name: str) -> int:
-    """What pdsh starts on a node."""
-    job, listed = json.loads(plan)
-    hosts = [Host(*each) for each in listed]
+def _run_node(description: str, name: str) -> int:
+    """Run the job as the node `name`. This is what pdsh starts on each node."""
+    job, listed = json.loads(description)
+    hosts = [Host(*fields) for fields in listed]
 
     def run() -> int:
         node = Node(Job(**job), hosts, [host.name for host in hosts].index(name))
         threading.Thread(target=_stop_at_hang_up, daemon=True).start()
-        print(MARK, "started", os.getpid(), flush=True)
+        print(CONTROL_PREFIX, "started", os.getpid(), flush=True)
         return node.run()
 
     status = run_command(run)
     with suppress(BrokenPipeError):
-        os.write(sys.stdout.fileno(), f"{MARK} ended {status}\n".encode())
+        os.write(sys.stdout.fileno(), f"{CONTROL_PREFIX} ended {status}\n".encode())
     return status
 
 
 def _stop_at_hang_up() -> None:
-    """Our input ends with pdsh or the connection. Nobody could stop the job then, so it saves and exits."""
+    """Stop the job when pdsh or the connection ends, since nobody could stop it afterwards."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 if __name__ == "__main__":
-    sys.exit(_serve(*sys.argv[1:]))
+    sys.exit(_run_node(*sys.argv[1:]))

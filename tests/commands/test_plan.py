@@ -15,7 +15,6 @@ import torch
 
 from ds_train.commands.plan.command import _memory_of
 from ds_train.commands.plan.estimate import room
-from ds_train.commands.plan.meta_tensor_mode import autocast_as_on_cuda
 from ds_train.config.component import to_json
 from ds_train.config.lengths import Clock
 from ds_train.config.load import load_config
@@ -27,6 +26,7 @@ from ds_train.registry import TASKS
 from ds_train.task import Loss, Task
 from ds_train.training.setup import set_up
 from tests.support.commands import command
+from tests.support.cuda_autocast import cuda_autocast_rules
 from tests.support.jobs import Job, checkpoints, quick, run_main, write_config
 from tests.support.toys import regression
 
@@ -138,9 +138,9 @@ def saved_for_backward(task, net, batch, step, precision):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    quick([(name, each) for name in TINY for each in ("fp32", "bf16")], ("detection/tiny", "fp32")),
+    quick([(name, each) for name in TINY for each in ("fp32", "bf16")], ("detection/tiny", "bf16")),
 )
-def test_the_activations_are_within_15_percent(planned, name, precision):
+def test_the_activations_are_within_a_thousandth(planned, name, precision):
     found = planned(name, "--cfg-options", f"engine.precision={precision}")
     for checkpointing in (False, True):
         config = load_config(name, [f"engine.activation_checkpointing={checkpointing}"])
@@ -151,9 +151,9 @@ def test_the_activations_are_within_15_percent(planned, name, precision):
         for micro_batch in list(plan.order.micro_batches(range(2), 0, 1))[: len(plan.order.shapes)]:
             batch = read_batch(plan.datasets["train"], micro_batch)[1]
             for net, step in {plan.task.active_net(step): step for step in (last - 2, last - 1)}.items():
-                with autocast_as_on_cuda() if precision == "bf16" else nullcontext():
+                with cuda_autocast_rules() if precision == "bf16" else nullcontext():
                     measured.append(saved_for_backward(plan.task, net, batch, step, precision))
-        assert row_of(found, config.engine)["activations"] == pytest.approx(max(measured), rel=0.15)
+        assert row_of(found, config.engine)["activations"] == pytest.approx(max(measured), rel=0.001)
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ def tensorboard_events(run):
 
 @pytest.mark.slow
 def test_both_hold_one_run_with_its_scalars_previews_and_config_across_a_resume(run, offline):
-    config = gan(evaluation=dict(every=2, previews=1), ema=None)
+    config = gan(evaluation=dict(every=2, previews=1), ema=None, logging=dict(every=1))
     config["data"]["val"] = dict(type="Noise", size=1)
     assert "wandb: offline, in" in train(config, run, *BOTH, "train.stop_at=2", environment=offline).ok().out
     train(config, run, *BOTH, environment=offline, ranks=2).ok()

@@ -220,7 +220,7 @@ def regression(**sections):
             ema=dict(decay=0.7),
             engine=dict(precision="fp32", tf32=False, deepspeed=dict(zero_optimization=STRICT_ZERO)),
             train=dict(length=5),
-            logging=dict(every=1),
+            logging=dict(every=1, count_flops=False),  # Counting them is a fifth of a toy job.
         )
         | sections
     )

@@ -1,7 +1,7 @@
-"""Runs a task whose parameters have shapes and no values.
+"""Runs a task whose parameters have shapes but no values, to measure its memory without using any.
 
-Whatever follows from a parameter is a fake tensor too. What follows from the batch alone stays real, so a
-loss may still look at its labels.
+Every tensor computed from a parameter is one of torch's fake tensors. What is computed from the batch alone
+stays real, so a loss may still look at its labels.
 """
 
 import functools
@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from ds_train.patching import patched
 
 aten = torch.ops.aten
-logging.getLogger(FakeTensor.__module__).disabled = True  # It prints each error before it raises it.
+logging.getLogger(FakeTensor.__module__).disabled = True  # It prints value error before it raises it.
 
 _WIDE_ON_CUDA = [
     *("group_norm", "layer_norm", "softmax.int", "log_softmax.int", "softplus", "exp", "log", "rsqrt"),
@@ -32,7 +32,7 @@ _WIDE_ON_CUDA = [
 
 
 class MetaTensorMode(TorchDispatchMode):
-    """Also keeps count of the bytes of all tensors that are made inside it and still alive."""
+    """Computes only shapes wherever a fake tensor is involved, and counts the bytes of all live tensors."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class MetaTensorMode(TorchDispatchMode):
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        """A parameter loses its values as it is registered, before they are initialised."""
+        """Replace each parameter that is registered inside by a fake one, before it is initialised."""
 
         def emptied(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
             # A library that builds on the meta device goes on to load real values.
@@ -55,7 +55,7 @@ class MetaTensorMode(TorchDispatchMode):
             yield
 
     def empty(self, networks: Iterable[nn.Module]) -> None:
-        """Take the values from all parameters that still have them. Tied ones stay tied."""
+        """Replace the parameters that still have values by fake ones. Tied parameters stay tied."""
         fake = functools.cache(self._fake)
         for module in (module for network in networks for module in network.modules()):
             for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -68,13 +68,13 @@ class MetaTensorMode(TorchDispatchMode):
             return nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype), parameter.requires_grad)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        if any(isinstance(each, FakeTensor) for each in inputs):
+        inputs = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        if any(isinstance(value, FakeTensor) for value in inputs):
             result = self._without_values(op, args, kwargs or {})
         else:
             result = op(*args, **kwargs or {})
-        old = {each.untyped_storage()._cdata for each in inputs}
-        for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, Tensor)):
+        old = {value.untyped_storage()._cdata for value in inputs}
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
             if (key := storage._cdata) not in old and key not in self.alive:
                 self.alive.add(key)
                 self.bytes += storage.nbytes()
@@ -87,13 +87,13 @@ class MetaTensorMode(TorchDispatchMode):
         self.bytes -= size
 
     def _without_values(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A flag reads as False and a number as 1. A mask of unknown values selects everything."""
+        """Run an operation on fake tensors. A flag reads as False, a number as 1, and a mask as all True."""
         if op is aten._local_scalar_dense.default:
             return False if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
         if op is aten.equal.default:
             return False
         if op in (aten.index.Tensor, aten.index_put.default, aten.index_put_.default):
-            args = args[0], [part for each in args[1] for part in self._as_indices(each)], *args[2:]
+            args = args[0], [part for value in args[1] for part in self._as_indices(value)], *args[2:]
         with self.fakes:
             if op is aten.nonzero.default:
                 return torch.empty(args[0].numel(), args[0].ndim, dtype=torch.long)
@@ -113,7 +113,7 @@ class MetaTensorMode(TorchDispatchMode):
 
 @contextmanager
 def autocast_as_on_cuda() -> Iterator[None]:
-    """There, norms and some functions compute and answer in fp32, which a CPU's autocast leaves narrow."""
+    """Make a CPU's autocast run those operations in fp32 that CUDA's autocast does, such as the norms."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name in _WIDE_ON_CUDA:
             packet, _, overload = name.partition(".")
@@ -125,8 +125,8 @@ def _widened(op: Any) -> Any:
     def run(*args: Any, **kwargs: Any) -> Any:
         with torch.autocast("cpu", enabled=False):
             wide = [
-                each.float() if isinstance(each, Tensor) and each.is_floating_point() else each
-                for each in args
+                value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+                for value in args
             ]
             return op(*wide, **kwargs)
 

@@ -1,13 +1,14 @@
-"""`ds-train train`: where the ranks run."""
+"""Defines the flags of `ds-train train` that say where the ranks run, and chooses their launcher."""
 
 import argparse
 from pathlib import Path
 
 from ds_train.commands.train import rank
 from ds_train.errors import UserError
+from ds_train.launch.addresses import find_own_node
 from ds_train.launch.hostfile import read_hostfile
 from ds_train.launch.job import Job
-from ds_train.launch.node import Node, find_own_node
+from ds_train.launch.node import Node
 from ds_train.launch.processes import run_locally
 from ds_train.launch.remote import run_over_ssh
 
@@ -32,16 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def train(arguments: argparse.Namespace) -> int:
+    """Start the job, and return its exit status. A single rank runs in this very process."""
     flags = [
         f"--{name}={value}" for name in ("resume", "id") if (value := getattr(arguments, name)) is not None
     ]
     flags += ["--ask-for-requeue"] * arguments.ask_for_requeue
     job = Job(arguments.config, rank.config_options(arguments), flags, arguments.restarts, arguments.port)
-    alone = arguments.no_ssh or arguments.node_rank is not None
+    without_ssh = arguments.no_ssh or arguments.node_rank is not None
     if arguments.hostfile is None:
-        if alone:
+        if without_ssh:
             raise UserError("--no-ssh and --node-rank need --hostfile, which names all nodes of the job.")
-        ranks = _gpus() if arguments.nproc is None else arguments.nproc
+        ranks = _gpu_count() if arguments.nproc is None else arguments.nproc
         if not ranks:
             raise UserError("--nproc must be 1 or more.")
         return run_locally(job, ranks) if ranks > 1 or job.restarts else rank.train(arguments)
@@ -50,7 +52,7 @@ def train(arguments: argparse.Namespace) -> int:
         raise UserError(f"--port must be from 1 to {2**16 - len(hosts) - 1}, since each node takes one more.")
     if [host.name.lower() for host in hosts] == ["localhost"]:
         return run_locally(job, hosts[0].slots)
-    if not alone:
+    if not without_ssh:
         return run_over_ssh(hosts, job, arguments.export)
     own = find_own_node(hosts) if arguments.node_rank is None else arguments.node_rank
     if own >= len(hosts):
@@ -58,7 +60,7 @@ def train(arguments: argparse.Namespace) -> int:
     return Node(job, hosts, own).run()
 
 
-def _gpus() -> int:
+def _gpu_count() -> int:
     import torch
 
     return max(1, torch.cuda.device_count())

@@ -10,6 +10,7 @@ from ds_train.errors import RunError
 from ds_train.signals import REQUEUE_STATUS, StopListener
 
 GRACE_SECONDS = 30
+"""How long a rank waits for its node's first rank to report an error, before it reports that itself."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=Path,
         metavar="PATH",
-        help="go on from this checkpoint (default: the newest)",
+        help="resume from this checkpoint (default: the newest)",
     )
     parser.add_argument("--id", type=whole_number, help="run in work_dir/id<ID>")
     parser.add_argument(
@@ -55,7 +56,7 @@ def whole_number(text: str) -> int:
 
 
 def config_options(arguments: argparse.Namespace) -> list[str]:
-    """All overrides of the command line, as KEY=VALUE."""
+    """Return all overrides of the config that the command line gives, as KEY=VALUE."""
     flags = {
         "work_dir": arguments.work_dir,
         "seed": arguments.seed,
@@ -87,5 +88,5 @@ def train(arguments: argparse.Namespace) -> int:
         if not (ranks.local_rank and listener.signal):
             print(error, file=sys.stderr)
         return error.exit_status
-    # From any other rank, it would make srun end the first while that finishes its dashboards.
+    # Only rank 0 asks. If another did, srun would end rank 0 while that still finishes its dashboards.
     return REQUEUE_STATUS if out_of_time and arguments.ask_for_requeue and ranks.is_first else 0
