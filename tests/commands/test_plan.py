@@ -138,7 +138,7 @@ def saved_for_backward(task, net, batch, step, precision):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    quick([(name, each) for name in TINY for each in ("fp32", "bf16")], ("detection/tiny", "bf16")),
+    quick([(name, each) for name in TINY for each in ("fp32", "bf16")], ("tokenizer/tiny", "bf16")),
 )
 def test_the_activations_are_within_a_thousandth(planned, name, precision):
     found = planned(name, "--cfg-options", f"engine.precision={precision}")

@@ -34,10 +34,13 @@ def _dtype_on_cuda(op, args, kwargs):
 
 
 def _kernel(op, has_cuda_rule):
+    known = {}
+
     def run(*args, **kwargs):
         with torch.autocast("cpu", enabled=False):
             if has_cuda_rule and any(map(_is_float, tree_leaves((args, kwargs)))):
-                dtype = _dtype_on_cuda(op, args, kwargs)
+                kind = repr(tree_map_only(torch.Tensor, lambda t: (t.dtype, t.ndim > 0), (args, kwargs)))
+                dtype = known[kind] = known.get(kind) or _dtype_on_cuda(op, args, kwargs)
                 args, kwargs = tree_map_only(_is_float, lambda tensor: tensor.to(dtype), (args, kwargs))
             return op(*args, **kwargs)
 
