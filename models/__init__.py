@@ -1,1 +1,1 @@
-"""The model families. The registry imports each folder here, as it would a user's own module."""
+"""Holds the model families, one in each folder. The registry imports them as it would a user's module."""

@@ -1,1 +1,1 @@
-"""Parts that belong to no one family."""
+"""Holds the layers, metrics and file handling that several model families share."""

@@ -1,4 +1,4 @@
-"""Keeps the generated data of the tiny configs in the cache."""
+"""Keeps the synthetic data of the tiny example configs in the cache, so that it is generated only once."""
 
 import tempfile
 from collections.abc import Callable
@@ -9,7 +9,11 @@ from ds_train.storage.cache import cache_folder
 
 
 def cached_folder(name: str, write: Callable[[Path], None]) -> str:
-    """Each rank that finds it missing writes a copy, and the first to finish puts its own in place."""
+    """Return the cache's folder `name`. If it is missing, `write(path)` is called to create it.
+
+    Several ranks may find it missing at once. Each writes a temporary copy, and the first to finish renames
+    its copy into place.
+    """
     folder = cache_folder().absolute() / name
     if not folder.is_dir():
         try:
@@ -19,7 +23,6 @@ def cached_folder(name: str, write: Callable[[Path], None]) -> str:
                 staged.rename(folder)
         except OSError as error:
             if not folder.is_dir():
-                raise UserError(
-                    f"{folder} cannot be written: {error.strerror}. Set DS_TRAIN_CACHE."
-                ) from None
+                advice = "Set DS_TRAIN_CACHE to a writable folder."
+                raise UserError(f"{folder} cannot be written: {error.strerror}. {advice}") from None
     return str(folder)

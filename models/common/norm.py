@@ -1,4 +1,4 @@
-"""Layer norm on the fastest kernel at hand."""
+"""Defines a layer norm that keeps its input's dtype, and uses NVIDIA apex's fused kernel if installed."""
 
 import functools
 import importlib
@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 @functools.cache
 def apex_layer_norm() -> Callable[..., Tensor] | None:
-    """NVIDIA apex's kernel. Its import can succeed without the CUDA extension, so we try that first."""
+    """Return NVIDIA apex's fused layer norm, or None if it is not installed.
+
+    apex can be imported even when its CUDA extension is missing, so the extension is tried first.
+    """
     try:
         importlib.import_module("fused_layer_norm_cuda")
         from apex.normalization.fused_layer_norm import fused_layer_norm_affine
@@ -21,10 +24,10 @@ def apex_layer_norm() -> Callable[..., Tensor] | None:
 
 
 class LayerNorm(nn.LayerNorm):
-    """Answers in the input's dtype.
+    """A layer norm whose output has the dtype of its input.
 
-    CUDA autocast would widen the result to fp32 and so double the activations that follow. The kernels
-    compute in fp32 either way.
+    CUDA autocast would widen the output to fp32, and so double the memory of the activations that follow.
+    The kernels compute in fp32 either way.
     """
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""LPIPS, from the `lpips` package."""
+"""Wraps LPIPS, a perceptual distance that compares two pictures by a pretrained network's features."""
 
 import pickle
 import warnings
@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from ds_train.errors import UserError
 from ds_train.registry import MODELS
 
-_TORCHVISION = {"vgg": "VGG16_Weights.IMAGENET1K_V1", "alex": "AlexNet_Weights.IMAGENET1K_V1"}
+_WEIGHT_NAMES = {"vgg": "VGG16_Weights.IMAGENET1K_V1", "alex": "AlexNet_Weights.IMAGENET1K_V1"}
 
 
 @MODELS.register_module()
 class LPIPS(nn.Module):
-    """The distances (N,) between two sets of pictures (N, 3, H, W) in [-1, 1].
+    """The frozen LPIPS network of the `lpips` package, for use as a loss or a metric.
 
-    `weights` is a file with torchvision's state dict of the backbone. Without it, torchvision downloads one.
+    `net` chooses the backbone, and `weights` is a file with torchvision's state dict for it. Without that
+    file, torchvision downloads the weights.
     """
 
     checkpointable = True
@@ -32,27 +33,29 @@ class LPIPS(nn.Module):
         with warnings.catch_warnings(action="ignore"):  # It calls torchvision in a deprecated way.
             self.distance = lpips.LPIPS(net=net, pnet_rand=True, verbose=False)
         self.requires_grad_(False).eval()
-        if next(self.parameters()).untyped_storage().device.type == "meta":  # Only its shapes are wanted.
+        # On the meta device only the shapes are needed, so nothing is downloaded or read.
+        if next(self.parameters()).untyped_storage().device.type == "meta":
             return
-        features = _download(net) if weights is None else _read(Path(weights))
+        features = _download_backbone(net) if weights is None else _read_state_dict(Path(weights))
         # The package's keys are "slice2.5.weight" for torchvision's "features.5.weight".
-        own = self.distance.net.state_dict()
-        found = {key: features.get(f"features.{key.partition('.')[2]}", torch.empty(0)) for key in own}
-        if any(found[key].shape != own[key].shape for key in own):
-            raise UserError(f"{weights} is not torchvision's {_TORCHVISION[net]}, which net={net!r} needs.")
+        expected = self.distance.net.state_dict()
+        found = {key: features.get(f"features.{key.partition('.')[2]}", torch.empty(0)) for key in expected}
+        if any(found[key].shape != expected[key].shape for key in expected):
+            raise UserError(f"{weights} is not torchvision's {_WEIGHT_NAMES[net]}, which net={net!r} needs.")
         self.distance.net.load_state_dict(found)
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(False)  # Its heads contain dropout.
+        return super().train(False)  # It stays in eval mode, because its heads contain dropout.
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
+        """Return the distances (N,) between two sets of pictures (N, 3, H, W) in [-1, 1]."""
         return self.distance(first, second).flatten().float()
 
 
-def _download(net: str) -> dict[str, Tensor]:
+def _download_backbone(net: str) -> dict[str, Tensor]:
     import torchvision
 
-    weights = torchvision.models.get_weight(_TORCHVISION[net])
+    weights = torchvision.models.get_weight(_WEIGHT_NAMES[net])
     try:
         return weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
     except (OSError, RuntimeError) as error:
@@ -62,7 +65,7 @@ def _download(net: str) -> dict[str, Tensor]:
         ) from None
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _read_state_dict(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)

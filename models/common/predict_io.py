@@ -1,4 +1,8 @@
-"""Which files `predict` reads, and where each result goes."""
+"""Finds the input files of `ds-train predict`, and chooses and checks the path of each output.
+
+A source is one input, or a collection of them: a folder or a list file. A recording is a video, a folder of
+numbered pictures or an HDF5 file. A code file holds the latents or tokens that a model encoded a video to.
+"""
 
 import logging
 import os
@@ -14,7 +18,7 @@ from ds_train.storage.writing import atomic_write
 log = logging.getLogger(__name__)
 
 CODES = ".safetensors"
-"""The ending of a file of latents or tokens."""
+"""The suffix of a code file."""
 
 
 def holds_codes(path: Path) -> bool:
@@ -22,7 +26,7 @@ def holds_codes(path: Path) -> bool:
 
 
 def find_inputs(source: Path, *, codes: bool = False) -> list[Path]:
-    """The recordings that a path stands for or, with `codes`, the code files of a folder that has none."""
+    """List the recordings in `source`. If there are none and `codes` is set, list its code files."""
     try:
         return [base_of(source) / name for name in find_recordings(source)]
     except UserError:
@@ -39,9 +43,10 @@ def convert_each(
     codes: bool = False,
     suffix: Callable[[Path], str] = lambda _: ".mp4",
 ) -> None:
-    """Call `convert(input, output)` once for a file, or for each input of a collection.
+    """Call `convert(input, output)` for every input in `source`, and write each output atomically.
 
-    `codes` admits code files, and `suffix` gives an input's ending in an output folder.
+    `codes` allows code files as inputs and outputs. When `destination` is a folder, `suffix(input)` gives
+    the suffix of that input's output file.
     """
 
     def work(path: Path, output: Path) -> None:
@@ -57,28 +62,30 @@ def process_inputs(
     inputs: list[Path],
     destination: Path,
     work: Callable[[Path, Path], None],
-    endings: list[str],
+    file_suffixes: list[str],
     suffix: Callable[[Path], str],
-    beside: tuple[str, ...] = (),
+    extra_suffixes: tuple[str, ...] = (),
 ) -> None:
-    """Call `work(input, output)` for each. A destination with none of the `endings` is a folder.
+    """Call `work(input, output)` for every input, after checking that all outputs may be written.
 
-    `beside` has the endings of further files that `work` writes under the output's name.
+    `destination` is a file if it has one of the `file_suffixes`. Otherwise it is a folder, in which
+    `suffix(input)` ends each output's name. `extra_suffixes` are those of further files that `work` writes
+    beside its output. An unreadable input of a collection is skipped, and causes an error at the end.
     """
-    is_single, names_file = inputs == [source], destination.suffix.lower() in endings
-    if names_file and not is_single:
+    is_single, to_file = inputs == [source], destination.suffix.lower() in file_suffixes
+    if to_file and not is_single:
         raise UserError(f"{source} is a collection, so -o must name a folder.")
-    if is_single and destination.suffix and not names_file and not destination.is_dir():
+    if is_single and destination.suffix and not to_file and not destination.is_dir():
         raise UserError(
             f"The ending of {destination.name} does not say what to write. "
-            f"Use {joined_with_or(endings)}, or a folder."
+            f"Use {joined_with_or(file_suffixes)}, or a folder."
         )
-    pairs = {destination: source} if names_file else _places(source, inputs, destination, suffix)
-    for output in pairs:
-        for file in (output, *map(output.with_suffix, beside)):
+    input_by_output = {destination: source} if to_file else _plan_outputs(source, inputs, destination, suffix)
+    for output in input_by_output:
+        for file in (output, *map(output.with_suffix, extra_suffixes)):
             check_output(file)
     failed = 0
-    for output, path in pairs.items():
+    for output, path in input_by_output.items():
         try:
             work(path, output)
             log.info("Wrote %s", output)
@@ -88,13 +95,16 @@ def process_inputs(
             failed += 1
             log.warning("%s", error)
     if failed:
-        raise UserError(f"{failed} of {len(pairs)} inputs gave no output, for the reasons above.")
+        raise UserError(f"{failed} of {len(input_by_output)} inputs gave no output, for the reasons above.")
 
 
-def _places(
+def _plan_outputs(
     source: Path, inputs: list[Path], destination: Path, suffix: Callable[[Path], str]
 ) -> dict[Path, Path]:
-    """Each output, with its input. What a list names outside its own folder goes by its last name."""
+    """Map each output path to its input. The outputs mirror the inputs' folders below `destination`.
+
+    An input that a list file names outside its own folder keeps only the last part of its path.
+    """
     base = base_of(source).resolve()
     outputs: dict[Path, Path] = {}
     for path in inputs:

@@ -1,4 +1,7 @@
-"""Per-clip scores of a reconstruction. Both videos are (B, C, T, H, W) in [0, 1]."""
+"""Measures how well videos are reconstructed: PSNR, SSIM and flicker.
+
+Each function takes two batches (B, C, T, H, W) in [0, 1], and returns one value for each clip.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +12,16 @@ SSIM_WINDOW = 11
 
 
 def psnr(video: Tensor, reconstruction: Tensor) -> Tensor:
-    """Mean over the frames' own PSNR. A perfect frame counts as 100 dB."""
+    """Return the peak signal-to-noise ratio, averaged over frames. A perfect frame counts as 100 dB."""
     error = reduce((video - reconstruction).square(), "b c t h w -> b t", "mean")
     return -10 * error.clamp(min=1e-10).log10().mean(dim=1)
 
 
 def ssim(video: Tensor, reconstruction: Tensor) -> Tensor:
-    """With a Gaussian window of sigma 1.5, over the positions where all of it lies in the frame."""
+    """Return the structural similarity, with a Gaussian window of sigma 1.5.
+
+    It is averaged over the positions at which the whole window lies inside the frame.
+    """
     # The variances are small differences of large numbers: neither autocast nor TF32 may touch them.
     x, y = video.double(), reconstruction.double()
     offsets = torch.arange(SSIM_WINDOW, dtype=x.dtype, device=x.device) - SSIM_WINDOW // 2
@@ -33,5 +39,5 @@ def ssim(video: Tensor, reconstruction: Tensor) -> Tensor:
 
 
 def flicker(video: Tensor, reconstruction: Tensor) -> Tensor:
-    """Mean error of the frame-to-frame change. It needs two frames."""
+    """Return the mean absolute error of the frame-to-frame change. Clips need at least two frames."""
     return reduce((reconstruction - video).diff(dim=2).abs(), "b c t h w -> b", "mean")

@@ -1,4 +1,7 @@
-"""Trades a few cheap operations in the backward pass for the memory of their results."""
+"""Saves memory by repeating a method's cheap operations in the backward pass.
+
+This is activation checkpointing for one method of a module, whose intermediate results are then not stored.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -16,9 +19,10 @@ Weights = list[tuple[nn.Module, str, Any]]
 
 
 def recomputed(method: Method) -> Method:
-    """In training, this method of a module keeps only its arguments, and runs again in the backward pass.
+    """Decorate a module's method so that, in training, only its arguments are kept for the backward pass.
 
-    It should end in its one product or convolution: the second run stops as soon as it has that one's inputs.
+    The backward pass runs the method again. The method should end with its only matrix product or
+    convolution: the second run stops once it has that operation's inputs, so the costly part is not repeated.
     """
 
     @functools.wraps(method)
@@ -27,34 +31,37 @@ def recomputed(method: Method) -> Method:
             return method(module, *arguments)
         if torch.compiler.is_compiling():
             return checkpoint(method, module, *arguments, use_reentrant=False)
-        if torch._C._are_functorch_transforms_active():  # They refuse checkpoints.
+        if torch._C._are_functorch_transforms_active():  # These transforms do not support checkpointing.
             return method(module, *arguments)
         weights = _weights_of(module)
 
-        def bound(*arguments: Any) -> Any:
-            with _holding(module, weights):
+        def with_same_weights(*arguments: Any) -> Any:
+            with _using_weights(module, weights):
                 return method(module, *arguments)
 
-        # The profiler would take the product that is begun and dropped for one that has run.
+        # The profiler would otherwise count the product that the second run starts and then abandons.
         contexts = nullcontext(), torch.profiler.record_function(UNCOUNTED)
-        return checkpoint(bound, *arguments, use_reentrant=False, context_fn=lambda: contexts)
+        return checkpoint(with_same_weights, *arguments, use_reentrant=False, context_fn=lambda: contexts)
 
     return cast(Method, run)
 
 
 def _weights_of(module: nn.Module) -> Weights:
-    """Unlike indexing, `items` makes ZeRO-3 gather nothing."""
+    """List every parameter with its module and name. Unlike indexing, `items` triggers no ZeRO-3 gather."""
     return [(owner, name, weight) for owner in module.modules() for name, weight in owner._parameters.items()]
 
 
 @contextmanager
-def _holding(module: nn.Module, weights: Weights) -> Iterator[None]:
-    """Weights that `torch.func.functional_call` lent to the first run are gone by the second."""
-    present = _weights_of(module)
+def _using_weights(module: nn.Module, weights: Weights) -> Iterator[None]:
+    """Put `weights` into their modules for the duration of the block.
+
+    Weights that `torch.func.functional_call` swapped in for the first run are gone again by the second.
+    """
+    current = _weights_of(module)
     try:
         for owner, name, weight in weights:
             owner._parameters[name] = weight
         yield
     finally:
-        for owner, name, weight in present:
+        for owner, name, weight in current:
             owner._parameters[name] = weight

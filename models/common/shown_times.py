@@ -1,4 +1,4 @@
-"""When the frames that `predict` writes are shown."""
+"""Computes timestamps for the frames that `predict` writes, so that a variable frame rate is preserved."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,10 @@ from ds_train.data.sampling import CLOCK_SLACK
 
 
 def shown_times(recording: Recording, numbers: Sequence[int], stride: int) -> np.ndarray | None:
-    """Return the second at which each of these frames appears, from the first on, and then the end.
+    """Return the timestamps of a recording's frames `numbers`, followed by the time at which the last ends.
 
-    The frames are `stride` apart. None stands for a constant rate, which needs no times.
+    The frames are `stride` apart, and times are seconds from the first of them. The result is None if the
+    frame rate is constant or unknown, since no timestamps are needed then.
     """
     info = recording.info
     if not info.fps:
