@@ -1,4 +1,8 @@
-"""Temporal action detection after OpenTAD: ActionFormer, TriDet and end-to-end AdaTAD."""
+"""Temporal action detection: finds where each action starts and ends in an untrimmed video.
+
+The models follow OpenTAD. ActionFormer and TriDet read precomputed features, and AdaTAD reads the frames.
+Start with task.py.
+"""
 
 from ds_train.models.detection.data import datasets
 from ds_train.models.detection.networks import actionformer, backbone, detector, losses, tridet, videomae
@@ -6,4 +10,5 @@ from ds_train.models.detection.networks.heads import ActionFormerHead, TriDetHea
 from ds_train.models.detection.task import ActionDetection
 
 __all__ = ["ActionDetection", "ActionFormerHead", "TriDetHead"]
+# Importing these modules registers their classes for use in configs.
 _REGISTERING = datasets, actionformer, backbone, detector, losses, tridet, videomae

@@ -1,4 +1,7 @@
-"""The checkpoints of OpenTAD, and the VideoMAE weights that AdaTAD starts from."""
+"""Imports other projects' weights: OpenTAD's checkpoints, and the VideoMAE that AdaTAD starts from.
+
+The tables below map regular expressions for their tensor names to ours, and are applied in order.
+"""
 
 import re
 from collections.abc import Mapping
@@ -21,7 +24,7 @@ _OPENTAD = {r"^(module\.)+": "", r"^backbone\.model\.backbone\.": _BACKBONE, **_
 _VIDEOMAE = {
     r"^(module\.|backbone\.|model\.|videomae\.)+": "",
     **_MMACTION,
-    # Those of Hugging Face's transformers.
+    # The rest are the names in Hugging Face's transformers.
     r"^embeddings\.patch_embeddings\.projection\.": "patch_embed.",
     r"^encoder\.layer\.": "blocks.",
     r"\.attention\.attention\.": ".attn.",
@@ -37,49 +40,54 @@ _VIDEOMAE = {
 
 @FORMATS.register_module()
 class OpenTADCheckpoint(Format):
+    """The checkpoint format of OpenTAD and of mmaction."""
+
     def read(self, file: ForeignFile) -> ImportedModel | None:
-        """A detector, or mmaction's VideoMAE as a detector's backbone. Anything else gives None."""
-        keys = list(file.content)
-        states = [file.content[key] for key in ("state_dict", "state_dict_ema") if key in keys] or [
-            file.content
-        ]
+        """Import a whole detector, or mmaction's VideoMAE as a detector's backbone. Otherwise return None."""
+        keys = [key for key in ("state_dict", "state_dict_ema") if key in list(file.content)]
+        states = [file.content[key] for key in keys] or [file.content]
         if not all(isinstance(state, Mapping) for state in states):
             return None
         names = [str(name) for name in states[0]]
         if any(name.endswith(_NORMALISER) for name in names):
-            live, *averages = map(_detector, states)
-            for each in averages:  # The original's average of this integer drifts towards zero.
-                each.pop(_NORMALISER, None)
+            live, *averages = map(_detector_weights, states)
+            for average in averages:  # OpenTAD's moving average of this integer drifts towards zero.
+                average.pop(_NORMALISER, None)
             return ImportedModel({"detector": live}, {"detector": averages[0]} if averages else {})
         if {"backbone.blocks.0.attn.q_bias", "backbone.blocks.0.mlp.layers.1.weight"} <= set(names):
-            weights = _used(renamed(states[0], _VIDEOMAE))
+            weights = _without_final_norm(renamed(states[0], _VIDEOMAE))
             return ImportedModel({"detector": {_BACKBONE + name: weights[name] for name in weights}})
         return None
 
 
-def _used(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Drop VideoMAE's final norm, which the original stores and never calls."""
+def _without_final_norm(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Drop VideoMAE's final norm, which OpenTAD stores and never calls."""
     return {name: tensor for name, tensor in weights.items() if "fc_norm." not in name}
 
 
-def _detector(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name: each.float() if name == _NORMALISER else each
-        for name, each in _used(renamed(state, _OPENTAD)).items()
-    }
+def _detector_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Rename the tensors of an OpenTAD detector to ours, and turn its loss normaliser into a float."""
+    weights = _without_final_norm(renamed(state, _OPENTAD))
+    return {name: tensor.float() if name == _NORMALISER else tensor for name, tensor in weights.items()}
 
 
 def video_weights(backbone: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """For a backbone's `pretrain`. A tensor left random would go unnoticed, so that is an error."""
+    """Rename a pretrained VideoMAE's tensors to fit `backbone`, for the config key `custom.pretrain`.
+
+    A parameter that stayed random would go unnoticed, so a missing one is an error. Only the adapters and the
+    position embedding may be missing.
+    """
     weights = renamed(state, _VIDEOMAE)
-    for start in [
-        name.removesuffix("query.weight") for name in weights if name.endswith(".attn.query.weight")
-    ]:
-        parts = [weights.pop(f"{start}{part}.weight") for part in ("query", "key", "value")]
-        weights[f"{start}qkv.weight"] = torch.cat(parts)
-        weights.pop(f"{start}key.bias", None)  # It adds the same to all logits of a query.
-    own = backbone.state_dict()
+    # transformers keeps the query, key and value weights apart, and our attention has them in one matrix.
+    separate = [name.removesuffix("query.weight") for name in weights if name.endswith(".attn.query.weight")]
+    for prefix in separate:
+        parts = [weights.pop(f"{prefix}{part}.weight") for part in ("query", "key", "value")]
+        weights[f"{prefix}qkv.weight"] = torch.cat(parts)
+        weights.pop(
+            f"{prefix}key.bias", None
+        )  # It shifts all of a query's logits alike, so it has no effect.
+    expected = backbone.state_dict()
     needed = [name for name, _ in backbone.named_parameters() if not re.search("pos_embed|adapter", name)]
     if lacking := [name for name in needed if name not in weights]:
         raise UserError(f"the file lacks {first_few(lacking)}. Name the weights of a backbone of this size.")
-    return {name: tensor for name, tensor in weights.items() if name in own}
+    return {name: tensor for name, tensor in weights.items() if name in expected}

@@ -1,4 +1,7 @@
-"""Detections and backbone features for a user's own files."""
+"""Runs a trained detector on a user's files, for `ds-train predict`.
+
+It writes the detected actions as JSON with a picture of their timeline, or else the backbone's features.
+"""
 
 import dataclasses
 import logging
@@ -28,10 +31,12 @@ from ds_train.storage.writing import atomic_write, write_json
 
 log = logging.getLogger(__name__)
 
-TIMELINE = ".png"
+PICTURE = ".png"
+"""The suffix of the timeline that is drawn beside each JSON file."""
 
 
 def class_names(class_map: Names | None, count: int) -> list[str]:
+    """Return the names of the model's `count` classes. Without a class map they are numbered."""
     if class_map is None:
         log.warning("The classes have no names. Give them with --options class_map=FILE.")
         return [f"class {number}" for number in range(count)]
@@ -42,48 +47,54 @@ def class_names(class_map: Names | None, count: int) -> list[str]:
 
 @dataclass(frozen=True)
 class Predictor:
+    """A detector together with the settings for reading videos or feature files into it."""
+
     model: Detector
     processing: PostProcessing
-    pacing: FeatureSteps | FrameSteps
+    stepping: FeatureSteps | FrameSteps
+    """Divides an input into the evenly spaced time steps that the detector takes."""
     classes: list[str]
     window: int | None
+    """The length of the sliding window in steps, or None to take each video whole."""
     overlap: float
     fps: float | None
     usual_fps: float | None
-    """That of the videos that the model knows. It serves for a file that has none."""
+    """The median frame rate of the run's data. It stands in for a file that has no rate."""
     duration: float | None
     affixes: tuple[str, str]
+    """The prefix and the suffix to remove from a file's name to get its video's name."""
     assume_bt709: bool
 
     def detect_each(self, source: Path, destination: Path, min_score: float) -> None:
+        """Write each input's detections of at least `min_score` as JSON, the best first, and draw them."""
+
         def detect(path: Path, output: Path) -> None:
             track, parts = self._open(path), []
             for sample in self._samples(track, self.overlap):
-                predictions = self.model(*self._on_device(sample))
+                predictions = self.model(*self._as_batch(sample))
                 parts += self.processing.detect(predictions, [sample["excerpt"]], self.classes)
             if (classifier := self.processing.external_cls) and classifier.of_video(track.video) is None:
-                log.warning(
-                    "%s has no scores for %s, so its actions have no class.", classifier.path, track.video
-                )
+                message = "%s has no scores for %s, so its actions have no class."
+                log.warning(message, classifier.path, track.video)
             found = self.processing.pool(parts, windows=bool(self.window))
             found = found[(-found.scores).argsort(kind="stable")]
             found = found[found.scores >= min_score]
-            with atomic_write(output.with_suffix(TIMELINE)) as partial:
+            with atomic_write(output.with_suffix(PICTURE)) as partial:
                 Image.fromarray(timeline(track.video, (0, track.duration), found).numpy()).save(partial)
                 write_json(output, results_json({track.video: found}))
 
         inputs = self._inputs(source)
-        process_inputs(source, inputs, destination, detect, [".json"], lambda _: ".json", beside=(TIMELINE,))
+        process_inputs(source, inputs, destination, detect, [".json"], lambda _: ".json", (PICTURE,))
 
     def extract_each(self, source: Path, destination: Path) -> None:
-        """(steps, channels), as `ActionFeatures` reads them."""
+        """Write each video's backbone features as an array (steps, channels) that `ActionFeatures` reads."""
         if (backbone := self.model.backbone) is None:
             raise UserError("This model has no backbone, so it cannot extract features.")
 
         def extract(path: Path, output: Path) -> None:
             track, parts, done = self._open(path), [], 0
             for sample in self._samples(track, overlap=0):
-                frames, mask = self._on_device(sample)
+                frames, mask = self._as_batch(sample)
                 steps = backbone(frames, mask.shape[1])[0].T[mask[0]].float().cpu()
                 parts.append(steps[-(track.steps - done) :])  # The last window overlaps the one before.
                 done += len(parts[-1])
@@ -93,54 +104,53 @@ class Predictor:
         process_inputs(source, self._inputs(source), destination, extract, [".npy"], lambda _: ".npy")
 
     def _inputs(self, source: Path) -> list[Path]:
-        if isinstance(self.pacing, FrameSteps):
+        """List the videos in `source`, or its feature files if the model has no backbone."""
+        if isinstance(self.stepping, FrameSteps):
             inputs = find_inputs(source)
-        elif not (
-            inputs := [source / name for name in find_features(source)] if source.is_dir() else [source]
-        ):
-            raise UserError(
-                f"{source} holds no feature files. This model has no backbone, so it cannot take videos."
-            )
+        else:
+            inputs = [source / name for name in find_features(source)] if source.is_dir() else [source]
+            if not inputs:
+                reason = "This model has no backbone, so it cannot take videos."
+                raise UserError(f"{source} holds no feature files. {reason}")
         if self.duration and inputs[1:]:
             raise UserError(f"duration is for one file, and {source} has {len(inputs)}. Give fps instead.")
         return inputs
 
     def _open(self, path: Path) -> Track:
+        """Open a feature file or a video as a sequence of steps."""
         name = bare(path.absolute().name).removeprefix(self.affixes[0]).removesuffix(self.affixes[1])
-        if isinstance(self.pacing, FeatureSteps):
+        if isinstance(self.stepping, FeatureSteps):
             features = read_features([path])
-            duration, fps = self._length(path, self.pacing.frames(len(features)))
-            return self.pacing.track(name, features, duration, fps)
+            duration, fps = self._duration_and_fps(path, self.stepping.frames(len(features)))
+            return self.stepping.track(name, features, duration, fps)
         recording = open_recording(path, assume_bt709=self.assume_bt709)
         if not (info := recording.info).fps:
-            info = dataclasses.replace(info, fps=info.frames / self._length(path, info.frames)[0])
-        return self.pacing.track(name, dataclasses.replace(recording, info=info), self.fps or info.fps)
+            info = dataclasses.replace(info, fps=info.frames / self._duration_and_fps(path, info.frames)[0])
+        return self.stepping.track(name, dataclasses.replace(recording, info=info), self.fps or info.fps)
 
-    def _length(self, path: Path, frames: float) -> tuple[float, float]:
-        """The duration and the frame rate of something that tells neither."""
+    def _duration_and_fps(self, path: Path, frames: float) -> tuple[float, float]:
+        """Return a duration and a frame rate for features or a folder of pictures, which store neither."""
         if self.duration:
             return self.duration, self.fps or frames / self.duration
         if not (fps := self.fps or self.usual_fps):
-            rate = f"fps=RATE, at which a step is feature_stride={self.pacing.feature_stride:g} frames"
-            raise Unreadable(
-                path, f"does not tell how long its video is. Give --options duration=SECONDS, or {rate}"
-            )
+            rate = f"fps=RATE, at which a step is feature_stride={self.stepping.feature_stride:g} frames"
+            advice = f"Give --options duration=SECONDS, or {rate}"
+            raise Unreadable(path, f"does not tell how long its video is. {advice}")
         if not self.fps:
-            log.info(
-                "Taking %g frames a second for %s, as in the run's data. fps or duration sets another.",
-                fps,
-                path.name,
-            )
+            message = "Assuming %g frames a second for %s, as in the run's data. fps or duration changes it."
+            log.info(message, fps, path.name)
         return frames / fps, fps
 
     def _samples(self, track: Track, overlap: float) -> Iterator[dict[str, Any]]:
+        """Yield the video's sliding windows, or the whole video as one sample."""
         if not self.window:
-            yield track.sample(range(track.steps), getattr(self.pacing, "pad_length", None) or track.steps)
+            yield track.sample(range(track.steps), getattr(self.stepping, "pad_length", None) or track.steps)
             return
         windows = sliding_windows(track.steps, self.window, overlap)
-        yield from (track.sample(each, self.window, len(windows)) for each in windows)
+        yield from (track.sample(window, self.window, len(windows)) for window in windows)
 
-    def _on_device(self, sample: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def _as_batch(self, sample: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """Check that a sample fits the model, and return its inputs and mask as a batch on its device."""
         device = next(self.model.parameters()).device
         inputs, mask = (sample[key][None].to(device) for key in ("inputs", "mask"))
         inputs = inputs.mT if inputs.ndim == 3 else inputs

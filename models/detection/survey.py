@@ -1,9 +1,11 @@
-"""Checks, before a run starts, that its data sets fit its model and each other."""
+"""Checks, before a run starts, that its data sets fit the detector and each other.
 
-import dataclasses
-import logging
+It also collects the data settings that checkpoints keep for `ds-train predict`.
+"""
+
 import statistics
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from torch import Tensor
@@ -13,17 +15,13 @@ from ds_train.models.detection.data.labelled_set import ANY_ACTION, LabelledSet
 from ds_train.models.detection.networks.detector import Detector
 from ds_train.models.detection.scoring.classifiers import Classifier
 
-log = logging.getLogger(__name__)
-
 
 def check_inputs(model: Detector, inputs: Tensor) -> None:
+    """Raise `UserError` unless the detector can take these features (B, C, T) or frames (B, T, H, W, 3)."""
     if (model.backbone is None) != (inputs.ndim == 3):
-        given, wanted = (
-            ("frames", "ActionFeatures") if model.backbone is None else ("features", "ActionVideos")
-        )
-        raise UserError(
-            f"it gives {given}, and the model has {'a' if model.backbone else 'no'} backbone. Use {wanted}."
-        )
+        if model.backbone is None:
+            raise UserError("it gives frames, and the model has no backbone. Use ActionFeatures.")
+        raise UserError("it gives features, and the model has a backbone. Use ActionVideos.")
     if model.backbone is None:
         if (channels := getattr(model.projection, "in_channels", inputs.shape[1])) != inputs.shape[1]:
             raise UserError(
@@ -41,37 +39,46 @@ def check_inputs(model: Detector, inputs: Tensor) -> None:
         raise UserError(f"the frames are smaller than the backbone's patch_size={patch}. Raise size.")
 
 
-def align_classes(sets: Mapping[str, LabelledSet], num_classes: int, learnt: object) -> None:
-    """A held-out set without a class map takes the classes of training, since it may lack some."""
-    owner, classes = next((f"data.{split}", each.classes) for split, each in sets.items())
-    if "train" not in sets and isinstance(learnt, list):
-        owner, classes = "the training data", learnt
+def align_classes(sets: Mapping[str, LabelledSet], num_classes: int, trained_classes: object) -> None:
+    """Give all data sets the same classes, and check their number against the model's `num_classes`.
+
+    A held-out set may lack some classes, so without a class map it takes those of the first set. When there
+    is no training set, it takes `trained_classes`, which the checkpoint stored.
+    """
+    first_split, first = next(iter(sets.items()))
+    origin, classes = f"data.{first_split}", first.classes
+    if "train" not in sets and isinstance(trained_classes, list):
+        origin, classes = "the training data", trained_classes
     for split, dataset in sets.items():
         if dataset.classes == classes:
             continue
         if dataset.class_map is not None or dataset.class_agnostic or classes == [ANY_ACTION]:
             raise UserError(
-                f"{owner} has the classes {first_few(classes)}, and data.{split} "
+                f"{origin} has the classes {first_few(classes)}, and data.{split} "
                 f"{first_few(dataset.classes) or 'none'}. Give both the same class_map and class_agnostic."
             )
         try:
             dataset.use_classes(classes)
         except UserError as error:
-            raise UserError(f"data.{split}, with the classes of {owner}: {error}") from None
+            raise UserError(f"data.{split}, with the classes of {origin}: {error}") from None
     if len(classes) != num_classes:
         way_out = "set class_agnostic=True in the data sets" if num_classes == 1 else "give all in class_map"
-        first = next(iter(sets.values()))
         may_be_mistyped = 1 < num_classes < len(classes) and first.class_map is None
         rarest = first.rarest_labels()[: len(classes) - num_classes] if may_be_mistyped else []
+        hint = f"\nIs a label of {first.ann_file} mistyped? The rarest: {first_few(rarest)}."
         raise UserError(
-            f"{owner} has {len(classes)} classes ({first_few(classes, 12)}), and "
+            f"{origin} has {len(classes)} classes ({first_few(classes, 12)}), and "
             f"task.model.rpn_head.num_classes is {num_classes}. Set that to {len(classes)}, or {way_out}."
-            + f"\nIs a label of {first.ann_file} mistyped? The rarest: {first_few(rarest)}."
-            * bool(rarest)
+            + (hint if rarest else "")
         )
 
 
 def check_held_out(split: str, dataset: LabelledSet, classifier: Classifier | None, *, score: bool) -> None:
+    """Raise `UserError` if a held-out set cannot be evaluated.
+
+    With `score`, it needs actions. A video-level `classifier` must have scores for all its videos and, with
+    `score`, share a class with its labels.
+    """
     labels = {label for video in dataset.videos for label in video.actions.labels}
     if score and not labels:
         raise UserError(
@@ -80,23 +87,20 @@ def check_held_out(split: str, dataset: LabelledSet, classifier: Classifier | No
         )
     if classifier is None:
         return
-    known = {video.name: classifier.of_video(video.name) for video in dataset.videos}
-    if lacking := [name for name, scores in known.items() if scores is None]:
-        raise UserError(
-            f"data.{split}: external_cls has no scores for {first_few(lacking)} in {classifier.path}."
-        )
-    names = next(scores[0] for scores in known.values() if scores)
+    by_video = {video.name: classifier.of_video(video.name) for video in dataset.videos}
+    if lacking := [name for name, scores in by_video.items() if scores is None]:
+        videos = first_few(lacking)
+        raise UserError(f"data.{split}: external_cls has no scores for {videos} in {classifier.path}.")
+    names = next(scores[0] for scores in by_video.values() if scores)
     if score and labels.isdisjoint(names):
         raise UserError(
-            f"data.{split}: external_cls names {first_few(names)}, and no action of this set is called so."
+            f"data.{split}: external_cls names {first_few(names)}, but no action of this set is named so."
         )
 
 
 def predict_options(dataset: LabelledSet, keys: tuple[str, ...]) -> dict[str, Any]:
-    """`predict` then treats a video as this set does."""
-    options = {
-        each.name: getattr(dataset, each.name) for each in dataclasses.fields(dataset) if each.name in keys
-    }
+    """Return the data set's settings among `keys`, so that `predict` reads a video the same way."""
+    options = {field.name: getattr(dataset, field.name) for field in fields(dataset) if field.name in keys}
     options |= {"class_map": dataset.classes}
     if not dataset.resize_length:
         options["usual_fps"] = statistics.median_low(video.fps for video in dataset.videos)

@@ -1,4 +1,9 @@
-"""Training and validation of an action detector."""
+"""Defines `ActionDetection`, the task that trains, evaluates and applies a temporal action detector.
+
+A detector takes a video as a sequence of evenly spaced time steps, and finds the start, end and class of each
+action. It is scored by mean average precision (mAP) at several thresholds of tIoU, the intersection over
+union of two stretches of time.
+"""
 
 import dataclasses
 import functools
@@ -8,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
@@ -21,7 +27,7 @@ from ds_train.models.detection.data.labelled_set import ANY_ACTION, LabelledSet
 from ds_train.models.detection.data.names import Names
 from ds_train.models.detection.networks.backbone import VideoBackbone
 from ds_train.models.detection.networks.detector import Detector
-from ds_train.models.detection.networks.heads import Errors
+from ds_train.models.detection.networks.heads import LossSums
 from ds_train.models.detection.predict import Predictor, class_names
 from ds_train.models.detection.scoring import report
 from ds_train.models.detection.scoring.post_processing import PostProcessing
@@ -35,33 +41,23 @@ log = logging.getLogger(__name__)
 
 LOSSES = ("loss", "cls_loss", "reg_loss")
 BATCH_KEYS = ("inputs", "mask", "segments", "labels", "excerpts", "classes")
+"""Training needs only the first four."""
 
 
 @TASKS.register_module()
 class ActionDetection(Task):
-    """Batches are those of `LabelledSet.collate`."""
+    """The task for a detector, on the batches that `LabelledSet.collate` describes.
+
+    `post_processing` turns its predictions into detections. `tiou_thresholds` are those of mAP and recall.
+    For each k in `top_k`, recall is measured among the best k detections per action of a video and class.
+    """
 
     options_from_data = (
-        *(
-            "class_map",
-            "class_agnostic",
-            "assume_bt709",
-            "fps",
-            "usual_fps",
-            "feature_stride",
-            "resize_length",
-            "window_size",
-        ),
-        *(
-            "window_overlap_ratio",
-            "sample_stride",
-            "offset_frames",
-            "resize_tool",
-            "pad_length",
-            "size",
-            "resize",
-        ),
-        *("frames_per_step", "prefix", "suffix"),
+        *("class_map", "class_agnostic", "assume_bt709", "fps", "usual_fps"),
+        *("feature_stride", "resize_length", "window_size", "window_overlap_ratio"),
+        *("sample_stride", "offset_frames", "resize_tool", "pad_length"),  # These apply to features.
+        *("size", "resize", "frames_per_step"),  # These apply to frames.
+        *("prefix", "suffix"),
     )
 
     def __init__(
@@ -74,9 +70,8 @@ class ActionDetection(Task):
         if not tiou_thresholds:
             raise UserError("tiou_thresholds is empty. Give at least one.")
         if not hasattr(model, "rpn_head"):
-            raise UserError(
-                f"model is a {type(model).__name__}, which has no rpn_head. Use ActionFormer or TriDet."
-            )
+            kind = type(model).__name__
+            raise UserError(f"model is a {kind}, which has no rpn_head. Use ActionFormer or TriDet.")
         if not (nms := post_processing.nms).iou_threshold and not (nms.use_soft_nms and nms.method):
             raise UserError(
                 "hard NMS at iou_threshold=0 keeps one detection of each class. "
@@ -85,7 +80,7 @@ class ActionDetection(Task):
         self.model, self.post_processing = model, post_processing
         self.thresholds, self.top_k = list(tiou_thresholds), list(top_k)
         self.nets = {"detector": model}
-        scores = ["mAP", *(f"mAP@{each:g}" for each in tiou_thresholds), *(f"recall@{k}x" for k in top_k)]
+        scores = ["mAP", *(f"mAP@{tiou:g}" for tiou in tiou_thresholds), *(f"recall@{k}x" for k in top_k)]
         self.metrics = {name: "max" if name in scores else "min" for name in [*scores, *LOSSES]}
 
     def loss(self, net: str, batch: Batch, step: int) -> Loss:
@@ -95,50 +90,53 @@ class ActionDetection(Task):
         return Loss(classification + regression, {"cls_loss": classification, "reg_loss": regression})
 
     def evaluate(self, batch: Batch) -> list[Record]:
+        """Return each sample's loss sums, ground truth and detections. mAP is computed from all records."""
         predictions = self.model(batch["inputs"], batch["mask"])
         errors = self.model.rpn_head.errors(predictions, batch["segments"], batch["labels"])
         detections = self.post_processing.detect(predictions, batch["excerpts"], batch["classes"])
         return [
             {
                 **{"video": excerpt.video, "span": excerpt.span, "windows": excerpt.windows},
-                "errors": [each[number].item() for each in errors],
-                "actions": self._as_scored(excerpt.actions, batch["classes"]).to_lists(),
+                "errors": [sums[number].item() for sums in errors],
+                "actions": self._ground_truth(excerpt.actions, batch["classes"]).to_lists(),
                 "detections": detections[number].to_lists(),
             }
             for number, excerpt in enumerate(batch["excerpts"])
         ]
 
-    def _as_scored(self, actions: Segments, classes: list[str]) -> Segments:
-        """A detector that knows no classes answers for them only if a classifier helps it."""
+    def _ground_truth(self, actions: Segments, classes: list[str]) -> Segments:
+        """Return the actions with the labels that detections are compared against.
+
+        A class-agnostic detector is scored on one class, unless a video-level classifier names its segments.
+        """
         if classes == [ANY_ACTION] and not self.post_processing.external_cls:
             return Segments.of(actions.times, classes * len(actions))
         return actions
 
     def conclude_evaluation(self, records: list[Record], *, score: bool) -> Conclusion:
-        sums = (
-            math.fsum(record["errors"][each] for record in records) for each in range(len(Errors._fields))
-        )
-        classification, regression = self.model.rpn_head.losses(Errors.of(*sums), running=False)
+        """Join the records by video, and return mAP, recall and the losses, with the result files."""
+        sums = [math.fsum(record["errors"][i] for record in records) for i in range(len(LossSums._fields))]
+        totals = LossSums(*torch.tensor(sums, dtype=torch.float64, device="cpu"))
+        classification, regression = self.model.rpn_head.losses(totals, running=False)
         losses = zip(LOSSES, (classification + regression, classification, regression), strict=True)
         truth, detections = report.by_video(records, self.post_processing)
-        conclusion = (
-            report.scored(truth, detections, self.thresholds, self.top_k) if score else Conclusion({})
-        )
-        if any(map(len, truth.values())):  # Without labels, the least loss is that of detecting nothing.
+        conclusion = Conclusion({})
+        if score:
+            conclusion = report.scored(truth, detections, self.thresholds, self.top_k)
+        # A set without labels gets no loss, since it would favour a model that detects nothing.
+        if any(map(len, truth.values())):
             conclusion.metrics |= {name: value.item() for name, value in losses}
         if self.post_processing.save_dict or not score:
             conclusion.documents["result_detection.json"] = report.results_json(detections)
         return conclusion
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
+        """Draw one sample's detections and labelled actions on a timeline."""
         predictions, (excerpt,) = self.model(batch["inputs"], batch["mask"]), batch["excerpts"]
         parts = self.post_processing.detect(predictions, [excerpt], batch["classes"])
         found = self.post_processing.pool(parts, windows=excerpt.windows > 0)
-        return {
-            "timeline": timeline(
-                excerpt.video, excerpt.span, found, self._as_scored(excerpt.actions, batch["classes"])
-            )
-        }
+        truth = self._ground_truth(excerpt.actions, batch["classes"])
+        return {"timeline": timeline(excerpt.video, excerpt.span, found, truth)}
 
     def check(self, batch: Batch, *, training: bool) -> None:
         if not (isinstance(batch, Mapping) and batch.keys() >= set(BATCH_KEYS[: 4 if training else None])):
@@ -148,7 +146,7 @@ class ActionDetection(Task):
     def survey_data(
         self, datasets: Mapping[str, Any], *, score: bool, known: Mapping[str, Any]
     ) -> dict[str, Any]:
-        if not (sets := {split: each for split, each in datasets.items() if isinstance(each, LabelledSet)}):
+        if not (sets := {split: data for split, data in datasets.items() if isinstance(data, LabelledSet)}):
             return {}
         survey.align_classes(sets, self.model.rpn_head.num_classes, known.get("class_map"))
         for split in sorted(sets.keys() - {"train"}):
@@ -156,15 +154,12 @@ class ActionDetection(Task):
         return survey.predict_options(list(sets.values())[-1], self.options_from_data)
 
     def pretrained_parts(self) -> Sequence[Pretrained]:
-        outer = self.model.backbone
-        if not (isinstance(outer, VideoBackbone) and outer.custom.pretrain):
+        wrapper = self.model.backbone
+        if not (isinstance(wrapper, VideoBackbone) and wrapper.custom.pretrain):
             return []
-        translate = functools.partial(original.video_weights, outer.backbone)
-        return [
-            Pretrained(
-                "task.model.backbone.custom.pretrain", outer.custom.pretrain, outer.backbone, translate
-            )
-        ]
+        key = "task.model.backbone.custom.pretrain"
+        translate = functools.partial(original.video_weights, wrapper.backbone)
+        return [Pretrained(key, wrapper.custom.pretrain, wrapper.backbone, translate)]
 
     def predict(
         self,
@@ -192,25 +187,29 @@ class ActionDetection(Task):
         frames_per_step: PositiveInt = 1,
         assume_bt709: bool = True,
     ) -> None:
-        pacing: FeatureSteps | FrameSteps
+        """Write the detections for each input or, with `features`, the backbone's features.
+
+        Most options are the data sets' keys of the same name, and default to the run's values.
+        docs/detection.md explains them.
+        """
+        stepping: FeatureSteps | FrameSteps
         if self.model.backbone is None:
-            pacing = FeatureSteps(
+            stepping = FeatureSteps(
                 feature_stride, sample_stride, offset_frames, resize_length, resize_tool, pad_length
             )
         else:
             framing = Framing.of(size, resize)
-            pacing = FrameSteps(feature_stride, resize_length, frames_per_step, framing, PATIENCE_SECONDS)
-            window_size = (
-                window_size or (getattr(self.model.backbone, "total_frames", 0) or 0) // frames_per_step
-            )
+            stepping = FrameSteps(feature_stride, resize_length, frames_per_step, framing, PATIENCE_SECONDS)
+            total_frames = getattr(self.model.backbone, "total_frames", None) or 0
+            window_size = window_size or total_frames // frames_per_step
         processing = self.post_processing
-        if processing.external_cls and (scores := processing.external_cls.path) and not scores.exists():
-            log.warning("%s, the run's external_cls, is not there, so the actions have no class.", scores)
+        if processing.external_cls and (path := processing.external_cls.path) and not path.exists():
+            log.warning("%s, the run's external_cls, is not there, so the actions have no class.", path)
             processing = dataclasses.replace(processing, external_cls=None)
         predictor = Predictor(
             self.model,
             processing,
-            pacing,
+            stepping,
             class_names([ANY_ACTION] if class_agnostic else class_map, self.model.rpn_head.num_classes),
             window=None if resize_length else window_size,
             overlap=window_overlap_ratio,

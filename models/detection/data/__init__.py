@@ -1,1 +1,1 @@
-"""Labelled videos as samples: their annotations, their features or frames, and how they are cut."""
+"""Turns labelled videos into samples: reads their annotations and features or frames, and cuts them up."""

@@ -1,4 +1,4 @@
-"""Annotation files: ActivityNet's JSON, or a table."""
+"""Reads annotation files, which are either ActivityNet's JSON or a table with a row for each action."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,15 +6,17 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ds_train.errors import UserError
-from ds_train.models.detection.data.labels import Action, Labelled
+from ds_train.models.detection.data.labels import Action, LabelledVideo
 from ds_train.models.detection.data.table import read_table
-from ds_train.models.detection.data.text import listed, read_text, tidy
+from ds_train.models.detection.data.text import format_list, read_text, tidy
 from ds_train.storage.json_text import parse_json
 
 Amount = Annotated[float, Field(ge=0)] | None
 
 
 class _Entry(BaseModel):
+    """The base of the models below, which validate ActivityNet's JSON."""
+
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
@@ -35,36 +37,33 @@ class _File(_Entry):
     database: dict[str, _Video]
 
 
-def read_annotations(path: Path) -> list[Labelled]:
+def read_annotations(path: Path) -> list[LabelledVideo]:
+    """Return the videos that an annotation file lists, with their actions. The suffix selects the format."""
     videos = _read_json(path) if path.suffix.lower() == ".json" else read_table(path)
     if not videos:
         raise UserError(f"{path} names no video.")
     return videos
 
 
-def _read_json(path: Path) -> list[Labelled]:
+def _read_json(path: Path) -> list[LabelledVideo]:
     try:
         content = _File.model_validate(parse_json(read_text(path)))
     except ValidationError as error:
         lines = [
-            f"{'.'.join(map(str, each['loc'])) or 'the file'}: "
-            + ("expected an object." if each["type"] == "model_type" else f"{each['msg']}.")
-            for each in error.errors()
+            f"{'.'.join(map(str, problem['loc'])) or 'the file'}: "
+            + ("expected an object." if problem["type"] == "model_type" else f"{problem['msg']}.")
+            for problem in error.errors()
         ]
-        raise UserError(listed(f"{path} is not in ActivityNet's format:", lines)) from None
+        raise UserError(format_list(f"{path} is not in ActivityNet's format:", lines)) from None
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
-    return [
-        Labelled(
-            name,
-            f"database.{name}",
-            video.subset,
-            video.duration or None,
-            video.frame or (video.fps or 0) * (video.duration or 0) or None,
-            [
-                Action(*each.segment, tidy(each.label), f"database.{name}.annotations.{number}")
-                for number, each in enumerate(video.annotations or [])
-            ],
-        )
-        for name, video in content.database.items()
-    ]
+    videos = []
+    for name, video in content.database.items():
+        place = f"database.{name}"
+        frames = video.frame or (video.fps or 0) * (video.duration or 0) or None
+        actions = [
+            Action(*annotation.segment, tidy(annotation.label), f"{place}.annotations.{number}")
+            for number, annotation in enumerate(video.annotations or [])
+        ]
+        videos.append(LabelledVideo(name, place, video.subset, video.duration or None, frames, actions))
+    return videos

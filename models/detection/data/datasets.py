@@ -1,4 +1,8 @@
-"""The two data sets: features from files, and frames from videos."""
+"""Defines the data sets for action detection: `ActionFeatures` reads features, and `ActionVideos` frames.
+
+Both build on `LabelledSet`, which reads the annotations and cuts each video into samples of evenly spaced
+time steps. docs/detection.md explains every config key.
+"""
 
 import dataclasses
 import statistics
@@ -20,20 +24,25 @@ from ds_train.models.detection.data.cutting import Share, Steps, Track
 from ds_train.models.detection.data.features import FeatureSteps, ResizeTool, find_features, read_features
 from ds_train.models.detection.data.frames import FrameSteps
 from ds_train.models.detection.data.labelled_set import LabelledSet, Video
-from ds_train.models.detection.data.labels import Labelled
+from ds_train.models.detection.data.labels import LabelledVideo
 from ds_train.models.detection.data.names import FEATURE_SUFFIXES, Files
-from ds_train.models.detection.data.selection import Found, with_files
-from ds_train.models.detection.data.text import listed
+from ds_train.models.detection.data.selection import MatchedVideo, match_files
+from ds_train.models.detection.data.text import format_list
 from ds_train.registry import DATASETS
 from ds_train.storage.workers import PATIENCE_SECONDS
 
-FILES_TRIED = 5
-"""So many feature files are read at the start, to see that they fit the settings."""
+FILES_CHECKED = 5
+"""The number of feature files that are read at the start, to check that they fit the settings."""
 
 
 @DATASETS.register_module()
 @dataclass(kw_only=True, eq=False)
 class ActionFeatures(LabelledSet):
+    """Labelled videos whose features were computed beforehand, as an array (rows, channels) per video.
+
+    If `data_path` names several folders, a video's files are joined by channel.
+    """
+
     data_path: list[Path]
     video_path: Path | None = None
     feat_format: Literal["npy", "npz", "pt", "csv"] | None = None
@@ -50,7 +59,7 @@ class ActionFeatures(LabelledSet):
         if not roots:
             raise UserError("data_path names no folder.")
         super().__post_init__()
-        self._try_files()
+        self._check_some_files()
 
     def folders(self) -> list[Files]:
         suffixes = [f".{self.feat_format}"] if self.feat_format else FEATURE_SUFFIXES
@@ -58,38 +67,40 @@ class ActionFeatures(LabelledSet):
             Files(root, find_features(root, suffixes), self.prefix, self.suffix) for root in self.data_path
         ]
 
-    def pacing(self) -> FeatureSteps:
+    def stepping(self) -> FeatureSteps:
         pad_length = None if self.training and self.trunc_len else self.pad_length
         strides = self.feature_stride, self.sample_stride
         return FeatureSteps(*strides, self.offset_frames, self.resize_length, self.resize_tool, pad_length)
 
-    def measure(self, found: list[Found]) -> list[tuple[float, float]]:
-        needs_rate = not (self.fps or self.resize_length)
+    def measure(self, found: list[MatchedVideo]) -> list[tuple[float, float]]:
+        """Take durations and frame rates from the annotations. `video_path` or `fps` fills any gaps."""
+        needs_frames = not (self.fps or self.resize_length)
         lacking = [
-            each for each in found if not each.labelled.duration or (needs_rate and not each.labelled.frames)
+            match
+            for match in found
+            if not match.labelled.duration or (needs_frames and not match.labelled.frames)
         ]
         if lacking and self.video_path:
-            self._measure_videos([each.labelled for each in lacking], Path(self.video_path))
+            self._measure_videos([match.labelled for match in lacking], Path(self.video_path))
         elif lacking and self.fps:
-            for each in lacking:
-                frames = each.labelled.frames or self.pacing().frames(len(self._read(each.files)))
-                each.labelled.duration = frames / self.fps
+            for match in lacking:
+                frames = match.labelled.frames or self.stepping().frames(len(self._read(match.files)))
+                match.labelled.duration = frames / self.fps
         elif lacking:
-            lines = [f"{each.labelled.place}: {each.labelled.name}" for each in lacking]
+            lines = [f"{match.labelled.place}: {match.labelled.name}" for match in lacking]
+            problem = f"{self.ann_file} lacks the duration or frame count of these videos"
             way_out = "Set video_path to their folder, or fps to their frame rate"
-            raise UserError(
-                listed(f"{self.ann_file} lacks the duration or frame count of these. {way_out}:", lines)
-            )
-        lengths = [(each.labelled.duration or 0, each.labelled.frames or 0) for each in found]
+            raise UserError(format_list(f"{problem}. {way_out}:", lines))
+        lengths = [(match.labelled.duration or 0, match.labelled.frames or 0) for match in found]
         return [(duration, self.fps or frames / duration) for duration, frames in lengths]
 
-    def _measure_videos(self, videos: list[Labelled], root: Path) -> None:
+    def _measure_videos(self, videos: list[LabelledVideo], root: Path) -> None:
+        """Fill in the missing durations and frame counts of `videos` from their video files under `root`."""
         names = find_recordings(root)
-        folder = Files(
-            root, names, self.prefix if all(Path(each).name.startswith(self.prefix) for each in names) else ""
-        )
-        with_files(self.ann_file, videos, [folder])
-        found = [Found(video, [folder.find(video.name)]) for video in videos]
+        all_have_prefix = all(Path(name).name.startswith(self.prefix) for name in names)
+        folder = Files(root, names, self.prefix if all_have_prefix else "")
+        match_files(self.ann_file, videos, [folder])  # This raises if any video has no file.
+        found = [MatchedVideo(video, [folder.find(video.name)]) for video in videos]
         for video, recording in zip(videos, _recordings(self.ann_file, root, found, self.fps), strict=True):
             video.duration = video.duration or recording.info.duration
             video.frames = video.frames or video.duration * recording.info.fps
@@ -97,35 +108,37 @@ class ActionFeatures(LabelledSet):
     def _read(self, files: list[str]) -> Tensor:
         return read_features([root / file for root, file in zip(self.data_path, files, strict=True)])
 
-    def _try_files(self) -> None:
-        """A wrong stride would put every label in the wrong place, and nothing else would tell."""
+    def _check_some_files(self) -> None:
+        """Read a few files, to learn the number of channels and to check their length against the stride.
+
+        A wrong stride would put every label in the wrong place, and cause no other error.
+        """
         shapes, failures = [], []
-        for video in (self.videos[each] for each in evenly_spaced(FILES_TRIED, len(self.videos))):
+        for video in (self.videos[index] for index in evenly_spaced(FILES_CHECKED, len(self.videos))):
             try:
                 rows, channels = self._read(video.files).shape
                 shapes.append((video, rows, channels))
             except Unreadable as error:
                 failures.append(str(error))
         if not shapes:
-            raise UserError(listed("None of the feature files that were tried can be read:", failures))
+            raise UserError(format_list("None of the feature files that were tried can be read:", failures))
         self.channels = statistics.mode(channels for _, _, channels in shapes)
 
-        if all(abs(self._misfit(video, rows)) > 1 for video, rows, _ in shapes):
-            video, rows, _ = max(shapes, key=lambda each: each[1])
+        if all(abs(self._length_error(video, rows)) > 1 for video, rows, _ in shapes):
+            video, rows, _ = max(shapes, key=lambda shape: shape[1])
             frames = video.duration * video.fps
             raise UserError(
                 f"{self.data_path[0] / video.files[0]} has {rows} rows for {frames:.0f} frames, which is one "
                 f"in {frames / rows:.3g}. Correct feature_stride={self.feature_stride:g}, or fps."
             )
 
-    def _misfit(self, video: Video, rows: int) -> float:
-        """How much longer the features are than their video, in units of what we let pass."""
+    def _length_error(self, video: Video, rows: int) -> float:
+        """Return how much longer `rows` of features last than the video. -1 to 1 is within tolerance."""
         if self.resize_length and not self.fps:  # Then no stride is needed, and it may not be set.
             return 0
         frames = video.duration * video.fps
-        return (self.pacing().frames(rows) - frames) / (
-            0.15 * frames + 2 * (self.feature_stride + self.offset_frames)
-        )
+        tolerance = 0.15 * frames + 2 * (self.feature_stride + self.offset_frames)
+        return (self.stepping().frames(rows) - frames) / tolerance
 
     def whole_length(self, track: Track) -> int:
         return self.pad_length or track.steps
@@ -134,16 +147,18 @@ class ActionFeatures(LabelledSet):
         if (features := self._read(video.files)).shape[1] != self.channels:
             reason = f"gives {features.shape[1]} channels, and the other files {self.channels}"
             raise Unreadable(self.data_path[0] / video.files[0], reason)
-        if self._misfit(video, len(features)) < -1 and not self.filter_gt:
-            seconds = self.pacing().frames(len(features)) / video.fps
+        if self._length_error(video, len(features)) < -1 and not self.filter_gt:
+            seconds = self.stepping().frames(len(features)) / video.fps
             reason = f"covers only {seconds:.4g} of its video's {video.duration:.4g} s"
             raise Unreadable(self.data_path[0] / video.files[0], reason)
-        return self.pacing().track(video.name, features, video.duration, video.fps)
+        return self.stepping().track(video.name, features, video.duration, video.fps)
 
 
 @DATASETS.register_module()
 @dataclass(kw_only=True, eq=False)
 class ActionVideos(LabelledSet):
+    """Labelled videos whose frames are decoded for each sample, for a detector with a backbone."""
+
     data_path: Path
     size: Sides = 160
     resize: Resize = "cover"
@@ -161,50 +176,54 @@ class ActionVideos(LabelledSet):
         if self.crop_area and self.crop_area[0] > self.crop_area[1]:
             raise UserError(f"crop_area={self.crop_area} must give the smaller share first.")
         self.data_path, self._framing = Path(self.data_path), Framing.of(self.size, self.resize)
-        changes = self.crop_area, self.random_flip, self.rand_augment, self.color_jitter
-        self._augmentation = Augmentation(self._framing, *changes) if self.training else None
+        settings = self.crop_area, self.random_flip, self.rand_augment, self.color_jitter
+        self._augmentation = Augmentation(self._framing, *settings) if self.training else None
         super().__post_init__()
 
     def folders(self) -> list[Files]:
         return [Files(self.data_path, find_recordings(self.data_path), self.prefix, self.suffix)]
 
-    def pacing(self) -> FrameSteps:
-        framing = self._augmentation.reading() if self._augmentation else self._framing
-        return FrameSteps(
-            self.feature_stride, self.resize_length, self.frames_per_step, framing, self.timeout
-        )
+    def stepping(self) -> FrameSteps:
+        framing = self._augmentation.decode_framing() if self._augmentation else self._framing
+        timing = self.feature_stride, self.resize_length, self.frames_per_step
+        return FrameSteps(*timing, framing, self.timeout)
 
-    def measure(self, found: list[Found]) -> list[tuple[float, float]]:
-        """A video's own clock counts, whatever the annotations say of it."""
+    def measure(self, found: list[MatchedVideo]) -> list[tuple[float, float]]:
+        """Take durations and frame rates from the video files, whatever the annotations say about them."""
         recordings = _recordings(self.ann_file, self.data_path, found, self.fps, self.timeout)
         self._recordings = {
-            each.labelled.name: own.assuming_bt709(self.assume_bt709)
-            for each, own in zip(found, recordings, strict=True)
+            match.labelled.name: recording.assuming_bt709(self.assume_bt709)
+            for match, recording in zip(found, recordings, strict=True)
         }
-        return [(each.info.duration, self.fps or each.info.fps) for each in recordings]
+        return [(recording.info.duration, self.fps or recording.info.fps) for recording in recordings]
 
     def track(self, video: Video) -> Track:
-        return self.pacing().track(video.name, self._recordings[video.name], video.fps, self._augmentation)
+        return self.stepping().track(video.name, self._recordings[video.name], video.fps, self._augmentation)
 
 
 def _recordings(
-    path: Path, root: Path, found: list[Found], fps: float | None, patience: float = PATIENCE_SECONDS
+    ann_file: Path,
+    root: Path,
+    found: list[MatchedVideo],
+    fps: float | None,
+    patience: float = PATIENCE_SECONDS,
 ) -> list[Recording]:
-    """Each with a frame rate. For a folder of pictures it follows from its duration, or is `fps`."""
+    """Open the videos' files, and make sure that each has a frame rate.
+
+    A folder of pictures has no rate of its own. It gets one from its annotated duration, or else `fps`.
+    """
     recordings, problems = [], []
-    for each, entry in zip(
-        found, load_index(root, [each.files[0] for each in found], patience=patience), strict=True
-    ):
+    entries = load_index(root, [match.files[0] for match in found], patience=patience)
+    for match, entry in zip(found, entries, strict=True):
         if entry.problem:
-            problems.append(f"{each.labelled.place}: {base_of(root) / entry.name} {entry.problem}.")
+            problems.append(f"{match.labelled.place}: {base_of(root) / entry.name} {entry.problem}.")
             continue
-        recording, duration = entry.recording(base_of(root)), each.labelled.duration
+        recording, duration = entry.recording(base_of(root)), match.labelled.duration
         if not (rate := recording.info.fps or (recording.info.frames / duration if duration else fps)):
-            problems.append(f"{each.labelled.place}: {recording.path} has no frame rate. Set fps.")
+            problems.append(f"{match.labelled.place}: {recording.path} has no frame rate. Set fps.")
             continue
         recordings.append(dataclasses.replace(recording, info=dataclasses.replace(recording.info, fps=rate)))
     if problems:
-        raise UserError(
-            listed(f"{path} names videos that cannot be used. Mend them, or use block_list:", problems)
-        )
+        headline = f"{ann_file} names videos that cannot be used. Fix them, or use block_list:"
+        raise UserError(format_list(headline, problems))
     return recordings

@@ -1,4 +1,7 @@
-"""A video's frames as steps. They are chosen by their times, so labels fit at a variable frame rate."""
+"""Reads a video's frames as the evenly spaced time steps that a detector takes.
+
+Frames are chosen by their timestamps, so that labels stay aligned at a variable frame rate.
+"""
 
 import math
 from collections.abc import Callable
@@ -17,6 +20,12 @@ from ds_train.storage.workers import call_with_timeout
 
 @dataclass(frozen=True)
 class FrameSteps:
+    """The settings that turn a video's frames into steps.
+
+    A step lasts `feature_stride` frames, unless `resize_length` divides the video into that many steps.
+    `frames_per_step` frames are read for each step, at the size that `framing` gives.
+    """
+
     feature_stride: float
     resize_length: int | None
     frames_per_step: int
@@ -24,26 +33,29 @@ class FrameSteps:
     timeout: float
 
     def count(self, duration: float, fps: float) -> int:
+        """Return the number of steps in a video."""
         return self.resize_length or max(1, math.ceil(duration * fps / self.feature_stride - 1e-6))
 
     def clock(self, duration: float, fps: float) -> Clock:
         return Clock(0, duration / self.resize_length if self.resize_length else self.feature_stride / fps)
 
     def track(
-        self, video: str, recording: Recording, fps: float, finish: Callable[[Tensor], Tensor] | None = None
+        self, video: str, recording: Recording, fps: float, augment: Callable[[Tensor], Tensor] | None = None
     ) -> Track:
-        """`finish` takes the place of the centre crop."""
+        """Return the video as a `Track` that decodes on demand. `augment` replaces the centre crop."""
         duration = recording.info.duration
-        clock, each = self.clock(duration, fps), self.frames_per_step
+        clock, per_step = self.clock(duration, fps), self.frames_per_step
 
         def read(span: range, length: int) -> Tensor:
-            places = np.arange(length * each).clip(max=len(span) * each - 1) + 0.5 * bool(self.resize_length)
-            numbers = on_display(recording.times(), clock.seconds(span.start + places / each)).clip(0)
+            # Padding repeats the last frame. A resized video is sampled in the middle of each interval.
+            offset = 0.5 if self.resize_length else 0.0
+            slots = np.arange(length * per_step).clip(max=len(span) * per_step - 1) + offset
+            numbers = on_display(recording.times(), clock.seconds(span.start + slots / per_step)).clip(0)
             size = self.framing.resized(recording.info)
             try:
                 frames = call_with_timeout(self.timeout, lambda: recording.read(numbers, size))
             except TimeoutError:
                 raise Unreadable(recording.path, f"gave no frame within {self.timeout:g} seconds") from None
-            return (finish or self.framing.cut)(frames)
+            return (augment or self.framing.cut)(frames)
 
         return Track(video, duration, clock, self.count(duration, fps), read)

@@ -1,4 +1,9 @@
-"""What the data sets of features and of frames share."""
+"""Defines `LabelledSet`, the base of the data sets of features and of frames.
+
+It reads the annotations, matches each video with its files, and cuts the videos into samples. A detector sees
+a video as a sequence of evenly spaced time steps. A sample is a whole video, a sliding window or a random
+crop of those steps, and its targets are the actions in it, measured in steps.
+"""
 
 import logging
 from abc import ABC, abstractmethod
@@ -18,23 +23,29 @@ from ds_train.models.detection.data import cutting, selection
 from ds_train.models.detection.data.annotations import read_annotations
 from ds_train.models.detection.data.cutting import Clock, Overlap, Share, Steps, Track
 from ds_train.models.detection.data.names import Classes, Files, Names
-from ds_train.models.detection.data.selection import Found
+from ds_train.models.detection.data.selection import MatchedVideo
 from ds_train.models.detection.scoring.precision import distinct
 from ds_train.models.detection.scoring.segments import Segments
 
 log = logging.getLogger(__name__)
 
 ANY_ACTION = "action"
+"""The only class of a class-agnostic data set."""
 SHORTEST_RESIZED = 0.01
+"""With `resize_length` and `filter_gt`, only actions longer than this share of their video are learnt."""
 
 
-class Pacing(Protocol):
+class Stepping(Protocol):
+    """The division of a video into steps: `FeatureSteps` or `FrameSteps`."""
+
     def count(self, duration: float, fps: float) -> int: ...
     def clock(self, duration: float, fps: float) -> Clock: ...
 
 
 @dataclass(frozen=True)
 class Video:
+    """A video of a data set, with its file in each folder and its checked actions. Times are in seconds."""
+
     name: str
     files: list[str]
     duration: float
@@ -44,7 +55,10 @@ class Video:
 
 @dataclass(kw_only=True, eq=False)
 class LabelledSet(ABC):
-    """docs/detection.md says what each field does. `collate` describes a batch."""
+    """A data set of videos with labelled actions. A subclass supplies the features or frames.
+
+    The fields are config keys, which docs/detection.md explains. `collate` describes a batch.
+    """
 
     ann_file: Path
     subset_name: str | None = None
@@ -69,17 +83,20 @@ class LabelledSet(ABC):
     training: bool = True
 
     @abstractmethod
-    def folders(self) -> list[Files]: ...
+    def folders(self) -> list[Files]:
+        """Return the folders in each of which every video must have a file."""
 
     @abstractmethod
-    def measure(self, found: list[Found]) -> list[tuple[float, float]]:
-        """The duration and the frame rate of each."""
+    def measure(self, found: list[MatchedVideo]) -> list[tuple[float, float]]:
+        """Return the duration and the frame rate of each video."""
 
     @abstractmethod
-    def pacing(self) -> Pacing: ...
+    def stepping(self) -> Stepping:
+        """Return the settings that divide a video into steps."""
 
     @abstractmethod
-    def track(self, video: Video) -> Track: ...
+    def track(self, video: Video) -> Track:
+        """Open a video as a sequence of steps, from which samples can be read."""
 
     def __post_init__(self) -> None:
         if self.resize_length and self.window_size:
@@ -90,84 +107,81 @@ class LabelledSet(ABC):
         self.use_classes(self.class_map)
 
     def use_classes(self, class_map: Names | None) -> None:
-        """Read the annotations with this class map, and lay out the samples."""
+        """Read the annotations with this class map, choose the videos, and list their samples."""
         path = self.ann_file
-        everything = selection.without_ignored(read_annotations(path))
-        self._classes = Classes(class_map, (each.label for video in everything for each in video.actions))
+        annotated = selection.without_ignored(read_annotations(path))
+        self._classes = Classes(class_map, (action.label for video in annotated for action in video.actions))
         self.classes = [ANY_ACTION] if self.class_agnostic else self._classes.names
-        chosen = selection.in_subset(path, everything, self.subset_name, self.block_list)
-        found = selection.with_files(path, chosen, folders := self.folders())
+
+        chosen = selection.in_subset(path, annotated, self.subset_name, self.block_list)
+        found = selection.match_files(path, chosen, folders := self.folders())
         self._root = folders[0].root
-        if self.training and (unlisted := len(folders[0]) - len(everything)) > 0:
+        if self.training and (unlisted := folders[0].count - len(annotated)) > 0:
             log.info("%s has %d more videos than %s names. Those are not used.", self._root, unlisted, path)
-        found = selection.own_share(path, found, self.val_share, self.training) if self.val_share else found
-        lengths, labelled = self.measure(found), [each.labelled for each in found]
-        actions = selection.checked_actions(
-            path, labelled, [each[0] for each in lengths], self._classes, self.filter_gt
-        )
+        if self.val_share:
+            found = selection.split_by_hash(path, found, self.val_share, self.training)
+
+        timings = self.measure(found)
+        labelled, durations = [match.labelled for match in found], [duration for duration, _ in timings]
+        checked = selection.checked_actions(path, labelled, durations, self._classes, self.filter_gt)
         self.videos = [
-            Video(each.labelled.name, each.files, *length, distinct(own))
-            for each, length, own in zip(found, lengths, actions, strict=True)
+            Video(match.labelled.name, match.files, duration, fps, distinct(actions))
+            for match, (duration, fps), actions in zip(found, timings, checked, strict=True)
         ]
-        self._numbers = {
+        self._class_numbers = {
             video.name: np.array(
                 [0 if self.class_agnostic else self._classes.number(label) for label in video.actions.labels],
                 dtype=np.int64,
             )
             for video in self.videos
         }
+
         self._samples = [(video, window) for video in self.videos for window in self._windows(video)]
         if self.training and not self.keep_empty:
             self._drop_empty()
 
     def _windows(self, video: Video) -> Sequence[range | None]:
+        """Return the steps of each of a video's sliding windows, or `[None]` if it gives a single sample."""
         if not self.window_size or (self.training and self.trunc_len):
             return [None]
-        steps = self.pacing().count(video.duration, video.fps)
+        steps = self.stepping().count(video.duration, video.fps)
         return cutting.sliding_windows(steps, self.window_size, self.window_overlap_ratio)
 
     def _drop_empty(self) -> None:
+        """Remove the samples that hold no action."""
+
         def has_actions(video: Video, window: range | None) -> bool:
-            targets = self._targets(video, self.pacing().clock(video.duration, video.fps))
+            targets = self._targets(video, self.stepping().clock(video.duration, video.fps))
             return len(cutting.in_window(targets, window, self.ioa_thresh) if window else targets) > 0
 
         total, kind = len(self._samples), "windows" if self._samples[0][1] else "videos"
-        self._samples = [each for each in self._samples if has_actions(*each)]
+        self._samples = [sample for sample in self._samples if has_actions(*sample)]
         if not self._samples:
             hint = " Are the actions longer than window_size?" if kind == "windows" else ""
             raise UserError(
                 f"None of the {total} {kind} chosen from {self.ann_file} holds an action to learn.{hint}"
             )
-        if left := total - len(self._samples):
-            log.info(
-                "%d of %d training %s hold no action, and are left out. keep_empty=True keeps them.",
-                left,
-                total,
-                kind,
-            )
+        if dropped := total - len(self._samples):
+            message = "%d of %d training %s hold no action, and are left out. keep_empty=True keeps them."
+            log.info(message, dropped, total, kind)
 
     def _targets(self, video: Video, clock: Clock) -> Segments:
-        """In steps, with class numbers."""
+        """Return the actions of a video that can be learnt, measured in steps and with class numbers."""
         times, shortest = video.actions.times, 0.0
         if self.resize_length:
-            times, shortest = (
-                times.clip(0, video.duration),
-                self.filter_gt * SHORTEST_RESIZED * video.duration,
-            )
+            times = times.clip(0, video.duration)
+            shortest = SHORTEST_RESIZED * video.duration if self.filter_gt else 0.0
         elif self.whole_frames:
             times = np.trunc(times * video.fps + 1e-6) / video.fps
-        usable = (
-            (times[:, 1] - times[:, 0] > shortest)
-            & (times[:, 0] < video.duration)
-            & (times[:, 1] > clock.origin)
-        )
-        return Segments(clock.steps(times), self._numbers[video.name], video.actions.scores)[usable]
+        starts, ends = times.T
+        usable = (ends - starts > shortest) & (starts < video.duration) & (ends > clock.origin)
+        return Segments(clock.steps(times), self._class_numbers[video.name], video.actions.scores)[usable]
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def names(self) -> list[str]:
-        """With the classes, since a resumed run would not notice that their numbers had moved."""
+        """List the videos and the numbered classes, so that resuming notices a change in either."""
         classes = [f"class {number}: {name}" for number, name in enumerate(self.classes)]
         return [*dict.fromkeys(video.name for video, _ in self._samples), *classes]
 
@@ -179,28 +193,27 @@ class LabelledSet(ABC):
         return list(dict.fromkeys(self._root / video.files[0] for video, _ in self._samples))
 
     def rarest_labels(self) -> list[str]:
-        """Each with its first place in the annotations."""
-        actions = [
-            each
-            for video in selection.without_ignored(read_annotations(self.ann_file))
-            for each in video.actions
-        ]
-        counts = Counter(self._classes.number(each.label) for each in actions)
-        first = {self._classes.number(each.label): each for each in reversed(actions)}
-        return [
-            f"{first[number].label!r} at {first[number].place}"
-            for number, _ in reversed(counts.most_common())
-        ]
+        """List the labels from the rarest on, each with its first place in the annotation file."""
+        videos = selection.without_ignored(read_annotations(self.ann_file))
+        actions = [action for video in videos for action in video.actions]
+        counts = Counter(self._classes.number(action.label) for action in actions)
+        first = {self._classes.number(action.label): action for action in reversed(actions)}
+        rarest_first = [first[number] for number, _ in reversed(counts.most_common())]
+        return [f"{action.label!r} at {action.place}" for action in rarest_first]
 
     def describe(self, index: int) -> str:
         return self._samples[index][0].name
 
     @property
     def evaluated_alone(self) -> bool:
-        """A detector's output depends on its padding, which a longer video in its batch would add to."""
+        """Tell whether samples differ in length, and so must be evaluated one at a time.
+
+        A detector's output depends on its padding, which a longer video in the same batch would add to.
+        """
         return not (self.window_size or self.resize_length or getattr(self, "pad_length", None))
 
     def whole_length(self, track: Track) -> int:
+        """Return the number of steps to which a sample of a whole video is padded."""
         return track.steps
 
     def __getitem__(self, index: int) -> dict[str, Any]:
@@ -221,18 +234,24 @@ class LabelledSet(ABC):
             sample = track.sample(span, self.trunc_len)
         else:
             sample = track.sample(range(track.steps), self.whole_length(track), actions=video.actions)
-        return sample | {
-            "segments": torch.tensor(targets.times).float(),
-            "labels": torch.tensor(targets.labels),
-        }
+        segments, labels = torch.tensor(targets.times).float(), torch.tensor(targets.labels)
+        return sample | {"segments": segments, "labels": labels}
 
     def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
-        """`inputs` and `mask` are the model's. `segments` (B, N, 2) are padded where `labels` are -1."""
+        """Join samples into a batch, padded to the longest. It has these keys.
+
+        inputs      features (B, C, T), or uint8 frames (B, frames, H, W, 3)
+        mask        (B, T), false on padded steps
+        segments    (B, N, 2), the start and end of each action, in steps
+        labels      (B, N) class numbers, and -1 where a sample has fewer than N actions
+        excerpts    an `Excerpt` for each sample, which places it in its video
+        classes     the names of the classes
+        """
 
         def stacked(key: str, padding: int = 0) -> torch.Tensor:
             parts = [sample[key] for sample in samples]
-            one = parts[0].new_zeros(1, *parts[0].shape[1:])  # So that N is never 0.
-            return pad_sequence([*parts, one], batch_first=True, padding_value=padding)[:-1]
+            placeholder = parts[0].new_zeros(1, *parts[0].shape[1:])  # This keeps N from being 0.
+            return pad_sequence([*parts, placeholder], batch_first=True, padding_value=padding)[:-1]
 
         if len({sample["inputs"].shape for sample in samples}) == 1:
             inputs = torch.stack([sample["inputs"] for sample in samples])

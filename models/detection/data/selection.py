@@ -1,4 +1,7 @@
-"""Which videos of an annotation file a data set holds, with their files and their checked actions."""
+"""Chooses a data set's videos from an annotation file, finds their files, and checks their actions.
+
+`path` is always the annotation file, which messages name.
+"""
 
 import dataclasses
 import logging
@@ -8,58 +11,62 @@ from pathlib import Path
 
 from ds_train.data.clips import split_fraction
 from ds_train.errors import UserError, suggest
-from ds_train.models.detection.data.labels import Labelled
+from ds_train.models.detection.data.labels import Action, LabelledVideo
 from ds_train.models.detection.data.names import Classes, Files, Names, bare, read_names
-from ds_train.models.detection.data.text import folded, listed
+from ds_train.models.detection.data.text import casefolded, format_list
 from ds_train.models.detection.scoring.segments import Segments
 
 log = logging.getLogger(__name__)
 
-IGNORED_LABEL = "ambiguous"  # THUMOS-14 marks unclear cases so.
-SLACK_SECONDS = 1.0  # People round. ActivityNet's own labels overshoot by up to 0.85.
+IGNORED_LABEL = "ambiguous"  # THUMOS-14 gives this label to unclear cases.
+SLACK_SECONDS = 1.0
+"""How far an action may reach outside its video. People round: ActivityNet overshoots by up to 0.85 s."""
 
 
 @dataclass(frozen=True)
-class Found:
-    labelled: Labelled
+class MatchedVideo:
+    """An annotated video, matched with its files."""
+
+    labelled: LabelledVideo
     files: list[str]
-    """One in each folder."""
+    """Its file in each of the data set's folders, relative to that folder."""
 
 
-def without_ignored(videos: list[Labelled]) -> list[Labelled]:
-    return [
-        dataclasses.replace(
-            video, actions=[each for each in video.actions if folded(each.label) != IGNORED_LABEL]
-        )
-        for video in videos
-    ]
+def without_ignored(videos: list[LabelledVideo]) -> list[LabelledVideo]:
+    """Return copies of the videos without their actions that are labelled "Ambiguous"."""
+
+    def kept_actions(video: LabelledVideo) -> list[Action]:
+        return [action for action in video.actions if casefolded(action.label) != IGNORED_LABEL]
+
+    return [dataclasses.replace(video, actions=kept_actions(video)) for video in videos]
 
 
 def in_subset(
-    path: Path, videos: list[Labelled], subset: str | None, block_list: Names | None
-) -> list[Labelled]:
-    blocked = {folded(bare(name)) for name in read_names(block_list or [])}
+    path: Path, videos: list[LabelledVideo], subset: str | None, block_list: Names | None
+) -> list[LabelledVideo]:
+    """Return the videos of `subset`, or of all subsets if it is None, except those in `block_list`."""
+    blocked = {casefolded(bare(name)) for name in read_names(block_list or [])}
     subsets = {video.subset for video in videos if video.subset}
     if subset is not None:
-        if unplaced := [f"{each.place}: {each.name}" for each in videos if subsets and not each.subset]:
-            raise UserError(listed(f"{path} puts these videos in no subset. Give each one:", unplaced))
-        videos = [video for video in videos if folded(video.subset or "") == folded(subset)]
+        if unassigned := [f"{video.place}: {video.name}" for video in videos if subsets and not video.subset]:
+            raise UserError(format_list(f"{path} puts these videos in no subset. Give each one:", unassigned))
+        videos = [video for video in videos if casefolded(video.subset or "") == casefolded(subset)]
         if not videos:
-            hint = (
-                suggest(subset, subsets)
-                if subsets
-                else "It has no subsets: add that column, or use val_share."
-            )
+            no_subsets = "It has no subsets: add that column, or use val_share."
+            hint = suggest(subset, subsets) if subsets else no_subsets
             raise UserError(f"{path} has no video in subset_name={subset!r}. {hint}")
-    if not (videos := [video for video in videos if folded(bare(video.name)) not in blocked]):
+    if not (videos := [video for video in videos if casefolded(bare(video.name)) not in blocked]):
         raise UserError(f"block_list leaves none of the chosen videos of {path}.")
     return videos
 
 
-def with_files(path: Path, videos: list[Labelled], folders: Sequence[Files]) -> list[Found]:
-    """Entries that spell one file in several ways become one."""
-    found: dict[str, Found] = {}
-    problems, taken = [], set()
+def match_files(path: Path, videos: list[LabelledVideo], folders: Sequence[Files]) -> list[MatchedVideo]:
+    """Match each video with a file in every folder, and return them sorted by name.
+
+    Entries that spell one file's name in different ways are merged into one video.
+    """
+    found: dict[str, MatchedVideo] = {}
+    problems, used_names = [], set()
     for video in videos:
         try:
             files = [folder.find(video.name) for folder in folders]
@@ -70,65 +77,70 @@ def with_files(path: Path, videos: list[Labelled], folders: Sequence[Files]) -> 
             earlier.labelled.actions.extend(video.actions)
             continue
         name = folders[0].spelling(video.name, files[0])
-        taken.add(name := files[0] if name in taken else name)
-        found[files[0]] = Found(dataclasses.replace(video, name=name, actions=list(video.actions)), files)
+        used_names.add(name := files[0] if name in used_names else name)
+        renamed = dataclasses.replace(video, name=name, actions=list(video.actions))
+        found[files[0]] = MatchedVideo(renamed, files)
     if problems:
-        raise UserError(
-            listed(f"{path} names videos without a file of their own. Add it, or use block_list:", problems)
-        )
-    return sorted(found.values(), key=lambda each: each.labelled.name)
+        headline = f"{path} names videos without a file of their own. Add the files, or use block_list:"
+        raise UserError(format_list(headline, problems))
+    return sorted(found.values(), key=lambda match: match.labelled.name)
 
 
-def own_share(path: Path, videos: list[Found], val_share: float, training: bool) -> list[Found]:
-    """By a hash of each name alone, so that added videos move no other."""
-    if not (
-        own := [
-            each for each in videos if (split_fraction("split", each.labelled.name) < val_share) != training
-        ]
-    ):
+def split_by_hash(
+    path: Path, videos: list[MatchedVideo], val_share: float, training: bool
+) -> list[MatchedVideo]:
+    """Return the videos for training, or the share `val_share` that is held out from it.
+
+    Only a hash of its name decides a video's side, so that adding videos never moves another one.
+    """
+
+    def is_held_out(video: MatchedVideo) -> bool:
+        return split_fraction("split", video.labelled.name) < val_share
+
+    if not (chosen := [video for video in videos if is_held_out(video) != training]):
         raise UserError(
             f"val_share={val_share:g} leaves none of the {len(videos)} videos of {path} for "
             f"{'training' if training else 'validation'}. Change it, or give each video a subset."
         )
-    return own
+    return chosen
 
 
 def checked_actions(
-    path: Path, videos: Sequence[Labelled], durations: Sequence[float], classes: Classes, lenient: bool
+    path: Path, videos: Sequence[LabelledVideo], durations: Sequence[float], classes: Classes, lenient: bool
 ) -> list[Segments]:
-    """For each video, with the class map's spelling of each label."""
+    """Check the actions of each video, and return them with their labels spelt as in `classes`.
+
+    An unknown label is an error. So is an action that is inverted or outside its video, unless `lenient`
+    makes that a warning. An action without length only causes a warning. No action is removed here.
+    """
     unknown: dict[str, str] = {}
-    outside, instants, result = [], [], []
+    outside, zero_length, result = [], [], []
     for video, duration in zip(videos, durations, strict=True):
-        labels = []
+        labels, latest_end = [], duration + SLACK_SECONDS
         for action in video.actions:
             if (number := classes.number(action.label)) is None:
                 unknown.setdefault(action.label, action.place)
             labels.append("" if number is None else classes.names[number])
-            what = f"{action.place}: {action.start:g} to {action.end:g} s"
+            description = f"{action.place}: {action.start:g} to {action.end:g} s"
             if action.end < action.start:
-                outside.append(f"{what} ends before it starts.")
+                outside.append(f"{description} ends before it starts.")
             elif action.start == action.end:
-                instants.append(f"{what}.")
-            elif not (
-                -SLACK_SECONDS <= action.start < duration and 0 < action.end <= duration + SLACK_SECONDS
-            ):
-                outside.append(f"{what} is outside {video.name}, which lasts {duration:g} s.")
-        result.append(Segments.of([(each.start, each.end) for each in video.actions], labels))
+                zero_length.append(f"{description}.")
+            elif not (-SLACK_SECONDS <= action.start < duration and 0 < action.end <= latest_end):
+                outside.append(f"{description} is outside {video.name}, which lasts {duration:g} s.")
+        result.append(Segments.of([(action.start, action.end) for action in video.actions], labels))
     if unknown:
         lines = [f"{place}: {label!r}. {suggest(label, classes.names)}" for label, place in unknown.items()]
-        raise UserError(listed(f"{path} has labels that are not among the classes:", lines))
+        raise UserError(format_list(f"{path} has labels that are not among the classes:", lines))
     if outside and not lenient:
-        is_sheet = path.suffix.lower() in (".xlsx", ".xlsm")
-        hint = "\nA spreadsheet may have turned 25:30 into 25:30:00. Type 0:25:30." * is_sheet
-        raise UserError(
-            listed(f"{path} has actions that do not fit. Correct them, or set filter_gt=True:", outside)
-            + hint
-        )
+        headline = f"{path} has actions that do not fit. Correct them, or set filter_gt=True:"
+        message = format_list(headline, outside)
+        if path.suffix.lower() in (".xlsx", ".xlsm"):
+            message += "\nA spreadsheet may have turned 25:30 into 25:30:00. Type 0:25:30."
+        raise UserError(message)
     if outside:
-        log.warning(
-            listed(f"{path} has actions that do not fit. Only what lies in its video is learnt:", outside)
-        )
-    if instants:
-        log.warning(listed(f"{path} has actions without length, which are left out:", instants))
+        headline = f"{path} has actions that do not fit. Only their parts inside the video are learnt:"
+        log.warning(format_list(headline, outside))
+    if zero_length:
+        log.warning(format_list(f"{path} has actions without length, which are left out:", zero_length))
     return result

@@ -1,4 +1,4 @@
-"""Reading the text files that describe a data set, and reporting what is wrong in them."""
+"""Reads the text files that describe a data set, normalises the names in them, and formats their errors."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -12,12 +12,14 @@ LINES_SHOWN = 20
 
 
 def check_size(path: Path) -> None:
+    """Raise `Unreadable` if a file is larger than `MAX_BYTES`."""
     with os_errors_explained(path):
         if path.stat().st_size > MAX_BYTES:
             raise Unreadable(path, "is larger than 256 MiB, which is the limit")
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8 file, or raise `Unreadable` with the reason."""
     check_size(path)
     try:
         with os_errors_explained(path):
@@ -30,14 +32,16 @@ def read_text(path: Path) -> str:
 
 
 def tidy(name: str) -> str:
-    """Without the differences that nobody sees."""
+    """Remove invisible differences from a name: its Unicode form, and extra whitespace."""
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
-def folded(name: str) -> str:
+def casefolded(name: str) -> str:
+    """Tidy a name and fold its letter case, for comparing it with others."""
     return tidy(name).casefold()
 
 
-def listed(headline: str, lines: Sequence[str]) -> str:
+def format_list(headline: str, lines: Sequence[str]) -> str:
+    """Format a message as a headline and indented lines. Lines beyond `LINES_SHOWN` are only counted."""
     more = len(lines) - LINES_SHOWN
     return "\n  ".join([headline, *lines[:LINES_SHOWN], *[f"and {more} more."] * (more > 0)])

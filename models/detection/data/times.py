@@ -1,4 +1,4 @@
-"""Times as people type them, and as spreadsheets write them back."""
+"""Parses times as people type them and spreadsheets save them, such as 12.5, 1:02:03, 1m 30s or 1h30."""
 
 import re
 from collections.abc import Iterable
@@ -10,23 +10,26 @@ _UNITS = re.compile(
     rf"(?:({_NUMBER}(?:e[-+]?\d\d?)?)(?:s(?:ec(?:onds?|s)?)?)?)?"
 )
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
-"""Its mark may be a decimal one, or may set off the thousands."""
+"""Matches a number such as 1,250, whose mark may be a decimal mark or a thousands separator."""
 MAX_LENGTH = 40
 
 
-def _squeezed(text: str) -> str:
-    """Without the spaces around units and between thousands, or the apostrophe that makes a cell text."""
+def _normalize(text: str) -> str:
+    """Lower the case, and remove the spaces around units and the spaces or apostrophes between thousands.
+
+    A leading apostrophe, with which a spreadsheet marks a cell as text, is removed too.
+    """
     return re.sub(r"(?<!\d) | (?!\d{3}\b)(?!\d)|(?<=\d)[ ']+(?=\d{3}(?!\d))|^'", "", text.lower())
 
 
 def looks_like_time(text: str) -> bool:
-    text = _squeezed(text).lstrip("+-")
+    text = _normalize(text).lstrip("+-")
     return 0 < len(text) <= MAX_LENGTH and bool(_CLOCK.fullmatch(text) or _UNITS.fullmatch(text))
 
 
 def decimal_mark(times: Iterable[str]) -> str | None:
-    """The one that a file uses, if its times tell."""
-    numbers = [number for text in times for number in re.findall(r"[\d:.,]+", _squeezed(text[:MAX_LENGTH]))]
+    """Return the decimal mark that a file's times use, or None if they show neither mark or both."""
+    numbers = [number for text in times for number in re.findall(r"[\d:.,]+", _normalize(text[:MAX_LENGTH]))]
     marks = {
         found[1]
         for number in numbers
@@ -36,10 +39,10 @@ def decimal_mark(times: Iterable[str]) -> str | None:
 
 
 def seconds(text: str, mark: str | None) -> float:
-    """Raises `ValueError` with the reason."""
+    """Parse a time as seconds, or raise `ValueError` with the reason. `mark` is the file's decimal mark."""
     if not looks_like_time(text):
         raise ValueError("is not a time. Give seconds or h:mm:ss")
-    text = _squeezed(text)
+    text = _normalize(text)
     sign, text = -1 if text[0] == "-" else 1, text.lstrip("+-")
     if clock := _CLOCK.fullmatch(text):
         hours, minutes, rest = int(clock[1] or 0), int(clock[2]), float(clock[3].replace(",", "."))
@@ -51,7 +54,7 @@ def seconds(text: str, mark: str | None) -> float:
     parts = _UNITS.fullmatch(text)
     assert parts
     counts, units = [_number(part, mark) for part in parts.groups("0")], (3600, 60, 1)
-    if parts[1] and not parts[2] and parts[3] and parts.end(3) == len(text):  # As in 1h30.
+    if parts[1] and not parts[2] and parts[3] and parts.end(3) == len(text):  # The 30 of 1h30 means minutes.
         if counts[2] >= 60 or counts[0] % 1:
             raise ValueError(f"may end in minutes or in seconds. Write {text}m or {text}s")
         units = (3600, 60, 60)
@@ -59,11 +62,11 @@ def seconds(text: str, mark: str | None) -> float:
 
 
 def _number(text: str, mark: str | None) -> float:
+    """Parse a number with a decimal point or comma. `mark` settles ambiguous ones such as 1,250."""
     if grouped := _GROUPED.fullmatch(text):
         if mark is None and grouped[1] == ",":
-            raise ValueError(
-                f"may mean {text.replace(',', '.')} or {text.replace(',', '')}. Write one of those"
-            )
+            as_decimal, as_thousands = text.replace(",", "."), text.replace(",", "")
+            raise ValueError(f"may mean {as_decimal} or {as_thousands}. Write one of those")
         return float(text.replace(grouped[1], "." if grouped[1] == (mark or ".") else ""))
     if both := re.fullmatch(r"(\d{1,3}([.,])\d{3})(?!\2)[.,](\d+)", text):
         return float(f"{both[1].replace(both[2], '')}.{both[3]}")

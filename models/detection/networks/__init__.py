@@ -1,1 +1,1 @@
-"""The detectors and their parts. Config keys and tensor names are OpenTAD's."""
+"""Holds the detectors and their parts. Config keys and tensor names are the same as OpenTAD's."""

@@ -1,4 +1,8 @@
-"""What turns frames into the detector's features: normalising, chunking, a video network, and pooling."""
+"""Defines the backbone of an end-to-end detector, which turns frames into one feature vector per time step.
+
+It normalises the frames, cuts them into short chunks, runs a video network on each, and pools the result.
+Config keys are those of OpenTAD and mmaction.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,12 +13,14 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.errors import UserError
-from ds_train.models.detection.networks.layers import stretched
+from ds_train.models.detection.networks.layers import resize_linear
 from ds_train.registry import MODELS
 
 
 @dataclass(frozen=True)
 class Preprocessor:
+    """The mean and standard deviation that normalise RGB values from 0 to 255."""
+
     type: Literal["mmaction.ActionDataPreprocessor"] = "mmaction.ActionDataPreprocessor"
     mean: tuple[float, float, float] = (123.675, 116.28, 103.53)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (58.395, 57.12, 57.375)
@@ -23,6 +29,12 @@ class Preprocessor:
 
 @dataclass(frozen=True)
 class Custom:
+    """OpenTAD's `custom` section of a backbone.
+
+    `pretrain` names the weights to start from, and `norm_eval` keeps batch and instance norms in eval mode.
+    The pipelines are steps that run before and after the video network, such as `Rearrange`.
+    """
+
     pretrain: str | None = None
     freeze_backbone: bool = False
     norm_eval: bool = False
@@ -32,7 +44,10 @@ class Custom:
 
 @MODELS.register_module()
 class Rearrange(nn.Module):
-    """`keys` is there for OpenTAD's configs. A pipeline carries one tensor."""
+    """A pipeline step that applies `einops.rearrange` with the pattern `ops`.
+
+    Every step accepts `keys` for the sake of OpenTAD's configs and ignores it: a pipeline carries one tensor.
+    """
 
     def __init__(self, ops: str, keys: list[str] | None = None, **axes: int) -> None:
         super().__init__()
@@ -44,6 +59,8 @@ class Rearrange(nn.Module):
 
 @MODELS.register_module()
 class Reduce(nn.Module):
+    """A pipeline step that applies `einops.reduce` with the pattern `ops`."""
+
     def __init__(
         self, ops: str, reduction: Literal["mean", "max", "min", "sum"], keys: list[str] | None = None
     ) -> None:
@@ -56,6 +73,8 @@ class Reduce(nn.Module):
 
 @MODELS.register_module()
 class Interpolate(nn.Module):
+    """A pipeline step that resizes the last axis to `size`, by linear interpolation."""
+
     def __init__(
         self, size: PositiveInt, keys: list[str] | None = None, mode: Literal["linear"] = "linear"
     ) -> None:
@@ -63,12 +82,17 @@ class Interpolate(nn.Module):
         self.size = size
 
     def forward(self, x: Tensor) -> Tensor:
-        return stretched(x, self.size)
+        return resize_linear(x, self.size)
 
 
 @MODELS.register_module(name="mmaction.Recognizer3D")
 class VideoBackbone(nn.Module):
-    """Pipelines see (B, 1, C, T, H, W). Without them, chunks are cut, averaged over space and joined."""
+    """A wrapper that runs a video network, `backbone`, on the frames of a whole sample.
+
+    By default the frames are cut into chunks of the network's `num_frames`, and its outputs are averaged over
+    space and joined in time. The pipelines in `custom` replace those two steps. The first of them receives
+    (B, 1, C, T, H, W).
+    """
 
     mean: Tensor
     std: Tensor
@@ -96,7 +120,7 @@ class VideoBackbone(nn.Module):
         return self
 
     def forward(self, frames: Tensor, steps: int) -> Tensor:
-        """uint8 (B, T, H, W, 3) to (B, C, steps)."""
+        """Turn uint8 frames (B, T, H, W, 3) into features (B, C, steps)."""
         x = einops.rearrange((frames - self.mean) / self.std, "b t h w c -> b 1 c t h w")
         try:
             if self.before:
@@ -108,9 +132,8 @@ class VideoBackbone(nn.Module):
             if self.after:
                 x = self.after(x)
             else:
-                x = stretched(
-                    einops.reduce(x, "(b chunk) n c t h w -> b c (chunk t)", "mean", b=len(frames)), steps
-                )
+                x = einops.reduce(x, "(b chunk) n c t h w -> b c (chunk t)", "mean", b=len(frames))
+                x = resize_linear(x, steps)
         except einops.EinopsError as error:
             reason = " ".join(str(error).split())
             raise UserError(f"task.model.backbone: a pipeline does not fit the frames. {reason}") from None

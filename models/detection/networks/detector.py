@@ -1,4 +1,4 @@
-"""A detector, put together from its parts."""
+"""Defines `Detector`, which chains the parts that a config names."""
 
 import itertools
 
@@ -11,6 +11,14 @@ from ds_train.registry import MODELS
 
 
 class Detector(nn.Module):
+    """A temporal action detector. Its parts have OpenTAD's names, and run in this order.
+
+    backbone    optional; turns frames into features, one vector for each time step
+    projection  encodes the features as a pyramid, whose levels each have half the steps of the one before
+    neck        optional; transforms the levels
+    rpn_head    predicts class scores and an action's start and end at every step of every level
+    """
+
     def __init__(
         self,
         projection: nn.Module,
@@ -20,9 +28,9 @@ class Detector(nn.Module):
     ) -> None:
         super().__init__()
         self.backbone, self.projection, self.neck, self.rpn_head = backbone, projection, neck, rpn_head
-        for (first, giver), (second, taker) in itertools.pairwise(self.named_children()):
+        for (first, producer), (second, consumer) in itertools.pairwise(self.named_children()):
             for given, taken in (("out_channels", "in_channels"), ("num_levels", "num_levels")):
-                sizes = getattr(giver, given, None), getattr(taker, taken, None)
+                sizes = getattr(producer, given, None), getattr(consumer, taken, None)
                 if None not in sizes and sizes[0] != sizes[1]:
                     raise UserError(
                         f"{first} gives {sizes[0]} {given.partition('_')[2]}, and {second} takes {sizes[1]}. "
@@ -30,9 +38,9 @@ class Detector(nn.Module):
                     )
 
     def forward(self, inputs: Tensor, mask: Tensor | None = None) -> Predictions:
-        """Features (B, C, T) or, with a backbone, uint8 frames (B, T, H, W, 3).
+        """Predict actions from features (B, C, T) or, with a backbone, from uint8 frames (B, T, H, W, 3).
 
-        `mask` (B, T) is false on padding. With a backbone, its length is the number of steps.
+        `mask` (B, T) is false on padding. With a backbone, its length sets the number of steps.
         """
         if self.backbone is not None:
             inputs = self.backbone(inputs, inputs.shape[1] if mask is None else mask.shape[1])
@@ -44,9 +52,9 @@ class Detector(nn.Module):
 
 @MODELS.register_module()
 class ActionFormer(Detector):
-    pass
+    """A `Detector` under the name that OpenTAD's configs use. Only its parts make it an ActionFormer."""
 
 
 @MODELS.register_module()
 class TriDet(Detector):
-    pass
+    """A `Detector` under the name that OpenTAD's configs use. Only its parts make it a TriDet."""

@@ -1,4 +1,13 @@
-"""The heads, which all levels share. What follows their last convolution is in fp32."""
+"""Defines the detection heads of ActionFormer and TriDet, and computes their losses.
+
+A head takes a feature pyramid, and applies the same convolutions to all its levels. Every position of every
+level is a point, and a level's stride is the number of input time steps between its points. At each point the
+head predicts a score for each class, and the distances to the action's start and end. A point that is
+assigned an action in training is called positive.
+
+In shapes, B counts samples, P the points of all levels, and K classes. Everything after the last
+convolutions is computed in fp32.
+"""
 
 import itertools
 import math
@@ -20,52 +29,54 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Predictions(NamedTuple):
-    """For each of the P points of all levels."""
+    """A head's output at every point."""
 
     logits: Tensor
-    """(B, P, K)"""
+    """The class logits, (B, P, K)."""
     distances: Tensor
-    """(B, P, K, 2) to the start and the end, in strides; (B, P, 1, 2) if all classes share them."""
+    """The distances to the start and end in strides: (B, P, K, 2), or (B, P, 1, 2) if classes share them."""
     points: Tensor
+    """(P, 4), as `PointGenerator` returns them."""
     mask: Tensor
     """(B, P), false on padding."""
 
     @property
     def scores(self) -> Tensor:
-        """(B, P, K), and 0 on padding."""
+        """Return the class probabilities (B, P, K), which are 0 on padding."""
         return self.logits.sigmoid() * self.mask[..., None]
 
     @property
     def segments(self) -> Tensor:
-        """(B, P, K, 2), in steps."""
-        segments = self.points[:, :1, None] + _around_point(self.distances, self.points)
+        """Return the predicted starts and ends (B, P, K, 2), in input steps."""
+        segments = self.points[:, :1, None] + _relative_segments(self.distances, self.points)
         return segments.expand(*self.logits.shape, 2)
 
 
-def _around_point(distances: Tensor, points: Tensor) -> Tensor:
+def _relative_segments(distances: Tensor, points: Tensor) -> Tensor:
+    """Turn distances in strides into a start and an end in input steps, relative to their point."""
     return torch.stack([-distances[..., 0], distances[..., 1]], dim=-1) * points[:, 3:, None]
 
 
-class Errors(NamedTuple):
-    """Sums for each sample, (B,)."""
+class LossSums(NamedTuple):
+    """Each sample's summed losses and its number of positive points. All are (B,)."""
 
     classification: Tensor
     regression: Tensor
     positives: Tensor
 
-    @classmethod
-    def of(cls, *sums: float) -> "Errors":
-        return cls(*torch.tensor(sums, dtype=torch.float64, device="cpu"))
-
 
 @dataclass(frozen=True)
 class Criteria:
+    """A head's loss functions. Only TriDet uses `iou_rate`, to weight its classification loss."""
+
     cls_loss: nn.Module
     reg_loss: nn.Module
     iou_rate: nn.Module | None = None
 
 
 class Scale(nn.Module):
+    """A learnt factor on one level's regression output."""
+
     def __init__(self) -> None:
         super().__init__()
         self.scale = nn.Parameter(torch.ones(()))
@@ -76,6 +87,14 @@ class Scale(nn.Module):
 
 @MODELS.register_module()
 class ActionFormerHead(nn.Module):
+    """ActionFormer's head: one tower of convolutions for the classes, and one for the two distances.
+
+    The arguments are OpenTAD's. `prior_generator` lays out the points. `center_sample="radius"` makes only
+    the points near an action's centre positive, and `filter_similar_gt` gives a point only the classes of its
+    shortest actions. `loss_normalizer` starts the running mean of positive points that divides the training
+    losses. `loss_weight` weights the regression loss, and `cls_prior_prob` is every class's initial score.
+    """
+
     loss_normalizer: Tensor
 
     def __init__(
@@ -100,11 +119,8 @@ class ActionFormerHead(nn.Module):
         self.num_classes, self.in_channels = num_classes, in_channels
         self.prior_generator, self.num_levels = prior_generator, len(prior_generator.strides)
         self.cls_loss, self.reg_loss = loss.cls_loss, loss.reg_loss
-        self.momentum, self.loss_weight, self.smoothing = (
-            loss_normalizer_momentum,
-            loss_weight,
-            label_smoothing,
-        )
+        self.momentum, self.loss_weight = loss_normalizer_momentum, loss_weight
+        self.smoothing = label_smoothing
         self.radius = center_sample_radius if center_sample == "radius" else None
         self.only_shortest = filter_similar_gt
         self.register_buffer("loss_normalizer", torch.tensor(float(loss_normalizer)))
@@ -116,63 +132,70 @@ class ActionFormerHead(nn.Module):
             nn.init.constant_(self.cls_head.bias, math.log(cls_prior_prob / (1 - cls_prior_prob)))
 
     def _tower(self, outputs: int, kernel: int) -> tuple[nn.ModuleList, Conv]:
+        """Build a tower's hidden layers and its output convolution."""
         units = (ConvUnit(a, b, kernel) for a, b in itertools.pairwise(self.widths))
         return nn.ModuleList(units), Conv(self.widths[-1], outputs, kernel)
 
     def forward(self, levels: list[Tensor], masks: list[Tensor]) -> Predictions:
+        """Predict from each level's features (B, C, T) and mask (B, T), the finest level first."""
         logits, distances = [], []
         for x, mask, scale in zip(levels, masks, self.scale, strict=True):
-            logits.append(_through(self.cls_convs, self.cls_head, x, mask).mT.float())
-            regression = scale(_through(self.reg_convs, self.reg_head, x, mask)).relu()
+            logits.append(_run_tower(self.cls_convs, self.cls_head, x, mask).mT.float())
+            regression = scale(_run_tower(self.reg_convs, self.reg_head, x, mask)).relu()
             distances.append(self.distances(regression, x, mask))
-        points = self.prior_generator(levels)
-        return Predictions(
-            torch.cat(logits, dim=1), torch.cat(distances, dim=1), points, torch.cat(masks, dim=1)
-        )
+        points, joined_mask = self.prior_generator(levels), torch.cat(masks, dim=1)
+        return Predictions(torch.cat(logits, dim=1), torch.cat(distances, dim=1), points, joined_mask)
 
     def distances(self, regression: Tensor, x: Tensor, mask: Tensor) -> Tensor:
+        """Turn one level's regression output into distances (B, T, 1, 2). A subclass may also use `x`."""
         return regression.mT[:, :, None]
 
     def targets(self, predictions: Predictions, segments: Tensor, labels: Tensor) -> Targets:
-        found = assign(
-            predictions.points, segments, labels, self.num_classes, self.radius, self.only_shortest
-        )
-        return Targets(found.classes & predictions.mask[..., None], found.distances)
+        """Assign the labelled actions to points, as `assign` describes. No padded point is positive."""
+        points = predictions.points
+        assigned = assign(points, segments, labels, self.num_classes, self.radius, self.only_shortest)
+        return Targets(assigned.classes & predictions.mask[..., None], assigned.distances)
 
-    def errors(self, predictions: Predictions, segments: Tensor, labels: Tensor) -> Errors:
-        """Every point is computed and then masked, so a sample without actions takes the same path."""
+    def errors(self, predictions: Predictions, segments: Tensor, labels: Tensor) -> LossSums:
+        """Sum the losses of each sample over its points. `losses` normalises the sums.
+
+        Every point is computed and then masked, so a sample without actions runs the same operations.
+        """
         targets = self.targets(predictions, segments, labels)
         smoothed = targets.classes * (1 - self.smoothing) + self.smoothing / (self.num_classes + 1)
         classification = self.cls_loss(predictions.logits, smoothed) * predictions.mask[..., None]
-        found = _around_point(predictions.distances, predictions.points)
-        wanted = _around_point(targets.distances[:, :, None], predictions.points).expand_as(found)
-        weights, regressed = self.weigh(found, wanted, targets.classes)
-        return Errors(
+        predicted = _relative_segments(predictions.distances, predictions.points)
+        target = _relative_segments(targets.distances[:, :, None], predictions.points).expand_as(predicted)
+        weights, regression_mask = self.weigh(predicted, target, targets.classes)
+        return LossSums(
             (classification * weights).sum(dim=(1, 2)),
-            (self.reg_loss(found, wanted) * regressed).sum(dim=(1, 2)),
+            (self.reg_loss(predicted, target) * regression_mask).sum(dim=(1, 2)),
             targets.classes.any(dim=2).sum(dim=1),
         )
 
-    def weigh(self, found: Tensor, wanted: Tensor, classes: Tensor) -> tuple[Tensor | float, Tensor]:
-        """The factors on the classification terms, and which regression terms count."""
+    def weigh(self, predicted: Tensor, target: Tensor, classes: Tensor) -> tuple[Tensor | float, Tensor]:
+        """Return the weights of the classification terms, and a mask of the regression terms that count."""
         return 1.0, classes.any(dim=2, keepdim=True)
 
-    def losses(self, errors: Errors, *, running: bool) -> tuple[Tensor, Tensor]:
-        """Classification and regression, per positive point: of these samples, or of a running average."""
+    def losses(self, errors: LossSums, *, running: bool) -> tuple[Tensor, Tensor]:
+        """Return the classification loss and the weighted regression loss, each per positive point.
+
+        With `running`, the divisor is the running mean of the number of positive points, which this call
+        updates. Otherwise it is their number in these samples. If `loss_weight` is not positive, the
+        regression loss is scaled to the size of the classification loss.
+        """
         positives = errors.positives.sum().clamp(min=1)
         if running:
             positives = self.momentum * self.loss_normalizer + (1 - self.momentum) * positives
             self.loss_normalizer.copy_(positives)
-        classification, regression = (
-            errors.classification.sum() / positives,
-            errors.regression.sum() / positives,
-        )
+        classification = errors.classification.sum() / positives
+        regression = errors.regression.sum() / positives
         if self.loss_weight > 0:
             return classification, self.loss_weight * regression
         return classification, (classification / regression.clamp(min=0.01)).detach() * regression
 
 
-def _through(units: nn.ModuleList, last: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
+def _run_tower(units: nn.ModuleList, last: nn.Module, x: Tensor, mask: Tensor) -> Tensor:
     for unit in units:
         x = unit(x, mask)
     return last(x)
@@ -180,7 +203,12 @@ def _through(units: nn.ModuleList, last: nn.Module, x: Tensor, mask: Tensor) -> 
 
 @MODELS.register_module()
 class TriDetHead(ActionFormerHead):
-    """Each boundary is the expectation over the `num_bins` steps beside a point."""
+    """TriDet's head, which predicts each boundary as a distribution and takes its expectation.
+
+    The distribution covers a point and the `num_bins` points before it (for the start) or after it (for the
+    end). Two further towers score every point as a start and as an end of each class. The classification
+    loss of a positive is weighted by its segment's overlap with the target, to the `iou_weight_power`.
+    """
 
     def __init__(
         self,
@@ -216,16 +244,20 @@ class TriDetHead(ActionFormerHead):
         self.cls_end_convs, self.cls_end_head = self._tower(num_classes, boundary_kernel_size)
 
     def distances(self, regression: Tensor, x: Tensor, mask: Tensor) -> Tensor:
-        starts = _through(self.cls_start_convs, self.cls_start_head, x.detach(), mask).float()
-        ends = _through(self.cls_end_convs, self.cls_end_head, x.detach(), mask).float()
+        """Return one level's expected distances (B, T, K, 2).
+
+        A bin's logit is the boundary score at that bin plus the point's own regression output for it.
+        """
+        starts = _run_tower(self.cls_start_convs, self.cls_start_head, x.detach(), mask).float()
+        ends = _run_tower(self.cls_end_convs, self.cls_end_head, x.detach(), mask).float()
         left, right = rearrange(regression, "b (side bin) t -> side b 1 t bin", side=2)
         steps = torch.arange(self.bins + 1, device=x.device)
-        before = (F.pad(starts, (self.bins, 0)).unfold(2, len(steps), 1) + left).softmax(dim=3) * steps.flip(
-            0
-        )
-        after = (F.pad(ends, (0, self.bins)).unfold(2, len(steps), 1) + right).softmax(dim=3) * steps
+        start_logits = F.pad(starts, (self.bins, 0)).unfold(2, len(steps), 1) + left
+        before = start_logits.softmax(dim=3) * steps.flip(0)
+        end_logits = F.pad(ends, (0, self.bins)).unfold(2, len(steps), 1) + right
+        after = end_logits.softmax(dim=3) * steps
         return torch.stack([before.sum(dim=3), after.sum(dim=3)], dim=3).transpose(1, 2)
 
-    def weigh(self, found: Tensor, wanted: Tensor, classes: Tensor) -> tuple[Tensor | float, Tensor]:
-        overlap = torch.where(classes, 1 - self.iou_rate(found, wanted), 1)
+    def weigh(self, predicted: Tensor, target: Tensor, classes: Tensor) -> tuple[Tensor | float, Tensor]:
+        overlap = torch.where(classes, 1 - self.iou_rate(predicted, target), 1)
         return overlap.clamp(min=1e-12) ** self.power, classes  # At 0 the power has no finite slope.

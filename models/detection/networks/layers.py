@@ -1,6 +1,7 @@
-"""Layers over sequences (B, C, T).
+"""Defines the layers that the detectors share, which work on sequences (B, C, T).
 
-They keep the channels of a step together in memory, so the transposes here copy nothing.
+They keep the channels of a time step together in memory (channels-last), so their transposes copy nothing.
+A mask (B, T) is false on padding.
 """
 
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ Probability = Annotated[float, Field(ge=0, lt=1)]
 
 @dataclass(frozen=True)
 class NormConfig:
+    """OpenTAD's `norm_cfg`. Layer norm is the only type."""
+
     type: Literal["LN"] = "LN"
     eps: PositiveFloat = 1e-6
 
@@ -35,7 +38,7 @@ LAYER_NORM = NormConfig()
 
 
 class Conv(nn.Conv1d):
-    """Padded to keep the length."""
+    """A 1D convolution on channels-last memory. It pads so that only its stride changes the length."""
 
     def __init__(
         self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1, bias: bool = True
@@ -48,15 +51,16 @@ class Conv(nn.Conv1d):
         dense = self.groups == self.stride[0] == 1
         if dense and self.kernel_size == (1,):
             return F.linear(x.mT, self.weight.flatten(1), self.bias).mT
-        if dense and x.is_cpu:  # There, wide channels-last convolutions take twice as long.
-            return self._as_product(x)
+        if dense and x.is_cpu:  # On a CPU, wide channels-last convolutions take twice as long.
+            return self._as_matmul(x)
         # Only 2D convolutions have channels-last kernels.
         stride, padding = (1, self.stride[0]), (0, self.kernel_size[0] // 2)
         rows = F.conv2d(_as_row(x), self.weight[:, :, None], self.bias, stride, padding, 1, self.groups)
         return rows.squeeze(2)
 
     @recomputed
-    def _as_product(self, x: Tensor) -> Tensor:
+    def _as_matmul(self, x: Tensor) -> Tensor:
+        """Compute the convolution as one matrix product, over shifted copies of the input."""
         kernel, steps = self.kernel_size[0], x.shape[2]
         padded = F.pad(x.mT, (0, 0, kernel // 2, kernel // 2))
         windows = torch.cat([padded[:, lag : lag + steps] for lag in range(kernel)], dim=2)
@@ -64,16 +68,19 @@ class Conv(nn.Conv1d):
 
 
 def _as_row(x: Tensor) -> Tensor:
+    """View (B, C, T) as pictures (B, C, 1, T) of one row, for 2D operations."""
     return x.mT[:, None].permute(0, 3, 1, 2)
 
 
 class ChannelNorm(LayerNorm):
+    """A layer norm over the channels of (B, C, T)."""
+
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.mT).mT
 
 
 class MaskedConv(nn.Module):
-    """`mask` is that of the output."""
+    """A convolution whose output is zero on padding. The mask has the length of the output."""
 
     def __init__(self, conv: Conv) -> None:
         super().__init__()
@@ -84,6 +91,8 @@ class MaskedConv(nn.Module):
 
 
 class ConvUnit(MaskedConv):
+    """A masked convolution, followed by an optional layer norm and a ReLU."""
+
     def __init__(self, inputs: int, outputs: int, kernel: int, norm: NormConfig | None = LAYER_NORM) -> None:
         super().__init__(Conv(inputs, outputs, kernel, bias=norm is None))
         self.norm = ChannelNorm(outputs, norm.eps) if norm else nn.Identity()
@@ -93,7 +102,7 @@ class ConvUnit(MaskedConv):
 
 
 class BranchScale(nn.Module):
-    """Weighs a residual branch by channel, and in training drops it for whole samples."""
+    """A learnt scale for each channel of a residual branch, followed in training by stochastic depth."""
 
     def __init__(self, channels: int, drop: float) -> None:
         super().__init__()
@@ -101,39 +110,42 @@ class BranchScale(nn.Module):
         self.drop = drop
 
     def forward(self, x: Tensor) -> Tensor:
-        return dropped_paths(x * self.scale, self.drop * self.training)
+        return stochastic_depth(x * self.scale, self.drop * self.training)
 
 
 def branch_scale(channels: int, drop: float) -> nn.Module:
+    """Return a `BranchScale`, or the identity if the drop rate is 0."""
     return BranchScale(channels, drop) if drop else nn.Identity()
 
 
-def dropped_paths(x: Tensor, drop: float) -> Tensor:
+def stochastic_depth(x: Tensor, drop: float) -> Tensor:
+    """Zero whole samples with probability `drop`, and scale up the others to keep the mean."""
     if not drop:
         return x
     kept = torch.rand(len(x), 1, 1, device=x.device) >= drop
     return x * (kept / (1 - drop)).to(x.dtype)
 
 
-def pooled(x: Tensor) -> Tensor:
+def max_pool(x: Tensor) -> Tensor:
+    """Halve the length by max pooling, with a window of 3."""
     return F.max_pool2d(_as_row(x), (1, 3), (1, 2), (0, 1)).squeeze(2)
 
 
 def sinusoid(steps: int, channels: int) -> Tensor:
-    """(steps, channels), with sines in the even channels."""
+    """Return sinusoidal position embeddings (steps, channels), with the sines in the even channels."""
     numbers = torch.arange(channels, dtype=torch.float64)
     angles = torch.arange(steps)[:, None] / 10000 ** (numbers // 2 * 2 / channels)
     return torch.where(numbers % 2 == 0, angles.sin(), angles.cos()).float()
 
 
-def sampled(x: Tensor, places: Tensor) -> Tensor:
-    """The last axis, read between its steps."""
-    places = places.clamp(0, x.shape[-1] - 1)
-    before, after = (x.index_select(-1, each.long()) for each in (places.floor(), places.ceil()))
-    return before.lerp(after, places.frac().to(x.dtype))
+def interpolate_at(x: Tensor, positions: Tensor) -> Tensor:
+    """Read the last axis at fractional `positions`, by linear interpolation."""
+    positions = positions.clamp(0, x.shape[-1] - 1)
+    before, after = (x.index_select(-1, index.long()) for index in (positions.floor(), positions.ceil()))
+    return before.lerp(after, positions.frac().to(x.dtype))
 
 
-def stretched(x: Tensor, length: int) -> Tensor:
-    """Linear resizing of the last axis. Unlike `F.interpolate`, it has a deterministic gradient on CUDA."""
+def resize_linear(x: Tensor, length: int) -> Tensor:
+    """Resize the last axis linearly. Unlike `F.interpolate`, this has a deterministic gradient on CUDA."""
     centres = torch.arange(length, device=x.device, dtype=torch.float64) + 0.5
-    return x if length == x.shape[-1] else sampled(x, centres * x.shape[-1] / length - 0.5)
+    return x if length == x.shape[-1] else interpolate_at(x, centres * x.shape[-1] / length - 0.5)

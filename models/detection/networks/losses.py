@@ -1,4 +1,7 @@
-"""Each gives one value per element or per pair of segments (..., 2), and leaves the sum to the head."""
+"""Defines the classification and regression losses of the detection heads.
+
+Each returns one value per logit, or per pair of segments (..., 2) of start and end. The head sums them.
+"""
 
 from typing import Annotated
 
@@ -12,6 +15,8 @@ from ds_train.registry import MODELS
 
 @MODELS.register_module()
 class FocalLoss(nn.Module):
+    """The sigmoid focal loss: cross-entropy that `gamma` lowers for easy cases. `alpha` weights positives."""
+
     def __init__(
         self, alpha: Annotated[float, Field(ge=0, le=1)] = 0.25, gamma: NonNegativeFloat = 2.0
     ) -> None:
@@ -22,28 +27,31 @@ class FocalLoss(nn.Module):
         score = logits.sigmoid()
         miss = score * (1 - target) + (1 - score) * target
         balance = self.alpha * target + (1 - self.alpha) * (1 - target)
-        return (
-            balance * miss**self.gamma * F.binary_cross_entropy_with_logits(logits, target, reduction="none")
-        )
+        weight = balance * miss**self.gamma
+        return weight * F.binary_cross_entropy_with_logits(logits, target, reduction="none")
 
 
 def _lengths(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the intersection, the union and the hull."""
+    """Return the lengths of two segments' intersection, union and hull (the shortest segment around both)."""
     (a0, a1), (b0, b1) = a.unbind(-1), b.unbind(-1)
-    common = (torch.minimum(a1, b1) - torch.maximum(a0, b0)).clamp(min=0)
-    return common, (a1 - a0) + (b1 - b0) - common, torch.maximum(a1, b1) - torch.minimum(a0, b0)
+    intersection = (torch.minimum(a1, b1) - torch.maximum(a0, b0)).clamp(min=0)
+    return intersection, (a1 - a0) + (b1 - b0) - intersection, torch.maximum(a1, b1) - torch.minimum(a0, b0)
 
 
 @MODELS.register_module()
 class DIOULoss(nn.Module):
+    """The distance-IoU loss: 1 - IoU, plus the squared distance of the centres relative to the hull."""
+
     def forward(self, segments: Tensor, target: Tensor) -> Tensor:
-        common, union, hull = _lengths(segments, target)
-        apart = segments.mean(dim=-1) - target.mean(dim=-1)
-        return 1 - common / union.clamp(min=1e-7) + apart.square() / hull.square().clamp(min=1e-7)
+        intersection, union, hull = _lengths(segments, target)
+        offset = segments.mean(dim=-1) - target.mean(dim=-1)
+        return 1 - intersection / union.clamp(min=1e-7) + offset.square() / hull.square().clamp(min=1e-7)
 
 
 @MODELS.register_module()
 class GIOULoss(nn.Module):
+    """The generalised IoU loss: 1 - IoU, plus the share of the hull that neither segment covers."""
+
     def forward(self, segments: Tensor, target: Tensor) -> Tensor:
-        common, union, hull = _lengths(segments, target)
-        return 1 - common / union.clamp(min=1e-6) + (hull - union) / (hull + 1e-6)
+        intersection, union, hull = _lengths(segments, target)
+        return 1 - intersection / union.clamp(min=1e-6) + (hull - union) / (hull + 1e-6)

@@ -1,4 +1,8 @@
-"""The points of a pyramid, and which action each should find."""
+"""Lays out the points at which a detection head predicts, and assigns labelled actions to them.
+
+Every position of every level of the feature pyramid is a point. A level's stride is the number of input time
+steps between its points. In shapes, B counts samples, P points, K classes and N actions.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,10 +15,17 @@ from ds_train.errors import UserError
 from ds_train.registry import MODELS
 
 SIMILAR_LENGTH = 1e-3
+"""Actions whose lengths differ by at most this many steps count as equally short."""
 
 
 @MODELS.register_module()
 class PointGenerator(nn.Module):
+    """The layout of the points, with a stride and a regression range for each level.
+
+    A point learns an action only if the distance to the action's farther end, in steps, is in its level's
+    range. So coarse levels learn long actions. `use_offset` moves the points by half a stride.
+    """
+
     def __init__(
         self,
         strides: list[PositiveInt],
@@ -30,27 +41,33 @@ class PointGenerator(nn.Module):
         self.strides, self.ranges, self.offset = strides, regression_range, use_offset / 2
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
-        """(P, 4): the step, the least and the greatest reach, and the stride."""
+        """Return (P, 4): each point's position in steps, its regression range's two ends, and its stride."""
         points = []
-        for level, stride, reach in zip(levels, self.strides, self.ranges, strict=True):
+        for level, stride, bounds in zip(levels, self.strides, self.ranges, strict=True):
             steps = (torch.arange(level.shape[-1], device=level.device).float() + self.offset) * stride
-            points.append(
-                torch.stack([steps, *(torch.full_like(steps, each) for each in (*reach, stride))], 1)
-            )
+            constants = [torch.full_like(steps, value) for value in (*bounds, stride)]
+            points.append(torch.stack([steps, *constants], 1))
         return torch.cat(points)
 
 
 class Targets(NamedTuple):
+    """What each point should predict."""
+
     classes: Tensor
-    """bool (B, P, K)"""
+    """bool (B, P, K), true for the classes of a point's actions."""
     distances: Tensor
-    """(B, P, 2) to the start and the end, in strides. They are 1 where a point has no action."""
+    """The distances (B, P, 2) to the start and end, in strides. They are 1 where a point has no action."""
 
 
 def assign(
     points: Tensor, segments: Tensor, labels: Tensor, classes: int, radius: float | None, only_shortest: bool
 ) -> Targets:
-    """`segments` (B, N, 2) are in steps. `labels` (B, N) are -1 where a sample has fewer than N."""
+    """Return the targets for `segments` (B, N, 2) in steps, whose `labels` (B, N) are -1 on padding.
+
+    An action fits a point if the point lies inside it, its farther end is in the point's regression range
+    and, given a `radius`, its centre is within that many strides. A point regresses to the shortest action
+    that fits. Its classes are those of all actions that fit or, with `only_shortest`, of the shortest ones.
+    """
     step, low, high, stride = points[:, None].unbind(-1)
     start, end = segments[:, None].unbind(-1)
     before, after, centre = step - start, end - step, (start + end) / 2

@@ -1,4 +1,8 @@
-"""What the projections share, and the neck."""
+"""Defines the feature pyramid that ActionFormer and TriDet both build, and the neck that follows it.
+
+A pyramid holds a video's features at several time resolutions. Level 0 has all time steps, and each further
+level has half as many. OpenTAD calls the encoder that builds it the projection.
+"""
 
 import itertools
 import math
@@ -14,17 +18,20 @@ from ds_train.models.detection.networks.layers import (
     ChannelNorm,
     ConvUnit,
     NormConfig,
+    resize_linear,
     sinusoid,
-    stretched,
 )
 from ds_train.registry import MODELS
 
 Levels = tuple[list[Tensor], list[Tensor]]
-"""Features (B, C, T) and masks (B, T) of the real steps, the finest first."""
+"""Each level's features (B, C, T) and mask (B, T), the finest first. A mask is false on padding."""
 
 
 class Pyramid(nn.Module):
-    """An embedding, stem blocks that give level 0, and branch blocks that each halve the length."""
+    """The base of the projections. It embeds the input with convolutions, and optionally adds positions.
+
+    A subclass adds the blocks. Those in `stem` give level 0, and each in `branch` gives the next level.
+    """
 
     stem: nn.ModuleList
     branch: nn.ModuleList
@@ -40,17 +47,22 @@ class Pyramid(nn.Module):
         self.register_buffer("positions", table, persistent=False)
 
     def padded(self, x: Tensor, mask: Tensor, units: Iterable[int]) -> tuple[Tensor, Tensor]:
-        """Outputs depend on the padding, so released weights need exactly this much."""
+        """Pad to `max_seq_len` or, if the input is longer, to a multiple of the longest of the `units`.
+
+        `units` has a window size for each level, in that level's own steps. Outputs depend on the padding, so
+        released weights need exactly this much.
+        """
         steps = x.shape[-1]
-        unit = max(max(1, each) << level for level, each in enumerate(units))
+        unit = max(max(1, size) << level for level, size in enumerate(units))
         extra = self.max_seq_len - steps if steps <= self.max_seq_len else -steps % unit
         return F.pad(x.mT, (0, 0, 0, extra)).mT, F.pad(mask, (0, extra))
 
     def levels(self, x: Tensor, mask: Tensor) -> Levels:
+        """Build the pyramid from features (B, C, T) and their mask."""
         for unit in self.embed:
             x = unit(x, mask)
         if self.positions is not None:
-            table = stretched(self.positions, max(x.shape[-1], self.max_seq_len))
+            table = resize_linear(self.positions, max(x.shape[-1], self.max_seq_len))
             x = x + table[:, : x.shape[-1]] * mask[:, None]
         for block in self.stem:
             x = block(x, mask)
@@ -62,15 +74,19 @@ class Pyramid(nn.Module):
 
 
 def per_level(name: str, sizes: int | Sequence[int], levels: int) -> list[int]:
-    if not isinstance(sizes, int) and len(sizes) != levels:
-        raise UserError(
-            f"{name} has {len(sizes)} entries, and arch gives {levels} levels. Give one for each."
-        )
-    return [sizes] * levels if isinstance(sizes, int) else list(sizes)
+    """Return one size for each level, from the config key `name`, which gives one for all or a list."""
+    if isinstance(sizes, int):
+        return [sizes] * levels
+    if len(sizes) != levels:
+        advice = "Give one for each level."
+        raise UserError(f"{name} has {len(sizes)} entries, and arch gives {levels} levels. {advice}")
+    return list(sizes)
 
 
 @MODELS.register_module()
 class FPNIdentity(nn.Module):
+    """A neck that only applies a layer norm to each level."""
+
     def __init__(
         self,
         in_channels: PositiveInt,

@@ -1,4 +1,8 @@
-"""TriDet's projection: scalable-granularity perception (SGP) blocks in place of attention."""
+"""Defines TriDet's projection, which has scalable-granularity perception (SGP) blocks in place of attention.
+
+"Projection" is OpenTAD's name for the encoder that turns features (B, C, T) into a feature pyramid, whose
+levels each have half the time steps of the one before. Masks (B, T) are false on padding.
+"""
 
 from typing import Literal
 
@@ -16,20 +20,26 @@ from ds_train.models.detection.networks.layers import (
     NormConfig,
     Probability,
     branch_scale,
-    pooled,
+    max_pool,
 )
 from ds_train.models.detection.networks.pyramid import Levels, Pyramid, per_level
 from ds_train.registry import MODELS
 
-GROUPS = 16
+NORM_GROUPS = 16
 
 
 class _MaxPool(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return pooled(x)
+        return max_pool(x)
 
 
 class SGPBlock(nn.Module):
+    """A block that mixes time steps with two branches of depthwise convolutions, and then applies an MLP.
+
+    The instant branch gates each step by the mean over all steps. The window branch adds a convolution of
+    size `window` to one about `k` times as wide, and gates the sum by a third.
+    """
+
     checkpointable = True
 
     def __init__(
@@ -38,17 +48,17 @@ class SGPBlock(nn.Module):
         hidden: int,
         window: int,
         k: float,
-        deviation: float,
+        init_std: float,
         drop_path: float,
         downsample: nn.Module,
     ) -> None:
         super().__init__()
         self.downsample = downsample
-        self.ln, self.gn = ChannelNorm(width), nn.GroupNorm(GROUPS, width)
+        self.ln, self.gn = ChannelNorm(width), nn.GroupNorm(NORM_GROUPS, width)
 
         def depthwise(kernel: int) -> Conv:
             conv = Conv(width, width, kernel, groups=width)
-            nn.init.normal_(conv.weight, std=deviation)
+            nn.init.normal_(conv.weight, std=init_std)
             return conv
 
         self.psi, self.convw = depthwise(window), depthwise(window)
@@ -58,17 +68,24 @@ class SGPBlock(nn.Module):
         self.drop_path_out, self.drop_path_mlp = (branch_scale(width, drop_path) for _ in range(2))
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        """`mask` is that of the output."""
+        """Transform `x` (B, C, T). `mask` has the length of the output."""
         x = self.downsample(x)
-        u = self.ln(x)
-        instant = self.fc(u) * self.global_fc(u.mean(dim=2, keepdim=True)).relu()
-        window = (self.convw(u) + self.convkw(u)) * self.psi(u)
-        x = x * mask[:, None] + self.drop_path_out(instant + window + u)
+        normed = self.ln(x)
+        instant = self.fc(normed) * self.global_fc(normed.mean(dim=2, keepdim=True)).relu()
+        window = (self.convw(normed) + self.convkw(normed)) * self.psi(normed)
+        x = x * mask[:, None] + self.drop_path_out(instant + window + normed)
         return x + self.drop_path_mlp(self.mlp(self.gn(x)))
 
 
 @MODELS.register_module()
 class TriDetProj(Pyramid):
+    """TriDet's encoder, which turns features into a pyramid.
+
+    `arch` counts the embedding convolutions, the blocks at full length, and the blocks that each halve it.
+    `init_conv_vars` is the standard deviation of the depthwise convolutions' initial weights, and
+    `input_noise` that of the noise added to the features in training.
+    """
+
     def __init__(
         self,
         in_channels: PositiveInt,
@@ -87,15 +104,14 @@ class TriDetProj(Pyramid):
         input_noise: NonNegativeFloat = 0.0,
     ) -> None:
         width = out_channels
-        if width % GROUPS:
-            raise UserError(f"out_channels={width} must be a multiple of {GROUPS}, for the group norm.")
-        super().__init__(
-            [in_channels, *[width] * arch[0]], conv_cfg.kernel_size, norm_cfg, use_abs_pe, max_seq_len
-        )
+        if width % NORM_GROUPS:
+            raise UserError(f"out_channels={width} must be a multiple of {NORM_GROUPS}, for the group norm.")
+        widths = [in_channels, *[width] * arch[0]]
+        super().__init__(widths, conv_cfg.kernel_size, norm_cfg, use_abs_pe, max_seq_len)
         self.in_channels, self.num_levels, self.input_noise = in_channels, arch[2] + 1, input_noise
         self.windows = per_level("sgp_win_size", sgp_win_size, self.num_levels)
 
-        def halving() -> nn.Module:
+        def downsampler() -> nn.Module:
             if downsample_type == "max":
                 return _MaxPool()
             return nn.Sequential(nn.AvgPool1d(2, ceil_mode=True), Conv(width, width))
@@ -104,7 +120,7 @@ class TriDetProj(Pyramid):
             SGPBlock(width, sgp_mlp_dim, 1, k, init_conv_vars, 0, nn.Identity()) for _ in range(arch[1])
         )
         self.branch = nn.ModuleList(
-            SGPBlock(width, sgp_mlp_dim, window, k, init_conv_vars, path_pdrop, halving())
+            SGPBlock(width, sgp_mlp_dim, window, k, init_conv_vars, path_pdrop, downsampler())
             for window in self.windows[1:]
         )
 

@@ -1,4 +1,8 @@
-"""AdaTAD's backbone: a frozen VideoMAE, with adapters that mix along time."""
+"""Defines AdaTAD's video network: a frozen VideoMAE transformer with small trainable adapters.
+
+A sample's frames arrive as short chunks, and attention stays within a chunk. Each token stands for a tubelet,
+which is one patch of a few consecutive frames. The adapters convolve along time, across all chunks.
+"""
 
 import math
 from typing import Literal
@@ -16,14 +20,17 @@ from ds_train.models.detection.networks.layers import (
     Conv,
     NormConfig,
     Probability,
-    dropped_paths,
     sinusoid,
+    stochastic_depth,
 )
 from ds_train.registry import MODELS
 
 
 class Adapter(nn.Module):
-    """Its convolutions run over all chunks of a sample, which is `steps` tubelets."""
+    """A residual bottleneck that convolves each patch position along time. It starts as the identity.
+
+    The convolutions run over all chunks of a sample, which together are `steps` tubelets long.
+    """
 
     def __init__(self, width: int, hidden: int, steps: int) -> None:
         super().__init__()
@@ -33,17 +40,22 @@ class Adapter(nn.Module):
         nn.init.trunc_normal_(self.down_proj.weight, std=0.02)
         nn.init.normal_(self.dwconv.weight, std=math.sqrt(2 / 3))
         nn.init.normal_(self.conv.weight, std=math.sqrt(2 / hidden))
-        for each in (self.down_proj.bias, self.up_proj.weight, self.up_proj.bias):
-            nn.init.zeros_(each)
+        for parameter in (self.down_proj.bias, self.up_proj.weight, self.up_proj.bias):
+            nn.init.zeros_(parameter)
 
-    def forward(self, x: Tensor, cells: int) -> Tensor:
+    def forward(self, x: Tensor, patches: int) -> Tensor:
+        """Adapt tokens (B * chunks, tubelets * patches, C), where a frame has `patches` patches."""
         hidden = F.gelu(self.down_proj(x))
-        tracks = rearrange(hidden.reshape(-1, self.steps, cells, hidden.shape[2]), "b t s c -> (b s) t c").mT
-        mixed = rearrange(self.conv(self.dwconv(tracks)), "(b s) c t -> b t s c", s=cells)
+        tracks = rearrange(
+            hidden.reshape(-1, self.steps, patches, hidden.shape[2]), "b t s c -> (b s) t c"
+        ).mT
+        mixed = rearrange(self.conv(self.dwconv(tracks)), "(b s) c t -> b t s c", s=patches)
         return x + self.gamma * self.up_proj(hidden + mixed.reshape(hidden.shape))
 
 
 class Attention(nn.Module):
+    """VideoMAE's self-attention, which has biases for queries and values but none for keys."""
+
     def __init__(self, width: int, heads: int, bias: bool) -> None:
         super().__init__()
         self.heads = heads
@@ -59,6 +71,8 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block, followed by an adapter if it is given one."""
+
     checkpointable = True
     always_checkpointed = False
 
@@ -69,15 +83,21 @@ class Block(nn.Module):
         self.drop_path = drop_path
         self.adapter: Adapter | None = None
 
-    def forward(self, x: Tensor, cells: int) -> Tensor:
+    def forward(self, x: Tensor, patches: int) -> Tensor:
         drop = self.drop_path * self.training
-        x = x + dropped_paths(self.attn(self.norm1(x)), drop)
-        x = x + dropped_paths(self.mlp(self.norm2(x)), drop)
-        return x if self.adapter is None else self.adapter(x, cells)
+        x = x + stochastic_depth(self.attn(self.norm1(x)), drop)
+        x = x + stochastic_depth(self.mlp(self.norm2(x)), drop)
+        return x if self.adapter is None else self.adapter(x, patches)
 
 
 @MODELS.register_module()
 class VisionTransformerAdapter(nn.Module):
+    """A frozen VideoMAE with a trainable adapter after each block, or after those in `adapter_index`.
+
+    A chunk has `num_frames` frames, and a sample `total_frames`. `img_size` is the frame size of the position
+    embeddings, which are resized for any other. `with_cp` turns on activation checkpointing.
+    """
+
     def __init__(
         self,
         img_size: PositiveInt = 224,
@@ -106,27 +126,22 @@ class VisionTransformerAdapter(nn.Module):
         if problems := [problem for problem, remainder in divisions.items() if remainder]:
             raise UserError(f"{', and '.join(problems)}.")
         adapted = range(depth) if adapter_index is None else adapter_index
-        if max(adapted, default=0) >= depth:
-            raise UserError(
-                f"adapter_index names block {max(adapted)}, and depth={depth} ends at {depth - 1}."
-            )
+        if (last := max(adapted, default=0)) >= depth:
+            raise UserError(f"adapter_index names block {last}, and depth={depth} ends at {depth - 1}.")
         self.out_channels, self.num_frames, self.total_frames = embed_dims, num_frames, total_frames
         self.patch_size, self.side = patch_size, max(1, img_size // patch_size)
         tubelet = tubelet_size, patch_size, patch_size
         self.pos_embed = nn.Parameter(sinusoid(num_frames // tubelet_size * self.side**2, embed_dims)[None])
         self.patch_embed = nn.Conv3d(3, embed_dims, tubelet, tubelet)
+        mlp_width = round(embed_dims * mlp_ratio)
         blocks = [
-            Block(
-                Attention(embed_dims, num_heads, qkv_bias),
-                embed_dims,
-                round(embed_dims * mlp_ratio),
-                norm_cfg.eps,
-                rate,
-            )
+            Block(Attention(embed_dims, num_heads, qkv_bias), embed_dims, mlp_width, norm_cfg.eps, rate)
             for rate in (drop_path_rate * number / max(1, depth - 1) for number in range(depth))
         ]
         self.blocks = nn.ModuleList(blocks)
-        self.requires_grad_(False)  # Here and not in `forward`: the engine must know from the start.
+        # The weights are frozen here and not in `forward`, because the engine must know from the start.
+        # The adapters are added afterwards, and so stay trainable.
+        self.requires_grad_(False)
         for number, block in enumerate(blocks):
             block.always_checkpointed = with_cp
             if number in adapted:
@@ -134,7 +149,7 @@ class VisionTransformerAdapter(nn.Module):
                 block.adapter = Adapter(embed_dims, hidden, total_frames // tubelet_size)
 
     def forward(self, chunks: Tensor) -> Tensor:
-        """(B * chunks, 3, num_frames, H, W) to (B * chunks, C, tubelets, rows, columns)."""
+        """Encode (B * chunks, 3, num_frames, H, W) as (B * chunks, C, tubelets, rows, columns)."""
         x = self.patch_embed(chunks)
         rows, columns = x.shape[3:]
         positions = rearrange(self.pos_embed.float(), "1 (t h w) c -> t c h w", h=self.side, w=self.side)

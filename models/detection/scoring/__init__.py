@@ -1,1 +1,1 @@
-"""From the points of a detector to named segments in seconds, and from those to mAP."""
+"""Turns a detector's predictions into labelled segments in seconds, and scores those by mAP and recall."""

@@ -1,4 +1,8 @@
-"""Video-level classifiers, whose scores name the segments of a detector that knows no classes."""
+"""Labels the segments of a class-agnostic detector with the stored scores of a video-level classifier.
+
+Such a detector finds when something happens, but not what. A separate classifier has scored each whole video
+for every class, and the video's best classes are given to all its segments.
+"""
 
 import functools
 import re
@@ -19,11 +23,17 @@ THUMOS_IN_UCF101 = {
     **{"HammerThrow": 36, "HighJump": 40, "JavelinThrow": 45, "LongJump": 51, "PoleVault": 68},
     **{"Shotput": 79, "SoccerPenalty": 85, "TennisSwing": 92, "ThrowDiscus": 93, "VolleyballSpiking": 97},
 }
+"""The number, counted from 1, of each THUMOS-14 class among the classes of UCF-101."""
 
 
 @dataclass(frozen=True)
 class Classifier:
-    """Its file is read when it is first needed, so that a model loads without it."""
+    """The config section `external_cls`: a file of class scores for each video.
+
+    `type` is OpenTAD's name for the file's format and for the way in which scores are combined.
+    `PseudoClassifier` has no file, and gives every video the class `pseudo_label`. The file is read when it
+    is first needed, so that a model loads without it.
+    """
 
     type: Literal[
         "CUHKANETClassifier",
@@ -43,13 +53,14 @@ class Classifier:
             raise UserError(f"task.post_processing.external_cls: {self.type} needs `{needed}`.")
 
     def of_video(self, video: str) -> tuple[list[str], np.ndarray] | None:
-        """The names and scores of all classes, if the file has that video."""
+        """Return the names of all classes and a video's score for each, or None if the file lacks it."""
         if self.type == "PseudoClassifier" or self.path is None:
             return [str(self.pseudo_label)], np.ones(1)
         if self.type == "UntrimmedNetTHUMOSClassifier":
+            # The last four digits of a video's name give its row, counted from 1.
             matrix, digits = _read_matrix(self.path), re.search(r"\d{4}$", video)
-            known = digits and 0 < int(digits[0]) <= len(matrix)
-            return (list(THUMOS_IN_UCF101), matrix[int(digits[0]) - 1]) if digits and known else None
+            row = int(digits[0]) - 1 if digits else -1
+            return (list(THUMOS_IN_UCF101), matrix[row]) if 0 <= row < len(matrix) else None
         names, results = _read_json(self.path)
         if (scores := results.get(video)) is None:
             return None
@@ -59,10 +70,13 @@ class Classifier:
         return names, scores
 
     def fused(self, video: str, segments: Segments) -> Segments | None:
-        """Every segment once for each of the video's best classes."""
-        if (known := self.of_video(video)) is None:
+        """Repeat the segments for each of the video's `topk` classes, with both scores combined.
+
+        Return None if the file lacks the video.
+        """
+        if (classes := self.of_video(video)) is None:
             return None
-        names, weights = known
+        names, weights = classes
         parts = []
         for number in weights.argsort(kind="stable")[::-1][: self.topk]:
             scores = segments.scores * weights[number] * (2 if self.type == "TCANetHACSClassifier" else 1)
@@ -73,6 +87,7 @@ class Classifier:
 
 @functools.cache
 def _read_json(path: Path) -> tuple[list[str], dict[str, np.ndarray]]:
+    """Return the class names in a JSON file, and each video's scores."""
     try:
         content = parse_json(path.read_bytes())
     except OSError as error:
@@ -82,9 +97,8 @@ def _read_json(path: Path) -> tuple[list[str], dict[str, np.ndarray]]:
     try:
         names = [str(name) for name in content["class" if "class" in content else "classes"]]
         rows = content["results"].items()
-        return names, {
-            video: np.asarray_chkfinite(row, dtype=float).reshape(len(names)) for video, row in rows
-        }
+        scores = {video: np.asarray_chkfinite(row, dtype=float).reshape(len(names)) for video, row in rows}
+        return names, scores
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(
             f"external_cls: {path} must be JSON with the names under `class`, and under `results` a score "
@@ -94,6 +108,7 @@ def _read_json(path: Path) -> tuple[list[str], dict[str, np.ndarray]]:
 
 @functools.cache
 def _read_matrix(path: Path) -> np.ndarray:
+    """Read a NumPy matrix of UCF-101 scores with a row for each video, and keep THUMOS-14's columns."""
     try:
         return np.asarray_chkfinite(np.load(path)[:, [number - 1 for number in THUMOS_IN_UCF101.values()]])
     except OSError as error:

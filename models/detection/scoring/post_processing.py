@@ -1,4 +1,4 @@
-"""A sample's predictions as detections, and a video's samples as one list."""
+"""Turns a detector's predictions into detections: labelled and scored segments of a video, in seconds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,13 @@ from ds_train.models.detection.scoring.segments import Segments
 
 @dataclass(frozen=True)
 class PostProcessing:
+    """The config section `post_processing`, and the steps that it sets. The keys are OpenTAD's.
+
+    With several classes, the best `pre_nms_topk` candidates that score above `pre_nms_thresh` are kept. `nms`
+    removes duplicates by non-maximum suppression. `external_cls` can label the segments with a video-level
+    classifier, and `save_dict` makes evaluation write the detections to a file.
+    """
+
     nms: Suppression = Suppression()
     pre_nms_thresh: NonNegativeFloat = 0.001
     pre_nms_topk: PositiveInt = 2000
@@ -25,33 +32,36 @@ class PostProcessing:
     def detect(
         self, predictions: Predictions, excerpts: Sequence[Excerpt], classes: Sequence[str]
     ) -> list[Segments]:
-        samples = zip(predictions.segments, predictions.scores, predictions.mask, excerpts, strict=True)
-        return [
-            self._detect(segments[real], scores[real], each, classes)
-            for segments, scores, real, each in samples
-        ]
+        """Return each sample's detections. `excerpts` say where the samples lie in their videos.
 
-    def _detect(self, segments: Tensor, scores: Tensor, excerpt: Excerpt, classes: Sequence[str]) -> Segments:
-        """From one sample's real points: `segments` (P, K, 2) in steps, and `scores` (P, K)."""
-        found = self._candidates(segments, scores)
-        if not excerpt.windows:
-            found = self.nms(found)
-        times = excerpt.clock.seconds(found.times.astype(float)).clip(0, excerpt.duration)
-        named = Segments(times, np.array(classes, dtype=object)[found.labels], found.scores)
-        fused = self.external_cls.fused(excerpt.video, named) if self.external_cls else None
-        return (named if fused is None else fused).rounded()
+        A sliding window's detections get no NMS here, because `pool` applies it to the whole video.
+        """
+        detections = []
+        samples = zip(predictions.segments, predictions.scores, predictions.mask, excerpts, strict=True)
+        for segments, scores, mask, excerpt in samples:
+            found = self._candidates(segments[mask], scores[mask])
+            if not excerpt.windows:
+                found = self.nms(found)
+            times = excerpt.clock.seconds(found.times.astype(float)).clip(0, excerpt.duration)
+            named = Segments(times, np.array(classes, dtype=object)[found.labels], found.scores)
+            fused = self.external_cls.fused(excerpt.video, named) if self.external_cls else None
+            detections.append((named if fused is None else fused).rounded())
+        return detections
 
     def _candidates(self, segments: Tensor, scores: Tensor) -> Segments:
-        usable = scores.isfinite() & segments.isfinite().all(dim=2)
-        many = scores.shape[1] > 1
-        point, label = (usable & (scores > self.pre_nms_thresh) if many else usable).nonzero().T
-        best = scores[point, label].argsort(descending=True, stable=True)[
-            : self.pre_nms_topk if many else None
-        ]
+        """Choose the candidates for NMS, the best first, with class numbers as their labels.
+
+        `segments` (P, K, 2) in steps and `scores` (P, K) cover one sample's P unpadded points and K classes.
+        """
+        usable, limit = scores.isfinite() & segments.isfinite().all(dim=2), None
+        if scores.shape[1] > 1:
+            usable, limit = usable & (scores > self.pre_nms_thresh), self.pre_nms_topk
+        point, label = usable.nonzero().T
+        best = scores[point, label].argsort(descending=True, stable=True)[:limit]
         point, label = point[best], label[best]
-        return Segments(
-            *(each.cpu().numpy() for each in (segments[point, label], label, scores[point, label]))
-        )
+        columns = segments[point, label], label, scores[point, label]
+        return Segments(*(column.cpu().numpy() for column in columns))
 
     def pool(self, parts: Sequence[Segments], *, windows: bool) -> Segments:
+        """Join the detections of one video's samples. If those are sliding `windows`, apply NMS to them."""
         return self.nms(Segments.joined(parts)).rounded() if windows else Segments.joined(parts)

@@ -1,4 +1,4 @@
-"""The detections and scores of a held-out set, from the records of its samples."""
+"""Joins the evaluation records of a held-out set by video, and reports its detections, mAP and recall."""
 
 import logging
 from collections import defaultdict
@@ -16,27 +16,32 @@ log = logging.getLogger(__name__)
 
 
 def results_json(detections: Mapping[str, Segments]) -> dict[str, Any]:
-    return {"results": {video: each.to_json() for video, each in detections.items()}}
+    """Return the detections of each video in the layout of OpenTAD's result_detection.json."""
+    return {"results": {video: segments.to_json() for video, segments in detections.items()}}
 
 
 def by_video(
     records: Sequence[Record], processing: PostProcessing
 ) -> tuple[dict[str, Segments], dict[str, Segments]]:
-    """The actions and the detections."""
+    """Return the labelled actions and the detections of each video, from the records of its samples.
+
+    A video that was cut into sliding windows has one record for each window.
+    """
     grouped = defaultdict(list)
     for record in records:
         grouped[record["video"]].append(record)
     truth, detections = {}, {}
-    for video, own in grouped.items():
-        parts = [Segments.of(*each["detections"]) for each in own]
-        detections[video] = processing.pool(parts, windows=own[0]["windows"] > 0)
-        # The first window has all the actions. Without it, the others have those that they show.
-        longest_first = sorted((record["actions"][:2] for record in own), key=lambda part: -len(part[0]))
+    for video, samples in grouped.items():
+        parts = [Segments.of(*record["detections"]) for record in samples]
+        detections[video] = processing.pool(parts, windows=samples[0]["windows"] > 0)
+        # The first window's record has all the actions. If it was not evaluated, the others have their own.
+        longest_first = sorted((record["actions"][:2] for record in samples), key=lambda part: -len(part[0]))
         actions = [((*times,), label) for part in longest_first for times, label in zip(*part, strict=True)]
         actions = list(dict.fromkeys(actions))
         truth[video] = Segments.of([times for times, _ in actions], [label for _, label in actions])
-        if len(own) < own[0]["windows"]:  # With `max_samples`, what was never shown cannot be missed.
-            starts, ends = np.sort([record["span"] for record in own], axis=0).T
+        # `evaluation.max_samples` may skip windows. Actions outside all the others do not count as missed.
+        if len(samples) < samples[0]["windows"]:
+            starts, ends = np.sort([record["span"] for record in samples], axis=0).T
             centres = truth[video].times.mean(axis=1)
             # A centre lies in some window if more have begun by then than have ended.
             truth[video] = truth[video][starts.searchsorted(centres, "right") > ends.searchsorted(centres)]
@@ -49,23 +54,22 @@ def scored(
     thresholds: Sequence[float],
     top_k: Sequence[int],
 ) -> Conclusion:
+    """Return mAP and recall as metrics, and the scores of each class as the document classes.json."""
     if not (classes := score_classes(truth, detections, thresholds, top_k)):
-        log.warning(
-            "The samples that were scored hold no action, so there is no mAP. Raise evaluation.max_samples."
-        )
+        log.warning("The evaluated samples hold no action, so there is no mAP. Raise evaluation.max_samples.")
         return Conclusion({})
-    precision = np.mean([each.average_precision for each in classes.values()], axis=0)
-    recall = np.mean([each.recall for each in classes.values()], axis=(0, 1))
+    precision = np.mean([scores.average_precision for scores in classes.values()], axis=0)
+    recall = np.mean([scores.recall for scores in classes.values()], axis=(0, 1))
     metrics = {"mAP": precision.mean()}
     metrics |= {f"mAP@{threshold:g}": value for threshold, value in zip(thresholds, precision, strict=True)}
     metrics |= {f"recall@{k}x": value for k, value in zip(top_k, recall, strict=True)}
     details = {
         label: {
-            "actions": each.actions,
-            "detections": each.detections,
-            "AP": each.average_precision.tolist(),
-            **{f"recall@{k}x": column.tolist() for k, column in zip(top_k, each.recall.T, strict=True)},
+            "actions": scores.actions,
+            "detections": scores.detections,
+            "AP": scores.average_precision.tolist(),
+            **{f"recall@{k}x": column.tolist() for k, column in zip(top_k, scores.recall.T, strict=True)},
         }
-        for label, each in classes.items()
+        for label, scores in classes.items()
     }
     return Conclusion(metrics, {"classes.json": {"tiou_thresholds": list(thresholds), "classes": details}})
