@@ -1,4 +1,7 @@
-"""ActivityNet-1.3. The detector knows no classes, and a video-level classifier names its segments."""
+"""The settings that the ActivityNet-1.3 recipes share.
+
+The detector is class-agnostic: it finds the segments, and a video-level classifier's scores label them.
+"""
 
 _base_ = "opentad.py"
 

@@ -1,4 +1,4 @@
-"""What OpenTAD's recipes share: ActionFormer as it is for THUMOS-14, and how it is trained."""
+"""The settings that OpenTAD's recipes share: the ActionFormer for THUMOS-14, and how it is trained."""
 
 task = dict(
     type="ActionDetection",
@@ -44,7 +44,7 @@ optim = dict(
 )
 ema = dict(decay=0.999)
 engine = dict(precision="fp32", deterministic=True)
-# A video's result depends on its padding, so none is padded to the length of another.
+# A video's result depends on its padding, so videos are evaluated one at a time.
 evaluation = dict(every="1_epochs", test_every="5_epochs", micro_batch_size=1, best="val_ema/loss")
 checkpoint = dict(every="1_epochs")
 seed = 42

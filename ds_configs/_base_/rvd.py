@@ -1,4 +1,7 @@
-"""What the published RVD recipes share. A recipe adds the sizes of the model and the frames."""
+"""The settings that the published RVD (residual video diffusion) recipes share.
+
+A recipe adds the size of the model and of the frames.
+"""
 
 task = dict(
     type="VideoDiffusion",

@@ -1,4 +1,7 @@
-"""THUMOS-14 from I3D features. OpenTAD's file calls the test videos "validation"."""
+"""The settings that the THUMOS-14 recipes share, with I3D features as the input.
+
+OpenTAD's annotation file calls the test videos "validation".
+"""
 
 _base_ = "opentad.py"
 

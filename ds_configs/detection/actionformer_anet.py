@@ -2,7 +2,7 @@
 
 _base_ = "../_base_/activitynet.py"
 
-# The stride, at 15 frames a second, serves `predict` to tell a video's length from its features.
+# feature_stride counts frames at 15 a second. `predict` uses it to get a video's length from its features.
 _steps = dict(feature_stride=16, resize_length=192, trunc_len=192, crop_ratio=(0.9, 1.0))
 
 task = dict(

@@ -21,7 +21,7 @@ data = dict(
         views=2,
         size=(476, 630),
     ),
-    batch_size=32 * 12,  # Pictures.
+    batch_size=32 * 12,  # Batch sizes count pictures, not samples.
     micro_batch_size=12,
     num_workers=8,
 )
@@ -31,14 +31,16 @@ optim = dict(
     betas=(0.9, 0.95),
     weight_decay=0.05,
     decay_1d=False,
-    groups=[dict(match="encoder", frozen=True, lr_mult=0.1)],  # The rate is for optim.groups.0.frozen=False.
+    # lr_mult takes effect only if the encoder is unfrozen, with optim.groups.0.frozen=False.
+    groups=[dict(match="encoder", frozen=True, lr_mult=0.1)],
     clip_grad_norm=1.0,
     max_loss=10,
     schedule=dict(type="Cosine", warmup=500, warmup_from=0.01),
 )
-# Autocast covers all but the heads, which TF32 would round.
+# The heads run outside autocast, and TF32 is off because it would round their results.
 engine = dict(zero_stage=3, precision="bf16", tf32=False, activation_checkpointing=True)
-train = dict(length="10000_epochs")  # The original's figure, in effect a constant rate until it is stopped.
+# This length is the original's. In effect, the learning rate stays constant until the run is stopped.
+train = dict(length="10000_epochs")
 evaluation = dict(every=5000, micro_batch_size=6, best="val/point_error")
 checkpoint = dict(every=5000)
 seed = 42

@@ -4,4 +4,4 @@ _base_ = "robo3r.py"
 
 task = dict(encoder_weights="facebook/dinov2-with-registers-large")
 init_from = []
-optim = dict(lr=1e-4, max_loss=None)  # Not a published recipe.
+optim = dict(lr=1e-4, max_loss=None)  # These settings are not from a published recipe.

@@ -25,7 +25,8 @@ data = dict(
         type="RobotScenes", root=f"{_folder}/train", views=(1, 3), size=[(42, 56), (42, 42)], max_zoom=2
     ),
     val=dict(type="RobotScenes", root=f"{_folder}/val", views=2, size=(42, 56)),
-    batch_size=24,  # Pictures: a micro-batch has 6 samples of one view, 3 of two or 2 of three.
+    # Batch sizes count pictures: a micro-batch has 6 samples of one view, 3 of two or 2 of three.
+    batch_size=24,
     micro_batch_size=6,
     num_workers=1,
 )

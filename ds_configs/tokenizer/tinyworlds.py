@@ -1,4 +1,4 @@
-"""The recipe that TinyWorlds ships: 138,821 parameters and 1,024 ids, on gameplay at 64x64."""
+"""The recipe that TinyWorlds ships: 138,821 parameters and 1,024 token ids, on gameplay at 64x64."""
 
 _clips = dict(type="VideoFolder", root="videos", num_frames=4, stride=2, size=64, resize="stretch")
 

@@ -1,4 +1,7 @@
-"""The TinyWorlds recipe with Muon. As there, the two embeddings and the pixel head stay with AdamW."""
+"""The TinyWorlds recipe with the Muon optimizer.
+
+As in TinyWorlds, the two embeddings and the pixel head are still trained with AdamW.
+"""
 
 _base_ = ["tinyworlds.py"]
 

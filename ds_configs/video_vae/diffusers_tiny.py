@@ -1,4 +1,4 @@
-"""A small Wan VAE of diffusers with random weights, on the tiny config's clips and losses."""
+"""A small Wan VAE from the diffusers library, trained from random weights with tiny.py's clips and losses."""
 
 _base_ = "tiny.py"
 
