@@ -5,5 +5,6 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ds-train")
-    return Path(os.environ.get("DS_TRAIN_CACHE") or shared).expanduser()
+    """Return `$DS_TRAIN_CACHE`, or else ds-train's folder in `$XDG_CACHE_HOME` or ~/.cache."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ds-train")
+    return Path(os.environ.get("DS_TRAIN_CACHE") or default).expanduser()

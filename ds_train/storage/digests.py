@@ -10,7 +10,7 @@ BLOCK_BYTES = 2**22
 
 
 def digest_of(paths: Iterable[Path]) -> str:
-    """Hash every byte of these files."""
+    """Hash every byte of these files, and return 32 hexadecimal digits."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

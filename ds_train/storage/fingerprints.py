@@ -1,4 +1,8 @@
-"""Fingerprints of the weights that a run began with, by which a later job tells a moved file from another."""
+"""Computes fingerprints of the weights that a run began with.
+
+A fingerprint is a short numerical summary of some tensors, which unlike a hash tolerates rounding. A later
+job compares fingerprints to tell a file of weights that has only moved from a different one.
+"""
 
 import base64
 from collections.abc import Mapping
@@ -13,51 +17,62 @@ from ds_train.task import Task
 
 SAMPLES = 4096
 TOLERANCE = 1e-5
-"""Two kinds of CPU round the same random start differently."""
+"""The relative difference to allow, since two kinds of CPU round the same random weights differently."""
 
 
 class PartFingerprint(BaseModel):
+    """The file that a pretrained part was loaded from, and the fingerprint of its weights."""
+
     path: str
     fingerprint: str
 
 
 class InitialWeights(BaseModel):
+    """The fingerprints of all the weights that a run began with."""
+
     nets: dict[str, str] = {}
-    """As the task's constructor left them."""
+    """The fingerprint of each network, as the task's constructor left it."""
     parts: dict[str, PartFingerprint] = {}
-    """The task's pretrained parts, by their keys."""
+    """The task's pretrained parts, by the config keys that name their files."""
     helpers: dict[str, str] = {}
-    """As training uses them."""
+    """The fingerprint of each helper (a network that is not trained), as training uses it."""
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    """Return two numbers for each tensor, as text: the norm of an even sample of it, and a projection."""
-    directions = torch.arange(SAMPLES, dtype=torch.float64).square().cos()
+    """Summarise each tensor in two numbers, and return them all as base64 text.
+
+    The numbers are the norm of an evenly spaced sample of its elements, and that sample's projection onto a
+    fixed direction.
+    """
+    direction = torch.arange(SAMPLES, dtype=torch.float64).square().cos()
     numbers = []
     for name in sorted(tensors):
         flat = tensors[name].detach().to_dense().flatten()
         sample = flat[:: len(flat) // SAMPLES + 1].cpu()
         sample = (sample.real if sample.is_complex() else sample).double().nan_to_num(0, 0, 0)
-        numbers.append([float(sample.norm()), float(sample @ directions[: len(sample)])])
+        numbers.append([float(sample.norm()), float(sample @ direction[: len(sample)])])
     return base64.b64encode(np.array(numbers, dtype="<f8").clip(-1e38, 1e38).astype("<f4").tobytes()).decode()
 
 
 def helper_fingerprints(task: Task) -> dict[str, str]:
-    """What a helper shares with a network is left out, since checkpoints hold that."""
+    """Return the fingerprint of each of a task's helpers.
+
+    Tensors that a helper shares with a trained network are left out, since checkpoints hold those.
+    """
     stored = {tensor for net in task.nets.values() for tensor in saved_tensors(net).values()}
-    return {
-        name: fingerprint(
-            {key: tensor for key, tensor in saved_tensors(helper).items() if tensor not in stored}
-        )
-        for name, helper in task.helpers.items()
-    }
+    fingerprints = {}
+    for name, helper in task.helpers.items():
+        unshared = {key: tensor for key, tensor in saved_tensors(helper).items() if tensor not in stored}
+        fingerprints[name] = fingerprint(unshared)
+    return fingerprints
 
 
 def are_alike(first: str, second: str) -> bool:
+    """Tell whether two fingerprints describe the same weights, up to rounding."""
     return len(first) == len(second) and not differing_tensors(first, second).any()
 
 
 def differing_tensors(first: str, second: str) -> np.ndarray:
-    """Return a flag for each tensor of two fingerprints that have equally many."""
+    """Return for each tensor whether it differs. Both fingerprints must have equally many tensors."""
     old, new = (np.frombuffer(base64.b64decode(text), dtype="<f4").reshape(-1, 2) for text in (first, second))
     return (np.abs(old - new) > TOLERANCE * old[:, :1]).any(axis=1)

@@ -1,4 +1,4 @@
-"""Folders on this machine or on Hugging Face, by one kind of name."""
+"""Resolves a model's name, which is a local path or a Hugging Face repository, to a local path."""
 
 import re
 from collections.abc import Sequence
@@ -10,25 +10,29 @@ FILE_ENDINGS = (".ckpt", ".safetensors", ".bin", ".pt", ".pth", ".json")
 
 
 def fetch(name: str, patterns: Sequence[str]) -> Path:
-    """The path itself, or a folder with those files of `owner/model` or any `owner/model/sub/folder`."""
+    """Return `name` as a path if it exists. Otherwise download it from Hugging Face and return the folder.
+
+    A name on the hub is `owner/model` or `owner/model/sub/folder`. Only the files directly in that folder
+    that match the glob `patterns` are downloaded.
+    """
     if (path := Path(name).expanduser()).exists():
         return path
     # A mistyped path should not be sent to the hub, so a name must not look like one.
-    parts = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)((?:/\w[\w.+= -]*)*)/?", name)
-    if not parts or Path(parts[1]).exists() or name.endswith(FILE_ENDINGS):
+    match = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)((?:/\w[\w.+= -]*)*)/?", name)
+    if not match or Path(match[1]).exists() or name.endswith(FILE_ENDINGS):
         raise UserError(f"{name} does not exist.")
     import huggingface_hub
 
-    inner = f"{parts[3][1:]}/" if parts[3] else ""
+    subfolder = f"{match[3][1:]}/" if match[3] else ""
     try:
         folder = huggingface_hub.snapshot_download(
-            f"{parts[1]}/{parts[2]}",
-            allow_patterns=[inner + pattern for pattern in patterns],
-            ignore_patterns=f"{inner}*/*",
+            f"{match[1]}/{match[2]}",
+            allow_patterns=[subfolder + pattern for pattern in patterns],
+            ignore_patterns=f"{subfolder}*/*",
         )
     except Exception as error:  # The client raises its own errors and those of its HTTP library.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"{name} is no path, and Hugging Face did not serve a model of that name: {reason}"
         ) from None
-    return Path(folder, inner)
+    return Path(folder, subfolder)

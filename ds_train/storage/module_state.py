@@ -1,4 +1,8 @@
-"""What a checkpoint or an export keeps of a module: its parameters, persistent buffers and extra state."""
+"""Lists the state of a module that checkpoints and exports save, and converts it for safetensors.
+
+That state is its parameters, its persistent buffers and its extra state, which is whatever PyTorch's
+`get_extra_state` hook returns.
+"""
 
 import io
 import pickle
@@ -11,12 +15,17 @@ from torch import Tensor, nn
 from ds_train.errors import UserError
 
 EXTRA_STATE = "_extra_state"
-PACKED = b"ds-train extra state"
-"""An extra state that is no tensor is stored as a uint8 one: these bytes, and then `torch.save`'s."""
+PACKED_MARKER = b"ds-train extra state"
+"""Marks an extra state that is not a tensor. It is stored as uint8: these bytes, then `torch.save`'s bytes.
+"""
 
 
 def saved_buffers(module: nn.Module, *, aliases: bool = False) -> Iterator[tuple[str, nn.Module, str]]:
-    """Yield the full name, owner and own name of each persistent buffer. The others are constants."""
+    """Yield each persistent buffer's full name, the module that owns it, and its name in that module.
+
+    Other buffers are constants, and are not saved. With `aliases`, a shared buffer appears under each of its
+    names.
+    """
     for prefix, owner in module.named_modules(remove_duplicate=not aliases):
         for name, _ in owner.named_buffers(recurse=False, remove_duplicate=not aliases):
             if name not in owner._non_persistent_buffers_set:
@@ -25,17 +34,21 @@ def saved_buffers(module: nn.Module, *, aliases: bool = False) -> Iterator[tuple
 
 def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Return the parameters and persistent buffers. A tied one appears under each of its names."""
-    buffers = {name: getattr(owner, own) for name, owner, own in saved_buffers(module, aliases=True)}
+    buffers = {key: getattr(owner, name) for key, owner, name in saved_buffers(module, aliases=True)}
     return dict(module.named_parameters(remove_duplicate=False)) | buffers
 
 
 def as_stored(tensor: Tensor) -> Tensor:
-    """Return a view that safetensors can hold. Of the complex types it has only complex64."""
+    """Return a view of a tensor that safetensors can hold.
+
+    Its only complex type is complex64, so the others become pairs of real numbers.
+    """
     tensor = tensor.detach()
     return torch.view_as_real(tensor) if tensor.is_complex() and tensor.dtype != torch.complex64 else tensor
 
 
 def fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
+    """Tell whether stored values of this shape can fill a tensor, directly or as its real pairs."""
     return shape in (tuple(tensor.shape), tuple(as_stored(tensor).shape))
 
 
@@ -54,37 +67,38 @@ def extra_state_owners(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def pack_extra_state(state: Any) -> Tensor:
-    """Return an extra state as one tensor."""
+    """Encode an extra state as one tensor."""
     if isinstance(state, Tensor):
         return state.detach()
-    return torch.frombuffer(bytearray(PACKED + to_bytes(state)), dtype=torch.uint8)
+    return torch.frombuffer(bytearray(PACKED_MARKER + to_bytes(state)), dtype=torch.uint8)
 
 
 def unpack_extra_state(tensor: Tensor) -> Any:
+    """Restore an extra state from the result of `pack_extra_state`."""
     data = tensor.numpy().tobytes() if tensor.dtype == torch.uint8 else b""
-    return from_bytes(data.removeprefix(PACKED)) if data.startswith(PACKED) else tensor
+    return from_bytes(data.removeprefix(PACKED_MARKER)) if data.startswith(PACKED_MARKER) else tensor
 
 
 def to_bytes(state: Any) -> bytes:
+    """Serialise a value with `torch.save`."""
     torch.save(state, file := io.BytesIO())
     return file.getvalue()
 
 
 def from_bytes(data: bytes, device: torch.device | str = "cpu") -> Any:
-    """Tensors that were on the CPU stay there. Those of any GPU go to `device`."""
+    """Load the result of `to_bytes`. Tensors from the CPU stay there, and those from a GPU go to `device`."""
 
-    def placed(storage: Any, location: str) -> Any:
+    def map_location(storage: Any, location: str) -> Any:
         return storage if "cpu" in (location, str(device)) else storage.to(device=torch.device(device))
 
     try:
-        return torch.load(io.BytesIO(data), weights_only=True, map_location=placed)
+        return torch.load(io.BytesIO(data), weights_only=True, map_location=map_location)
     except pickle.UnpicklingError:
         raise UserError("it holds an object that cannot be loaded without running code") from None
 
 
 def whole_state(module: nn.Module) -> Mapping[str, Tensor]:
-    """Return all that is kept of a module that is not sharded, in the form in which files hold it."""
-    extra = {
-        name: pack_extra_state(owner.get_extra_state()) for name, owner in extra_state_owners(module).items()
-    }
+    """Return all saved state of a module that is not sharded, in the form in which files hold it."""
+    owners = extra_state_owners(module)
+    extra = {name: pack_extra_state(owner.get_extra_state()) for name, owner in owners.items()}
     return {name: as_stored(tensor) for name, tensor in saved_tensors(module).items()} | extra

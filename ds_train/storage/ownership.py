@@ -1,8 +1,8 @@
-"""Decides which files a command may replace: those that the same command wrote, unchanged since.
+"""Decides which files a command may replace: only those that it wrote itself and that have not changed.
 
-The evidence is a receipt, a hash of the command and of the file's name and content. It is kept in an extended
-attribute of the file, which moves with it, and in the cache, since many file systems and copies lack those.
-A file without a receipt is the user's.
+The evidence is a receipt, which is a hash of the command's name, the file's name and the file's content. It
+is stored in an extended attribute of the file, which moves with the file. It is also stored in the cache
+folder, since many file systems and copies lack extended attributes. A file without a receipt is the user's.
 """
 
 import hashlib
@@ -16,48 +16,50 @@ from ds_train.errors import UserError
 from ds_train.storage.cache import cache_folder
 from ds_train.storage.digests import digest_of
 
-ATTRIBUTE = "user.ds-train.receipt"
+RECEIPT_ATTRIBUTE = "user.ds-train.receipt"
 
 
 @dataclass(frozen=True)
 class _Command:
+    """A running ds-train command, as `outputs_of` describes it."""
+
     name: str
     inputs: dict[tuple[int, int], Path]
-    """By device and inode, which no link and no spelling of a path changes."""
+    """Its input files, by device and inode, which are the same through any link or spelling of a path."""
     set_aside: Callable[[Path], None] | None
 
 
-_running = [_Command("", {}, None)]
+_commands = [_Command("", {}, None)]
+"""The stack of nested `outputs_of` contexts. The last is the running command."""
 
 
 @contextmanager
 def outputs_of(
     command: str, inputs: Iterable[Path] = (), set_aside: Callable[[Path], None] | None = None
 ) -> Iterator[None]:
-    """Count all that is written inside as this command's output.
+    """Treat every file that is written inside this context as an output of `command`.
 
-    A command that must not stop at a file in its way gives `set_aside`, which moves that file to safety.
+    Its `inputs` are never overwritten. A command that must not stop when a file is in its way passes
+    `set_aside`, a function that moves that file to safety.
     """
-    _running.append(_Command(command, {key: path for path in inputs if (key := _inode(path))}, set_aside))
+    _commands.append(_Command(command, {key: path for path in inputs if (key := _inode(path))}, set_aside))
     try:
         yield
     finally:
-        _running.pop()
+        _commands.pop()
 
 
 def obstacle_at(path: Path) -> str | None:
-    """Say why the running command may not write this file. None means that it may."""
+    """Return why the running command may not write this file, or None if it may."""
     if not os.path.lexists(path):
         return None
-    if (key := _inode(path)) and (source := _running[-1].inputs.get(key)):
+    if (key := _inode(path)) and (source := _commands[-1].inputs.get(key)):
         return f"The output {path} would overwrite the input, {source}"
     if path.is_symlink() or not path.is_file():
         return f"{path} would be replaced, but it is a {'link' if path.is_symlink() else 'folder or device'}"
     if not has_receipt(path):
-        return (
-            f"{path} would be replaced, but `ds-train {_running[-1].name}` did not write it, or it has "
-            "changed since"
-        )
+        command = f"`ds-train {_commands[-1].name}`"
+        return f"{path} would be replaced, but {command} did not write it, or it has changed since"
     return None
 
 
@@ -68,47 +70,58 @@ def check_output(path: Path) -> None:
 
 
 def make_way(path: Path) -> None:
-    """Refuse a file that may not be replaced or, if the running command has a place for it, move it there."""
-    if (set_aside := _running[-1].set_aside) is None:
+    """Prepare to write `path`. A file that may not be replaced is set aside, or raises `UserError`.
+
+    It is set aside only if the running command has passed `set_aside` to `outputs_of`.
+    """
+    if (set_aside := _commands[-1].set_aside) is None:
         check_output(path)
     elif obstacle_at(path):
         set_aside(path)
 
 
 def has_receipt(path: Path) -> bool:
-    """Tell whether the running command wrote this file as it is now."""
+    """Tell whether the running command wrote this file, and it has not changed since."""
     with suppress(OSError):
         receipt = _receipt(path, path.name)
-        with suppress(OSError):  # It speaks of this very file, and the cache only of its content.
-            return os.getxattr(path, ATTRIBUTE) == receipt
-        return receipt in _ledger(receipt).read_bytes()
+        # The attribute comes first: it describes this very file, while the cache knows only its content.
+        with suppress(OSError):
+            return os.getxattr(path, RECEIPT_ATTRIBUTE) == receipt
+        return receipt in _receipt_file(receipt).read_bytes()
     return False
 
 
 def issue_receipt(content: Path, name: str) -> None:
-    """Record that the running command has written `content`, which is about to take this name."""
+    """Record that the running command wrote the file `content`, which is about to be renamed `name`."""
     receipt = _receipt(content, name)
-    # Without a receipt the file is as good, and a later command refuses to replace it.
+    # Failing to store a receipt does no harm, except that a later command refuses to replace the file.
     with suppress(OSError):
-        os.setxattr(content, ATTRIBUTE, receipt)
+        os.setxattr(content, RECEIPT_ATTRIBUTE, receipt)
     with suppress(OSError):
-        _ledger(receipt).parent.mkdir(parents=True, exist_ok=True)
-        with _ledger(receipt).open("ab") as file:
+        _receipt_file(receipt).parent.mkdir(parents=True, exist_ok=True)
+        with _receipt_file(receipt).open("ab") as file:
             file.write(receipt + b"\n")
 
 
 def _receipt(content: Path, name: str) -> bytes:
-    """Hash the name too, so that a result which the user keeps under another name is theirs."""
-    parts = _running[-1].name, name, digest_of([content])
+    """Compute the receipt for the file `content` under this name.
+
+    The name is hashed too, so that a result which the user has renamed in order to keep it counts as theirs.
+    """
+    parts = _commands[-1].name, name, digest_of([content])
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32].encode()
 
 
-def _ledger(receipt: bytes) -> Path:
-    """Choose one of 256 files, so that a lookup reads little and an output costs no inode."""
+def _receipt_file(receipt: bytes) -> Path:
+    """Return the cache file that holds a receipt.
+
+    Receipts are spread over 256 files, so that a lookup reads little and an output needs no inode of its own.
+    """
     return cache_folder() / "receipts" / receipt[:2].decode()
 
 
 def _inode(path: Path) -> tuple[int, int] | None:
+    """Return a file's device and inode numbers, or None if it is inaccessible."""
     try:
         status = path.stat()
     except (OSError, ValueError):

@@ -1,4 +1,8 @@
-"""Guards outputs that belong together, or that other code writes, such as a user's own `Task.predict`."""
+"""Collects outputs in a temporary folder, and moves them into place together once they are complete.
+
+This protects the user's files when several outputs belong together, or when they are written by code that
+does not use `atomic_write`, such as a user's own `Task.predict`.
+"""
 
 import os
 import shutil
@@ -14,48 +18,53 @@ from ds_train.storage.writing import PARTIAL, atomic_write
 
 @contextmanager
 def staged_output(destination: Path, *, keep_finished: bool = False) -> Iterator[Path]:
-    """Yield a stand-in for this file or folder. What is written to it and beside it then takes its place.
+    """Yield a temporary path to write to instead of `destination`, which is a file or a folder.
 
-    A failure leaves nothing or, with `keep_finished`, the files of an output folder that were whole by then.
+    When the block ends, whatever was written to that path or beside it moves to `destination` or beside it. A
+    failure leaves nothing behind, except that `keep_finished` keeps the files of an output folder that were
+    complete.
     """
     if is_folder := destination.is_dir():
         destination = destination.resolve() if destination.name in ("", "..") else destination
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=PARTIAL, dir=destination if is_folder else destination.parent
-    ) as name:
+    parent = destination if is_folder else destination.parent
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=parent) as name:
         staging = Path(name).absolute()
-        stand_in = staging / destination.name
+        staged_path = staging / destination.name
         if is_folder:
-            stand_in.mkdir()
+            staged_path.mkdir()
         try:
-            yield stand_in
+            yield staged_path
         except BaseException:
             with suppress(OSError, UserError):
-                _deliver(_finished(stand_in) if keep_finished else [], staging, destination.parent)
+                if keep_finished:
+                    _move_into_place(_finished_files(staged_path), staging, destination.parent)
             raise
-        _deliver(sorted(staging.rglob("*")), staging, destination.parent)
+        _move_into_place(sorted(staging.rglob("*")), staging, destination.parent)
 
 
-def _finished(folder: Path) -> list[Path]:
-    """List what a failed task had finished in its output folder: the latest file may be cut short."""
+def _finished_files(folder: Path) -> list[Path]:
+    """List the complete files in a failed task's output folder.
+
+    The newest file may be truncated, so it counts only if `atomic_write` has given it a receipt.
+    """
     times = {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
     latest = max(times.values(), default=0)
     return [path for path, time in times.items() if time < latest or has_receipt(path)]
 
 
-def _deliver(paths: list[Path], staging: Path, folder: Path) -> None:
-    """Move all of these paths from `staging` into `folder` or, if a file is in the way, none."""
-    places = {path: folder / path.relative_to(staging) for path in paths}
-    for path, place in places.items():
-        if not (path.is_dir() and place.is_dir()):
-            check_output(place)
-    for path, place in places.items():
+def _move_into_place(paths: list[Path], staging: Path, folder: Path) -> None:
+    """Move these paths from `staging` into `folder`. If any would replace a user's file, move none."""
+    targets = {path: folder / path.relative_to(staging) for path in paths}
+    for path, target in targets.items():
+        if not (path.is_dir() and target.is_dir()):
+            check_output(target)
+    for path, target in targets.items():
         if path.is_symlink():
-            if not os.path.lexists(place):
-                shutil.move(path, place)
+            if not os.path.lexists(target):
+                shutil.move(path, target)
         elif path.is_dir():
-            place.mkdir(exist_ok=True)
+            target.mkdir(exist_ok=True)
         else:
-            with atomic_write(place) as partial:
+            with atomic_write(target) as partial:
                 shutil.move(path, partial)

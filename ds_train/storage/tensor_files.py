@@ -1,6 +1,10 @@
-"""safetensors files, a part at a time.
+"""Reads and writes safetensors files a part at a time, to save memory.
 
-The library's writer wants all tensors in memory and copies them, and its reader maps the whole file.
+A file is the length of its header in 8 bytes, the header as JSON, and then the bytes of all tensors. To write
+one, write `header` and then the `blocks` of each tensor in `file_order`.
+
+The safetensors library is not used because its writer needs all tensors in memory and copies them, and its
+reader maps the whole file.
 """
 
 import json
@@ -39,13 +43,15 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 NARROW_FLOATS = {"F4": (2, 1), "F6_E2M3": (2, 3), "F6_E3M2": (3, 2)}
-"""The bits of exponent and mantissa in types of less than a byte. They are read as fp8, which is exact."""
+"""The exponent and mantissa bits of the types smaller than a byte. They are read as fp8, which is exact."""
 BLOCK_BYTES = 2**24
-MAX_HEADER_BYTES = 10**8  # The format's own limit.
+MAX_HEADER_BYTES = 10**8  # This is the format's own limit.
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The shape and type of a tensor, without its values."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -63,11 +69,12 @@ class Layout:
 
 
 def file_order(layouts: Mapping[str, Layout]) -> list[str]:
-    """The order of the tensors' bytes after `header`. Wide types come first, which keeps all aligned."""
+    """Return the names in the order of their bytes in a file. Wide types come first, to keep all aligned."""
     return sorted(layouts, key=lambda name: -layouts[name].dtype.itemsize)
 
 
 def header(layouts: Mapping[str, Layout], metadata: Mapping[str, str]) -> bytes:
+    """Return the start of a file that holds such tensors: all that comes before their bytes."""
     entries: dict[str, object] = {"__metadata__": dict(metadata)}
     offset = 0
     for name in file_order(layouts):
@@ -80,48 +87,43 @@ def header(layouts: Mapping[str, Layout], metadata: Mapping[str, str]) -> bytes:
 
 
 def blocks(tensor: Tensor) -> Iterator[memoryview]:
-    """A tensor's bytes, with at most one block of them copied from the device at a time."""
+    """Yield a tensor's bytes in blocks, so that only one block at a time is copied from the device."""
     for block in tensor.detach().contiguous().view(-1).split(BLOCK_BYTES // tensor.element_size()):
         if len(block):
             yield block.cpu().view(torch.uint8).numpy().data
 
 
 class TensorFile:
+    """A safetensors file whose tensors are read on demand. The constructor reads only its header."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.layouts: dict[str, Layout] = {}
+        self._narrow_bits: dict[str, tuple[int, int]] = {}
         try:
             with path.open("rb") as file:
                 length = int.from_bytes(file.read(8), "little")
                 entries = parse_json_object(file.read(length) if length <= MAX_HEADER_BYTES else b"")
             self.metadata: dict[str, str] = entries.pop("__metadata__", None) or {}
-            self._narrow = {
-                name: NARROW_FLOATS[entry["dtype"]]
-                for name, entry in entries.items()
-                if entry["dtype"] in NARROW_FLOATS
-            }
-            self.layouts = {
-                name: Layout(
-                    tuple(entry["shape"]), DTYPES["F8_E4M3" if name in self._narrow else entry["dtype"]]
-                )
-                for name, entry in entries.items()
-            }
+            for name, entry in entries.items():
+                if (dtype := entry["dtype"]) in NARROW_FLOATS:
+                    self._narrow_bits[name], dtype = NARROW_FLOATS[dtype], "F8_E4M3"
+                self.layouts[name] = Layout(tuple(entry["shape"]), DTYPES[dtype])
             self._starts = {name: 8 + length + entry["data_offsets"][0] for name, entry in entries.items()}
             end = max((self._starts[name] + self._stored_bytes(name) for name in entries), default=0)
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from None
         except (AttributeError, LookupError, TypeError, ValueError):
-            raise UserError(
-                f"{path} is not a safetensors file, or has a tensor type we do not know."
-            ) from None
+            raise UserError(f"{path} is not a safetensors file, or has an unknown tensor type.") from None
         if end > path.stat().st_size:
             raise UserError(f"{path} is cut short: it has {path.stat().st_size:,} of {end:,} bytes.")
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
-        """A tensor, or these rows of its first axis."""
+        """Read a tensor, or only these rows of its first axis."""
         shape, first = self.layouts[name].shape, 0
-        if name in self._narrow:
+        if name in self._narrow_bits:
             self.read_into(data := torch.empty(self._stored_bytes(name), dtype=torch.uint8), name, 0)
-            whole = _narrow_floats(data, *self._narrow[name])[: math.prod(shape)].view(shape)
+            whole = _decode_narrow_floats(data, *self._narrow_bits[name])[: math.prod(shape)].view(shape)
             return whole if rows is None else whole[rows.start : rows.stop]
         if rows is not None:
             shape, first = (len(rows), *shape[1:]), rows.start * math.prod(shape[1:])
@@ -130,24 +132,28 @@ class TensorFile:
         return tensor
 
     def read_into(self, flat: Tensor, name: str, first: int) -> None:
-        """Fill a CPU tensor of the stored type with the elements from `first` on."""
-        done = 0
+        """Fill a flat CPU tensor of the stored type with a tensor's elements from index `first` on."""
+        bytes_read = 0
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(self._starts[name] + first * flat.element_size())
-            done = file.readinto(flat.view(torch.uint8).numpy().data) if len(flat) else 0
-        if done != flat.nbytes:
+            bytes_read = file.readinto(flat.view(torch.uint8).numpy().data) if len(flat) else 0
+        if bytes_read != flat.nbytes:
             raise UserError(
                 f"{self.path} changed while it was being read. Did a running job prune it? Try again."
             )
 
     def _stored_bytes(self, name: str) -> int:
-        if name in self._narrow:
-            return math.ceil(self.layouts[name].elements * (1 + sum(self._narrow[name])) / 8)
+        if name in self._narrow_bits:
+            return math.ceil(self.layouts[name].elements * (1 + sum(self._narrow_bits[name])) / 8)
         return self.layouts[name].bytes
 
 
-def _narrow_floats(data: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor:
-    """Decode floats that have neither infinity nor NaN, and lie end to end from each byte's lowest bit."""
+def _decode_narrow_floats(data: Tensor, exponent_bits: int, mantissa_bits: int) -> Tensor:
+    """Decode 4-bit or 6-bit floats to fp8, by looking each code up in a table of all values.
+
+    These types have neither infinity nor NaN. They are packed without gaps, starting at each byte's lowest
+    bit.
+    """
     width = 1 + exponent_bits + mantissa_bits
     codes = torch.arange(2**width)
     exponent, mantissa = codes >> mantissa_bits & 2**exponent_bits - 1, codes & 2**mantissa_bits - 1

@@ -1,4 +1,4 @@
-"""Reads `torch.save` files without running anything in them."""
+"""Reads `torch.save` files without running any code that they name."""
 
 import pickle
 import warnings
@@ -12,7 +12,7 @@ from ds_train.errors import UserError
 
 
 class Inert:
-    """Stands in for a class or function that a file names: it accepts anything, and does nothing."""
+    """A placeholder for a class or function that a file names. It accepts anything, and does nothing."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         pass
@@ -22,12 +22,15 @@ class Inert:
 
 
 def load_torch_file(path: Path) -> Any:
-    """With `weights_only`. The objects that scripts save beside their tensors come back inert."""
+    """Load a PyTorch file onto the CPU with `weights_only`, or raise `UserError`.
+
+    Training scripts often save other objects beside their tensors. Those come back as `Inert` placeholders.
+    """
     try:
         zipped = zipfile.is_zipfile(path)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
-        stand_ins: list[Any] = [(type("Inert", (Inert,), {}), name) for name in names]
-        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
+        placeholders: list[Any] = [(type("Inert", (Inert,), {}), name) for name in names]
+        with torch.serialization.safe_globals(placeholders), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror or error}.") from None

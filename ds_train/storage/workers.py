@@ -1,4 +1,7 @@
-"""Runs work on files so that one which hangs, or crashes a decoder, takes nothing else with it."""
+"""Runs work on files in worker processes, so that a file that hangs or crashes a decoder fails alone.
+
+Each worker has a watchdog timer, which kills it unless it calls `report_alive` often enough.
+"""
 
 import json
 import multiprocessing
@@ -19,21 +22,26 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 PATIENCE_SECONDS = 60.0
+"""How long work may go without progress before it is given up, by default."""
 MAX_JOBS = 32
 
-_patience = 0.0  # Set in the processes of `in_parallel` alone.
+_watchdog_seconds = 0.0  # It is set only in the worker processes of `in_parallel`.
 
 
 @dataclass(frozen=True)
 class WorkerDied:
-    """Stands for the result of a process that has died."""
+    """The result for an item whose worker crashed or timed out."""
 
     reason: str
+    """What happened, as the rest of a sentence that starts with the item's name."""
 
 
 @contextmanager
 def children_ignore_stop_signals() -> Iterator[None]:
-    """Schedulers signal every process of a job. Those forked in here serve until their parent is done."""
+    """Block the stop signals inside this context, so that processes forked here never get them.
+
+    Schedulers signal every process of a job, but workers must keep serving until their parent is done.
+    """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -42,15 +50,22 @@ def children_ignore_stop_signals() -> Iterator[None]:
 
 
 def report_alive() -> None:
-    """Long work calls this as it goes. The alarm kills a process even while it is stuck in C code."""
-    if _patience:
-        signal.setitimer(signal.ITIMER_REAL, _patience)
+    """Restart this worker's watchdog timer. Outside a worker of `in_parallel` it does nothing.
+
+    Long work calls this as it goes. The timer's signal kills a process even while it is stuck in C code.
+    """
+    if _watchdog_seconds:
+        signal.setitimer(signal.ITIMER_REAL, _watchdog_seconds)
 
 
 def in_parallel(
     work: Callable[[Item], Any], items: Sequence[Item], jobs: int | None, patience: float = PATIENCE_SECONDS
 ) -> Generator[tuple[Item, Any], None, None]:
-    """Each item with what `work` returns for it, as JSON gives it back, or with `WorkerDied`. In any order."""
+    """Yield each item with the result of `work(item)`, in any order, from up to `jobs` forked workers.
+
+    Results pass through JSON, so tuples come back as lists. If a worker crashes, or makes no progress for
+    `patience` seconds, its item's result is a `WorkerDied` and a new worker takes over.
+    """
     jobs = jobs or min(MAX_JOBS, len(os.sched_getaffinity(0)))
     waiting = list(reversed(range(len(items))))
     processes: dict[Connection, BaseProcess] = {}
@@ -58,8 +73,8 @@ def in_parallel(
     try:
         while waiting or busy:
             while waiting and len(busy) < jobs:
-                if (pipe := next((each for each in processes if each not in busy), None)) is None:
-                    pipe, process = _start(lambda number: work(items[number]), patience)
+                if (pipe := next((idle for idle in processes if idle not in busy), None)) is None:
+                    pipe, process = _start_worker(lambda number: work(items[number]), patience)
                     processes[pipe] = process
                 busy[pipe] = waiting.pop()
                 pipe.send_bytes(b"%d" % busy[pipe])
@@ -75,19 +90,21 @@ def in_parallel(
             process.join(timeout=1)
 
 
-def _start(work: Callable[[int], Any], patience: float) -> tuple[Connection, BaseProcess]:
-    ours, theirs = multiprocessing.Pipe()
+def _start_worker(work: Callable[[int], Any], patience: float) -> tuple[Connection, BaseProcess]:
+    """Fork a worker, and return the parent's end of its pipe and the process."""
+    parent_end, child_end = multiprocessing.Pipe()
     process = multiprocessing.get_context("fork").Process(
-        target=_serve, args=(work, theirs, patience), daemon=True
+        target=_serve, args=(work, child_end, patience), daemon=True
     )
-    with children_ignore_stop_signals(), theirs:
+    with children_ignore_stop_signals(), child_end:
         process.start()
-    return ours, process
+    return parent_end, process
 
 
 def _serve(work: Callable[[int], Any], pipe: Connection, patience: float) -> None:
-    global _patience
-    _patience = patience
+    """Run a worker's loop: receive an item's number, do the work, and send the result as JSON."""
+    global _watchdog_seconds
+    _watchdog_seconds = patience
     die_with_parent()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     while True:
@@ -103,13 +120,15 @@ def _cause_of_death(process: BaseProcess, patience: float) -> WorkerDied:
     if process.exitcode == -signal.SIGALRM:
         return WorkerDied(f"gave nothing for {patience:g} seconds")
     status = process.exitcode or 0
-    return WorkerDied(
-        f"crashed its reader ({signal.strsignal(-status) if status < 0 else 'see the error above'})"
-    )
+    cause = signal.strsignal(-status) if status < 0 else "see the error above"
+    return WorkerDied(f"crashed its reader ({cause})")
 
 
 def call_with_timeout(seconds: float, work: Callable[[], Result]) -> Result:
-    """The result, or `TimeoutError`. A stuck call cannot be ended, so it is left behind on its own thread."""
+    """Return `work()`, or raise `TimeoutError` if it takes longer than `seconds`.
+
+    A stuck call cannot be interrupted, so it is left running on its own thread.
+    """
     future: Future[Result] = Future()
 
     def run() -> None:

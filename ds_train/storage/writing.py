@@ -1,4 +1,8 @@
-"""Writes so that a file is whole or absent and replaces none of the user's, and a folder has one writer."""
+"""Writes files atomically, and locks a folder so that only one job writes to it.
+
+A file that is written here is either complete or absent, and never replaces one of the user's files.
+ownership.py decides which files are the user's.
+"""
 
 import errno
 import fcntl
@@ -19,19 +23,21 @@ from ds_train.storage.ownership import issue_receipt, make_way
 log = logging.getLogger(__name__)
 
 PARTIAL = ".partial."
-HOLDER = re.compile(rb"(process \d+ on .*\n)?")
+"""The prefix of a file or folder that is still being written."""
+LOCK_CONTENT = re.compile(rb"(process \d+ on .*\n)?")
+"""Matches a lock file that is empty or that `folder_lock` wrote."""
 
 
 @contextmanager
 def atomic_write(path: Path, *, known_as_ours: bool = False) -> Iterator[Path]:
-    """Yield a hidden name to write to. The file takes its own only when it is whole.
+    """Yield a hidden path to write to, and rename it to `path` when the block ends without an error.
 
-    Every output goes through here, and replaces only what `ownership` allows. A caller that has evidence of
-    its own for the file that is there says `known_as_ours`.
+    Every output goes through here, and replaces only a file that ownership.py allows it to. A caller that has
+    its own evidence that ds-train wrote the existing file passes `known_as_ours`.
     """
     if not known_as_ours:
         make_way(path)
-    before = _version(path)
+    version_before = _version(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{PARTIAL}{path.name}")
     partial.unlink(missing_ok=True)  # A killed command may have left it.
@@ -40,10 +46,12 @@ def atomic_write(path: Path, *, known_as_ours: bool = False) -> Iterator[Path]:
         issue_receipt(partial, path.name)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
-        if _version(path) != before:  # The work may have taken hours.
+        # Writing may have taken hours, and another file may have appeared meanwhile.
+        if _version(path) != version_before:
             make_way(path)
         partial.replace(path)
     except OSError as error:
+        # The user knows the file by its final name, so the error should use that one.
         if error.strerror and str(error.filename or partial) in (str(partial), str(partial.absolute())):
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
@@ -52,6 +60,7 @@ def atomic_write(path: Path, *, known_as_ours: bool = False) -> Iterator[Path]:
 
 
 def _version(path: Path) -> tuple[int, ...] | None:
+    """Return a file's inode, size and modification time, or None if it does not exist."""
     if not os.path.lexists(path):
         return None
     status = path.lstat()
@@ -59,18 +68,23 @@ def _version(path: Path) -> tuple[int, ...] | None:
 
 
 def write_json(path: Path, document: Any) -> None:
+    """Write a JSON document with `atomic_write`."""
     with atomic_write(path) as partial:
         partial.write_text(json.dumps(document) + "\n", encoding="utf-8")
 
 
 @contextmanager
-def folder_lock(folder: Path, called: str, patience: float = 0) -> Iterator[None]:
-    """A POSIX lock: the kernel drops it when we die, forked workers do not inherit it, and NFS has it."""
+def folder_lock(folder: Path, argument: str, patience: float = 0) -> Iterator[None]:
+    """Lock a folder, or raise `UserError` if another job still holds it after `patience` seconds.
+
+    `argument` is what messages call the folder, such as "--work-dir". The lock is a POSIX one, because the
+    kernel releases that when the process dies, forked workers do not inherit it, and NFS supports it.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".lock").open("a+b", buffering=0)
     except OSError as error:
-        raise UserError(f"{folder} cannot be written: {error.strerror}. Choose another {called}.") from None
+        raise UserError(f"{folder} cannot be written: {error.strerror}. Choose another {argument}.") from None
     with file:
         try:
             _lock(file.fileno(), time.monotonic() + patience)
@@ -78,20 +92,20 @@ def folder_lock(folder: Path, called: str, patience: float = 0) -> Iterator[None
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 file.seek(0)
                 holder = file.read().decode(errors="replace").strip()
-                raise UserError(
-                    f"{folder} is in use by another job ({holder}). Stop that one, or choose another "
-                    f"{called}."
-                ) from None
-            log.warning("%s has no locks, so nothing keeps a second job out of it.", folder)
+                advice = f"Stop that one, or choose another {argument}."
+                raise UserError(f"{folder} is in use by another job ({holder}). {advice}") from None
+            log.warning("%s is on a file system without locks, so a second job could write to it.", folder)
         file.seek(0)
-        if HOLDER.fullmatch(file.read(1000)):  # Anything else is another program's, and locks as well.
-            with suppress(OSError):  # The first real output reports a full disk.
+        # Other content belongs to another program and is kept. The lock works all the same.
+        if LOCK_CONTENT.fullmatch(file.read(1000)):
+            with suppress(OSError):  # A full disk is reported when the first real output is written.
                 file.truncate(0)
                 file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
         yield
 
 
 def _lock(descriptor: int, deadline: float) -> None:
+    """Try once a second to lock a file until `deadline`, and then raise the last attempt's `OSError`."""
     while time.monotonic() < deadline:
         with suppress(BlockingIOError, PermissionError):
             return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -100,6 +114,7 @@ def _lock(descriptor: int, deadline: float) -> None:
 
 
 def lock_holder(folder: Path) -> str | None:
+    """Return the process and host that hold a folder's lock, or None if no other process does."""
     with suppress(OSError), (folder / ".lock").open("r+", encoding="utf-8", errors="replace") as file:
         try:
             os.lockf(file.fileno(), os.F_TEST, 0)
