@@ -1,4 +1,4 @@
-"""Opens a video file, and reads what its container says of it."""
+"""Opens a video file with PyAV, and reads the metadata in its container, such as MP4 or Matroska."""
 
 import re
 import threading
@@ -17,15 +17,15 @@ from ds_train.data.media.interlace import PARITIES, Parity
 from ds_train.data.media.recording import MAX_SIDE
 from ds_train.errors import Unreadable
 
-UNFINISHED_AVI = 1 << 30  # The frame count of one that was written to a pipe.
+UNFINISHED_AVI_FRAMES = 1 << 30  # An AVI file that was written to a pipe states this frame count.
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-"""WebM keeps alpha beside the frames, where FFmpeg's own decoders do not look."""
+"""The decoders that read WebM's alpha channel. It is stored beside the frames, and FFmpeg's own miss it."""
 
-_log_level = threading.Lock()
+_log_level_lock = threading.Lock()
 
 
 class Crop(NamedTuple):
-    """The stored pixels that are not shown, at each edge."""
+    """How many stored pixels are not shown at each edge."""
 
     left: int = 0
     right: int = 0
@@ -34,19 +34,21 @@ class Crop(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stated:
-    """What a file's headers say of how to show it."""
+class VideoMetadata:
+    """What a file's headers say about how to display its video."""
 
     crop: Crop
     pixel_aspect: float
+    """A pixel's width divided by its height."""
     coded_pixel_aspect: float
-    """The codec's own, which the container may overrule."""
+    """The pixel aspect that the codec states, which the container may override."""
     parity: Parity | None
+    """Which field comes first, if the stream is marked as interlaced."""
     flags_each_frame: bool
-    """Whether the frames' own flags overrule `parity`. Film on DVD and in broadcasts is progressive so."""
+    """Whether each frame's own flag overrides `parity`, as for progressive film on DVD or in broadcasts."""
     alpha_decoder: str | None
     is_raw_avi: bool
-    is_stream: bool
+    is_headerless: bool
 
     @classmethod
     def of(cls, container: InputContainer, stream: av.VideoStream) -> Self:
@@ -56,19 +58,23 @@ class Stated:
             pixel_aspect=float(stream.sample_aspect_ratio or 1),
             coded_pixel_aspect=float(context.sample_aspect_ratio or 1),
             parity=PARITIES.get(context.field_order),
-            flags_each_frame=is_stream(container) or context.name == "mpeg2video",
+            flags_each_frame=is_headerless(container) or context.name == "mpeg2video",
             alpha_decoder=ALPHA_DECODERS.get(context.name) if tags.get("alpha_mode") == "1" else None,
             is_raw_avi=(container.format.name, context.name) == ("avi", "rawvideo"),
-            is_stream=is_stream(container),
+            is_headerless=is_headerless(container),
         )
 
 
 @contextmanager
 def open_video(path: Path, **options: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    """Open a file, and yield its container and its main video stream. `options` go to FFmpeg.
+
+    FFmpeg's errors become `Unreadable`, also inside the `with` block, except those that are an `OSError`.
+    """
     # FFmpeg decodes a little as it opens a file, so the limit must hold from the start.
     options = {"max_pixels": str(MAX_SIDE**2), "threads": "1", **options}
     try:
-        # An absolute path, so that FFmpeg never takes a name with a colon for a network address.
+        # The path is absolute so that FFmpeg never takes a name with a colon for a network address.
         with av.open(str(path.absolute()), options=options, metadata_errors="replace") as container:
             yield container, _main_stream(path, container)
     except av.FFmpegError as error:
@@ -78,30 +84,34 @@ def open_video(path: Path, **options: str) -> Iterator[tuple[InputContainer, av.
 
 
 def _main_stream(path: Path, container: InputContainer) -> av.VideoStream:
-    streams = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+    """Return the video stream that FFmpeg prefers, but never an attached picture such as cover art."""
+    streams = [video for video in container.streams.video if not video.disposition & Disposition.attached_pic]
     if not streams:
         raise Unreadable(path, f"has {'sound but ' * bool(container.streams.audio)}no video in it")
     best = container.streams.best("video")
-    stream = next((each for each in streams if each is best), streams[0])
+    stream = next((video for video in streams if video is best), streams[0])
     if stream.codec_context is None:
         raise Unreadable(path, "is in a codec that FFmpeg cannot decode")
-    stream.codec_context.thread_count = 1  # Files are read side by side instead.
+    stream.codec_context.thread_count = 1  # Several files are read in parallel instead.
     return stream
 
 
-def is_stream(container: InputContainer) -> bool:
-    """Whether it is a format without header or index, which may be cut and joined anywhere."""
+def is_headerless(container: InputContainer) -> bool:
+    """Tell whether a format has no header or index, like MPEG-TS, and so can be cut and joined anywhere."""
     return bool(Flags(container.format.flags) & (Flags.ts_discont | Flags.no_timestamps))
 
 
 def stated_frames(stream: av.VideoStream) -> int:
-    """What the header says, or 0."""
-    return 0 if stream.frames == UNFINISHED_AVI else stream.frames
+    """Return the number of frames that the header states, or 0 if it states none."""
+    return 0 if stream.frames == UNFINISHED_AVI_FRAMES else stream.frames
 
 
 def _stated_crop(container: InputContainer, stream: av.VideoStream) -> Crop:
-    """Return MP4's clean aperture or Matroska's crop, which PyAV shows only in FFmpeg's file summary."""
-    with _log_level:
+    """Return the crop that MP4 (as its "clean aperture") or Matroska states.
+
+    PyAV does not expose it, so it is parsed from FFmpeg's text summary of the file.
+    """
+    with _log_level_lock:
         level = av.logging.get_level()
         av.logging.set_level(av.logging.INFO)
         try:
@@ -109,6 +119,6 @@ def _stated_crop(container: InputContainer, stream: av.VideoStream) -> Crop:
         finally:
             av.logging.set_level(level)
     sections = re.split(r"^ +Stream #0:(\d+)", summary, flags=re.MULTILINE)
-    own = dict(zip(sections[1::2], sections[2::2], strict=True)).get(str(stream.index), "")
-    found = re.search(r"^ +Frame [Cc]ropping: (\d+)/(\d+)/(\d+)/(\d+)$", own, re.MULTILINE)
-    return Crop(*map(int, found.groups())) if found else Crop()
+    section = dict(zip(sections[1::2], sections[2::2], strict=True)).get(str(stream.index), "")
+    match = re.search(r"^ +Frame [Cc]ropping: (\d+)/(\d+)/(\d+)/(\d+)$", section, re.MULTILINE)
+    return Crop(*map(int, match.groups())) if match else Crop()

@@ -1,4 +1,7 @@
-"""The second backend. Our index says which frames there are, and decord decodes them."""
+"""Reads videos with decord instead of PyAV, for `backend="decord"`.
+
+Our own index still says which frames there are, and decord only decodes them.
+"""
 
 import importlib.util
 from collections.abc import Iterator, Sequence
@@ -17,6 +20,7 @@ ROW_ALIGNMENT = 32  # decord fails on a resized frame whose rows FFmpeg has padd
 
 
 def require_decord() -> None:
+    """Raise `UserError` if decord is not installed."""
     if importlib.util.find_spec("decord") is None:
         raise UserError(
             "The decord backend needs decord, which runs on x86-64 only. "
@@ -25,7 +29,10 @@ def require_decord() -> None:
 
 
 def decord_limitation(video: Video) -> str | None:
-    """Say why decord would not give what a player shows, if the index can tell. PyAV reads such a video."""
+    """Return why decord would not give what a player shows, or None if the index knows no reason.
+
+    A video that has such a reason is read by PyAV instead.
+    """
     reasons = {
         "is HD that names no colour matrix": video.is_untagged_hd and video.assume_bt709,
         "is HDR": video.transfer,
@@ -41,6 +48,8 @@ def decord_limitation(video: Video) -> str | None:
 
 @dataclass(frozen=True)
 class DecordVideo(Recording):
+    """An indexed `Video` whose frames are decoded by decord."""
+
     video: Video
 
     @classmethod
@@ -59,8 +68,11 @@ class DecordVideo(Recording):
             yield resized(Image.fromarray(picture), size)
 
     def decode(self, wanted: Sequence[int], **size: Any) -> np.ndarray:
-        """The reader is not kept: an open one grows without bound, and does not survive a fork."""
-        import decord  # Loaded before CUDA starts, it can crash the process.
+        """Return these frames as uint8 (T, H, W, 3). `size` may give decord a `height` and a `width`.
+
+        Each call opens a new reader, because an open one grows without bound and does not survive a fork.
+        """
+        import decord  # Importing it before CUDA starts can crash the process.
 
         try:
             reader = decord.VideoReader(str(self.path.absolute()), num_threads=1, fault_tol=0, **size)

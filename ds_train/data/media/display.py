@@ -1,4 +1,8 @@
-"""Turns a decoded frame into the picture that a player shows."""
+"""Turns a decoded frame into the picture that a player shows.
+
+That means cropping it, converting it to RGB, putting black behind transparent pixels, resizing it,
+tone-mapping HDR, and turning it upright.
+"""
 
 from dataclasses import dataclass, field
 
@@ -10,14 +14,15 @@ from ds_train.data.media import hdr
 from ds_train.data.media.containers import Crop
 from ds_train.data.media.recording import Size, VideoInfo, letterboxed
 
-UNTAGGED = 2  # As a frame's colour space.
-# Without the two flags, FFmpeg halves the width of the colours and makes the picture darker by a level.
-RESIZING = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
+UNTAGGED = 2  # A frame has this colour space if its file names none.
+# Without the last two flags, FFmpeg halves the horizontal colour resolution and darkens the picture by one
+# level.
+RESIZE_FLAGS = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
 
 
 @dataclass(frozen=True)
-class Display:
-    """Converts the frames of one video. The fields are those of `Video`."""
+class FrameConverter:
+    """The conversion of one video's frames to pictures. `Video` explains the fields."""
 
     info: VideoInfo
     crop: Crop
@@ -26,40 +31,44 @@ class Display:
     transfer: str | None
     assume_bt709: bool
     ignore_alpha: bool
-    # PyAV's shared scaler may have threads, which a forked worker would wait for.
+    # PyAV's shared scaler may have threads, which a forked worker would wait for in vain.
     converter: VideoReformatter = field(default_factory=VideoReformatter)
     scaler: VideoReformatter = field(default_factory=VideoReformatter)
 
     def picture(self, frame: av.VideoFrame, pixel_aspect: float, size: Size) -> np.ndarray:
-        """Return uint8 RGB (H, W, 3) of this size, which stands for the whole of the video's first frame."""
-        own = shown_size(frame, self.crop, pixel_aspect, self.transposed)
-        inner = self.info.fitted(own, size)
-        height, width = inner[::-1] if self.transposed else inner
+        """Convert a frame to uint8 RGB (H, W, 3) of this size.
+
+        The video's first frame fills `size`. A frame with another aspect ratio is fitted between black bars.
+        """
+        frame_size = shown_size(frame, self.crop, pixel_aspect, self.transposed)
+        fitted_size = self.info.fitted(frame_size, size)
+        height, width = fitted_size[::-1] if self.transposed else fitted_size
         matrix = Colorspace.ITU709 if self.assume_bt709 and is_untagged_hd(frame) else None
-        rgb = "rgb48le" if self.transfer else "rgb24"
+        rgb_format = "rgb48le" if self.transfer else "rgb24"
         if (transparent := has_alpha(frame) and not self.ignore_alpha) or any(self.crop):
-            # Before resizing, which would mix hidden pixels into visible ones.
-            frame, matrix = av.VideoFrame.from_ndarray(self._visible(frame, matrix, transparent), rgb), None
+            # This comes before resizing, which would mix hidden pixels into visible ones.
+            visible = self._visible_rgb(frame, matrix, transparent)
+            frame, matrix = av.VideoFrame.from_ndarray(visible, rgb_format), None
         picture = self.scaler.reformat(
             frame,
             width,
             height,
-            rgb,
+            rgb_format,
             src_colorspace=matrix,
-            interpolation=None if (frame.width, frame.height) == (width, height) else RESIZING,
+            interpolation=None if (frame.width, frame.height) == (width, height) else RESIZE_FLAGS,
             threads=1,
         ).to_ndarray()
         picture = hdr.tone_map(picture, self.transfer) if self.transfer else picture
         picture = np.flip(picture.swapaxes(0, 1) if self.transposed else picture, (*self.flipped_axes,))
         return letterboxed(picture, size)
 
-    def _visible(self, frame: av.VideoFrame, matrix: Colorspace | None, transparent: bool) -> np.ndarray:
-        """Return the RGB pixels within the crop, laid over black."""
-        layouts = ("rgb48le", "rgba64le") if self.transfer else ("rgb24", "rgba")
+    def _visible_rgb(self, frame: av.VideoFrame, matrix: Colorspace | None, transparent: bool) -> np.ndarray:
+        """Return the RGB pixels inside the crop, with black behind them if they are `transparent`."""
+        formats = ("rgb48le", "rgba64le") if self.transfer else ("rgb24", "rgba")
         pixels: np.ndarray = self.converter.reformat(
-            frame, format=layouts[transparent], src_colorspace=matrix, threads=1
+            frame, format=formats[transparent], src_colorspace=matrix, threads=1
         ).to_ndarray()
-        pixels = pixels[_window(frame, self.crop)]
+        pixels = pixels[_crop_slices(frame, self.crop)]
         if transparent:
             opaque = np.iinfo(pixels.dtype.name).max
             weighted = pixels[..., :3].astype(np.uint32) * pixels[..., 3:]
@@ -68,13 +77,13 @@ class Display:
 
 
 def shown_size(frame: av.VideoFrame, crop: Crop, pixel_aspect: float, transposed: bool) -> Size:
-    """Return a frame's size once it is cropped, upright and has square pixels."""
-    rows, columns = _window(frame, crop)
+    """Return a frame's size (H, W) once it is cropped, upright and has square pixels."""
+    rows, columns = _crop_slices(frame, crop)
     height, width = rows.stop - rows.start, max(1, round((columns.stop - columns.start) * pixel_aspect))
     return (width, height) if transposed else (height, width)
 
 
-def _window(frame: av.VideoFrame, crop: Crop) -> tuple[slice, slice]:
+def _crop_slices(frame: av.VideoFrame, crop: Crop) -> tuple[slice, slice]:
     """Return the rows and columns to keep. Like players, ignore a crop that would leave nothing."""
     if crop.left + crop.right >= frame.width or crop.top + crop.bottom >= frame.height:
         crop = Crop()
@@ -86,17 +95,20 @@ def _window(frame: av.VideoFrame, crop: Crop) -> tuple[slice, slice]:
 
 
 def orientation(frame: av.VideoFrame) -> tuple[bool, list[int]]:
-    """Tell whether to swap a picture's axes, and which to reverse then. Front cameras also mirror."""
+    """Return how to turn a frame upright: whether to transpose it, and which axes to flip after that.
+
+    This covers mirroring, which front cameras ask for, as well as rotation.
+    """
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return False, []
-    # It shows (x, y) at (ax + cy, bx + dy).
+    # The matrix moves the pixel (x, y) to (ax + cy, bx + dy).
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     transposed = abs(b) > abs(a)
     return transposed, [axis for axis, factor in enumerate((b, c) if transposed else (d, a)) if factor < 0]
 
 
 def is_untagged_hd(frame: av.VideoFrame) -> bool:
-    """Tell whether players take a frame for BT.709 by its stored size alone."""
+    """Tell whether a frame names no colour matrix, and is so large that players assume BT.709."""
     is_yuv = not frame.format.is_rgb and len(frame.format.components) >= 3
     return is_yuv and frame.colorspace == UNTAGGED and (frame.width >= 1280 or frame.height > 576)
 

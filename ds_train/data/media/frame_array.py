@@ -1,4 +1,4 @@
-"""HDF5 files that hold frames as one array."""
+"""Reads HDF5 files that hold a recording as one uint8 array."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,23 +12,27 @@ import h5py
 import numpy as np
 from PIL import Image
 
-from ds_train.data.media.recording import Recording, Size, VideoInfo, check_limits, landmarks, resized
+from ds_train.data.media.recording import Recording, Size, VideoInfo, check_limits, frames_to_check, resized
 from ds_train.errors import Unreadable, first_few
 
 SUFFIXES = (".h5", ".hdf5")
 CHANNELS = (1, 3, 4)
-CHUNK_CACHE_BYTES = 256 << 20  # h5py's own chunks span many frames, and would be unpacked again for each.
+# h5py's default chunks span many frames. Without a large cache, each frame would decompress them again.
+CHUNK_CACHE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class FrameArray(Recording):
+    """A recording stored as an HDF5 array of shape (T, H, W, C), (T, C, H, W) or (T, H, W)."""
+
     name: str
+    """The array's name in the file."""
     channels_first: bool
     has_alpha: bool
 
     @classmethod
     def examine(cls, path: Path) -> Self:
-        with _opened(path) as file:
+        with _open_hdf5(path) as file:
             array = file[name := _find_array(path, file)]
             shape, rate = array.shape, array.attrs.get("fps", file.attrs.get("fps"))
             channels_first = len(shape) == 4 and shape[3] not in CHANNELS
@@ -39,18 +43,17 @@ class FrameArray(Recording):
             height, width = shape[2:] if channels_first else shape[1:3]
             check_limits(path, shape[0], width, height)
             fps = float(rate) if isinstance(rate, Real) and 0 < float(rate) < math.inf else 0
-            has_four = len(shape) == 4 and shape[1 if channels_first else 3] == 4
-            # A fourth channel that is 0 throughout is padding, and hides nothing.
-            has_alpha = has_four and any(
-                _frame(array, number, channels_first)[..., 3].any() for number in landmarks(shape[0])
-            )
+            has_four_channels = len(shape) == 4 and shape[1 if channels_first else 3] == 4
+            # A fourth channel that is 0 throughout is padding, and not transparency.
+            sampled = (_frame(array, number, channels_first) for number in frames_to_check(shape[0]))
+            has_alpha = has_four_channels and any(frame[..., 3].any() for frame in sampled)
             return cls(path, VideoInfo(shape[0], width, height, fps), name, channels_first, has_alpha)
 
     def notes(self) -> list[str]:
         return ["a fourth channel, read as alpha"] * self.has_alpha
 
     def pictures(self, wanted: Sequence[int], size: Size) -> Iterator[np.ndarray]:
-        with _opened(self.path) as file:
+        with _open_hdf5(self.path) as file:
             if (array := file.get(self.name)) is None or len(array) != self.info.frames:
                 raise Unreadable(self.path, "has changed since it was indexed")
             for number in wanted:
@@ -64,7 +67,8 @@ def _frame(array: h5py.Dataset, number: int, channels_first: bool) -> np.ndarray
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[h5py.File]:
+def _open_hdf5(path: Path) -> Iterator[h5py.File]:
+    """Open an HDF5 file for reading, and raise `Unreadable` if its content is at fault."""
     try:
         with h5py.File(path, "r", locking=False, rdcc_nbytes=CHUNK_CACHE_BYTES) as file:
             yield file
@@ -75,7 +79,8 @@ def _opened(path: Path) -> Iterator[h5py.File]:
 
 
 def _find_array(path: Path, file: h5py.File) -> str:
-    names: list[str] = list(file)  # `visit` passes over links.
+    """Return the name of the array of 3 or 4 axes that is called "frames", or else of the only one."""
+    names: list[str] = list(file)  # `visit` alone would miss links.
     file.visit(names.append)
     names = [name for name in dict.fromkeys(names) if getattr(file.get(name), "ndim", 0) in (3, 4)]
     if len(chosen := [name for name in names if name.lower() == "frames"] or names) == 1:

@@ -1,11 +1,10 @@
-"""Folders of numbered pictures."""
+"""Reads a folder of numbered pictures as one recording."""
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -19,8 +18,6 @@ from ds_train.data.media.recording import (
     Size,
     VideoInfo,
     check_limits,
-    is_nearly_black,
-    landmarks,
     letterboxed,
     over_black,
     resized,
@@ -30,24 +27,27 @@ from ds_train.storage.workers import report_alive
 
 SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 FORMATS = ("BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
-SIDEWAYS = (5, 6, 7, 8)  # Exif orientations.
+SIDEWAYS = (5, 6, 7, 8)  # These Exif orientations swap the width and the height.
 
 
 def sequences(names: Iterable[str]) -> list[list[str]]:
-    """Group the pictures among these names that differ only in their numbers. One alone is no group."""
+    """Group the pictures among these file names into sequences, whose names differ only in numbers."""
     return numbering.sequences(filter(is_picture, names))
 
 
 def is_picture(name: str) -> bool:
+    """Tell whether a file name has a picture's ending and is not hidden."""
     return name.lower().endswith(SUFFIXES) and not name.startswith(".")
 
 
 @dataclass(frozen=True)
 class FrameFolder(Recording):
+    """A recording that is stored as one picture file for each frame. It has no frame rate."""
+
     names: str
-    """Joined by slashes, which no name has."""
+    """The file names in the order of the frames, joined by slashes, which no name can contain."""
     first_written: int = 0
-    """When the first picture, which gives the size, was last changed."""
+    """The modification time, in nanoseconds, of the first picture, which sets the recording's size."""
 
     @classmethod
     def examine(cls, path: Path) -> Self:
@@ -61,17 +61,17 @@ class FrameFolder(Recording):
         check_limits(path, len(found[0]), 0, 0)
         names, warnings = numbering.in_order(path, found[0])
         if ignored := sorted(set(pictures) - set(names)):
-            warnings.append(
-                f"holds pictures that are not of its sequence, and are ignored: {first_few(ignored, 20)}"
-            )
+            examples = first_few(ignored, 20)
+            warnings.append(f"holds pictures that are not of its sequence, and are ignored: {examples}")
         with opened_picture(first := path / names[0]) as image:
+            is_16_bit = _is_16_bit(image)  # This comes first, because `getexif` may load the pixels.
             height, width = _upright_size(image, image.getexif())
         warnings += _check_headers(path, names)
-        with suppress(Unreadable):  # Damage is reported by the read that meets it.
-            warnings += [NEARLY_BLACK] * _is_dark_16_bit(path, names)
-        warnings += photos.check_continuity(path, names, read_picture)
         info = VideoInfo(len(names), width, height, fps=0)
-        return cls(path, info, "/".join(names), first.stat().st_mtime_ns, warnings=warnings)
+        folder = cls(path, info, "/".join(names), first.stat().st_mtime_ns)
+        if is_16_bit and folder.is_nearly_black():
+            warnings.append(NEARLY_BLACK)
+        return replace(folder, warnings=warnings + photos.check_continuity(path, names, read_picture))
 
     def is_outdated(self) -> bool:
         return (self.path / self.names.partition("/")[0]).stat().st_mtime_ns != self.first_written
@@ -80,63 +80,63 @@ class FrameFolder(Recording):
         names = self.names.split("/")
         for number in wanted:
             image = read_picture(self.path / names[number])
-            # It may have been overwritten with one of another shape while the job runs.
+            # The picture may have been overwritten with one of another shape while the job runs.
             yield letterboxed(resized(image, self.info.fitted((image.height, image.width), size)), size)
 
 
 def _check_headers(folder: Path, names: list[str]) -> list[str]:
-    """Refuse pictures of several sizes, and return warnings of what else their headers show."""
-    examples: dict[Size, str] = {}
-    counts: Counter[Size] = Counter()
-    unreadable, paged = [], []
+    """Read every picture's header, and raise `Unreadable` if their sizes differ.
+
+    Return warnings of the files that cannot be read, and of those that hold several pictures.
+    """
+    by_size: dict[Size, list[str]] = {}
+    unreadable, multi_page = [], []
     for name in names:
         report_alive()
         try:
             with opened_picture(folder / name) as image:
-                size = _upright_size(image, Image.Image.getexif(image))  # PNG's own method decodes it.
-                examples.setdefault(size, name)
-                counts[size] += 1
-                paged += [name] * (image.format != "MPO" and getattr(image, "is_animated", False))
+                # PNG's own `getexif` would decode the whole picture.
+                size = _upright_size(image, Image.Image.getexif(image))
+                by_size.setdefault(size, []).append(name)
+                if image.format != "MPO" and getattr(image, "is_animated", False):
+                    multi_page.append(name)
         except Unreadable:
             unreadable.append(name)
-    if len(examples) > 1:
-        sizes = [f"{counts[size]} of {size[1]}x{size[0]} such as {name}" for size, name in examples.items()]
+    if len(by_size) > 1:
+        sizes = [f"{len(group)} of {size[1]}x{size[0]} such as {group[0]}" for size, group in by_size.items()]
         raise Unreadable(
             folder,
-            f"holds pictures of {len(sizes)} sizes ({first_few(sizes)}), which are not the frames of one video. "
-            "If they are, bring them to one size",
+            f"holds pictures of {len(sizes)} sizes ({first_few(sizes)}), which are not the frames of one "
+            "video. If they are, bring them to one size",
         )
     faults = {
         "holds pictures that cannot be read": unreadable,
-        "holds files of several pictures, of which only the first is used": paged,
+        "holds files of several pictures, of which only the first is used": multi_page,
     }
-    return [f"{fault}: {first_few(found)}" for fault, found in faults.items() if found]
+    return [f"{fault}: {first_few(files)}" for fault, files in faults.items() if files]
 
 
 def _upright_size(image: Image.Image, exif: Image.Exif) -> Size:
     """Return the size that `read_picture` gives, from the header alone."""
     width, height = image.size
-    if image.format == "TIFF":  # Whether its `size` is turned already depends on Pillow's version.
+    if image.format == "TIFF":  # Whether a TIFF's `size` is already rotated depends on Pillow's version.
         width, height = exif[ExifTags.Base.ImageWidth], exif[ExifTags.Base.ImageLength]
     return (width, height) if exif.get(ExifTags.Base.Orientation) in SIDEWAYS else (height, width)
 
 
-def _is_dark_16_bit(folder: Path, names: list[str]) -> bool:
-    with opened_picture(folder / names[0]) as image:
-        # Pillow opens 16-bit colour as 8-bit. Only the arguments for its decoder tell.
-        stored = str([tile[3] for tile in getattr(image, "tile", [])])
-        is_deep = image.mode.startswith("I") or bool(re.search(r";16[BLN]|65535", stored))
-    return is_deep and is_nearly_black(
-        np.asarray(read_picture(folder / names[number])) for number in landmarks(len(names))
-    )
+def _is_16_bit(image: Image.Image) -> bool:
+    """Tell whether an image is stored with 16 bits a channel. Its pixels must not be loaded yet."""
+    # Pillow opens 16-bit colour as 8-bit, so only the arguments for its decoder show the depth.
+    decoder_arguments = str([tile[3] for tile in getattr(image, "tile", [])])
+    return image.mode.startswith("I") or bool(re.search(r";16[BLN]|65535", decoder_arguments))
 
 
 def read_picture(path: Path) -> Image.Image:
     """Return a picture as RGB, upright, and with black behind what is transparent."""
     with opened_picture(path) as stored:
-        stored.load()  # This turns a TIFF, and removes the tag that would turn it again.
+        stored.load()  # This rotates a TIFF, and removes the tag that would rotate it again.
         image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255.
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
             levels = np.asarray(image)
             visible = levels != image.info.get("transparency", -1)
             image = Image.fromarray(((levels >> 8) * visible).astype(np.uint8))
@@ -145,8 +145,9 @@ def read_picture(path: Path) -> Image.Image:
 
 @contextmanager
 def opened_picture(path: Path) -> Iterator[Image.Image]:
+    """Open a picture without decoding it. An error in the `with` block too becomes `Unreadable`."""
     try:
-        # Given a name, Pillow maps an uncompressed TIFF into memory, and garbles one that lies on its side.
+        # Given a file name, Pillow memory-maps an uncompressed TIFF, and garbles it if it is stored sideways.
         with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
             check_limits(path, 1, *image.size)
             if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):

@@ -1,6 +1,7 @@
-"""Tone-maps high dynamic range video, which would otherwise look grey and washed out.
+"""Tone-maps high dynamic range (HDR) video to ordinary 8-bit RGB. It would look washed out otherwise.
 
-The curves are those of ITU-R BT.2100, and the reference white that of BT.2408.
+HDR video encodes brightness with one of two transfer functions, PQ or HLG. Both follow ITU-R BT.2100, and the
+reference white follows BT.2408. Brightness is measured in nits (cd/m²).
 """
 
 import numpy as np
@@ -18,10 +19,10 @@ BT2020_TO_BT709 = np.array(
 
 
 def tone_map(picture: np.ndarray, transfer: str) -> np.ndarray:
-    """From uint16 BT.2020 RGB (H, W, 3) to uint8 BT.709."""
+    """Convert uint16 BT.2020 RGB (H, W, 3) to uint8 BT.709. `transfer` is "PQ" or "HLG"."""
     signal = picture.astype(np.float32) / 65535
     nits = _pq_nits(signal) if transfer == "PQ" else _hlg_nits(signal)
-    # Not a matrix product: BLAS threads do not survive the fork of a loader worker.
+    # This avoids `@`, because BLAS threads do not survive the fork of a loader worker.
     light = np.einsum("hwc,dc->hwd", nits / WHITE_NITS, BT2020_TO_BT709).clip(min=0)
     # Highlights approach white and never reach it. One factor for all channels keeps the hue.
     peak = light.max(axis=-1, keepdims=True).clip(min=KNEE)
@@ -31,11 +32,13 @@ def tone_map(picture: np.ndarray, transfer: str) -> np.ndarray:
 
 
 def _pq_nits(signal: np.ndarray) -> np.ndarray:
+    """Convert a PQ (perceptual quantizer) signal in [0, 1] to nits."""
     root = signal ** (32 / 2523)
     return 10000 * ((root - 107 / 128).clip(min=0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
 
 
 def _hlg_nits(signal: np.ndarray) -> np.ndarray:
+    """Convert an HLG (hybrid log-gamma) signal in [0, 1] to nits, on a display of `HLG_PEAK_NITS`."""
     bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
     scene = np.where(signal <= 0.5, signal**2 / 3, bright)
     return HLG_PEAK_NITS * (scene * BT2020_LUMINANCE).sum(axis=-1, keepdims=True) ** 0.2 * scene

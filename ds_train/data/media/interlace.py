@@ -1,4 +1,8 @@
-"""Deinterlaces frames, with one picture for each frame, at the time of its first field."""
+"""Deinterlaces frames with FFmpeg's bwdif filter.
+
+An interlaced frame weaves together two fields, its even and its odd rows, which were captured at different
+times. Each frame becomes one picture, at the time of its first field, so the number of frames stays the same.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,34 +13,40 @@ import av.filter
 import numpy as np
 
 Parity = Literal["tff", "bff"]
+"""Which field was captured first: "top field first" or "bottom field first"."""
 PARITIES: dict[int, Parity] = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}
-"""Which field comes first, by a stream's `field_order`. The other orders are progressive and unknown."""
+"""The parity for each interlaced `field_order` of a stream. Other orders mean progressive or unknown."""
 
 
 def with_neighbours(wanted: Sequence[int], frames: int) -> list[int]:
-    """Return the numbers of the frames that `deinterlaced` needs."""
+    """Return the wanted frame numbers and those next to them, which `deinterlaced` needs too."""
     return np.unique((np.asarray(wanted)[:, None] + [-1, 0, 1]).clip(0, frames - 1)).tolist()
 
 
 def deinterlaced(
     decoded: Iterable[av.VideoFrame], wanted: Sequence[int], parity: Parity | None
 ) -> Iterator[av.VideoFrame]:
-    """Yield the wanted ones of the frames that `with_neighbours` names, which bear their numbers as `pts`.
+    """Yield the wanted frames, deinterlaced.
 
-    With a `parity` all count as interlaced, and without one those that are flagged.
+    `decoded` has the frames that `with_neighbours` lists, each with its number as its `pts`. If `parity` is
+    given, every frame counts as interlaced. Otherwise only those that are flagged do.
     """
     numbers = set(wanted)
     padded = itertools.chain([None], decoded, [None])
     for (before, frame), (_, after) in itertools.pairwise(itertools.pairwise(padded)):
         if frame is not None and frame.pts in numbers:
-            yield _filtered(before, frame, after, parity) if parity or frame.interlaced_frame else frame
+            yield (_run_bwdif(before, frame, after, parity) if parity or frame.interlaced_frame else frame)
 
 
-def _filtered(
+def _run_bwdif(
     before: av.VideoFrame | None, frame: av.VideoFrame, after: av.VideoFrame | None, parity: Parity | None
 ) -> av.VideoFrame:
-    """Run a new filter over three frames. One that lived longer would remember how they were reached."""
-    if min(frame.width, frame.height) < 8:  # The filter refuses such planes.
+    """Deinterlace `frame` with the help of its neighbours.
+
+    Each call builds a new filter. One that was reused would remember earlier frames, so the result would
+    depend on what was read before.
+    """
+    if min(frame.width, frame.height) < 8:  # The filter refuses such small frames.
         return frame
     graph = av.filter.Graph()
     graph.threads = 1
@@ -51,12 +61,13 @@ def _filtered(
     bwdif = graph.add("bwdif", mode="send_frame", parity=parity or "auto")
     graph.link_nodes(source, bwdif, graph.add("buffersink")).configure()
     earlier, later = ([near] if near and _layout(near) == _layout(frame) else [] for near in (before, after))
-    for given in (*earlier, frame, *later, None):
-        graph.vpush(given)
+    for input_frame in (*earlier, frame, *later, None):
+        graph.vpush(input_frame)
     if earlier:
         graph.vpull()
     return graph.vpull()
 
 
 def _layout(frame: av.VideoFrame) -> tuple[int, int, str]:
+    """Return a frame's size and pixel format, which a neighbour must share to be of use."""
     return frame.width, frame.height, frame.format.name

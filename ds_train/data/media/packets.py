@@ -1,7 +1,12 @@
-"""Finds out which packet of a video holds which frame.
+"""Builds the table that says which packet of a video file holds which frame.
 
-Frame counts and rates in headers are often wrong. Most files' timestamps are right, and reading them needs
-no decoding. Where they are missing or suspect, or a trial contradicts them, the whole file is decoded once.
+A packet is the compressed data of one frame. Packets are stored in the order of decoding, which can differ
+from the order of display. Each may have a timestamp for its display (`pts`) and one for its decoding (`dts`),
+counted in ticks of the stream's time base.
+
+Frame counts and rates in headers are often wrong. Most files' timestamps are right, and reading them needs no
+decoding. If they are missing or suspect, or a short trial decode contradicts them, the whole file is decoded
+once.
 """
 
 import base64
@@ -19,21 +24,23 @@ import numpy as np
 from av.container import InputContainer
 
 from ds_train.data.media import truncation
-from ds_train.data.media.containers import Stated, is_stream, open_video, stated_frames
+from ds_train.data.media.containers import VideoMetadata, is_headerless, open_video, stated_frames
 from ds_train.data.media.recording import check_limits
 from ds_train.data.media.size_headers import size_header
 from ds_train.errors import Unreadable
 from ds_train.storage.workers import report_alive
 
 MISSING = -(2**62)
+"""Stands for a timestamp or byte position that a packet lacks."""
 TRIAL_PACKETS = 10
-JUMP_SECONDS = 10  # In a broadcast stream, players take a longer gap for a restarted clock.
+MAX_GAP_SECONDS = 10  # In a broadcast stream, players take a longer gap for a restarted clock.
 
 PACKET = np.dtype([(name, np.int64) for name in ("pts", "dts", "duration", "pos", "size", "key", "hidden")])
+"""One packet's row. `pos` is its byte position, `key` marks a key frame, and `hidden` one not to show."""
 
 
-class Key(NamedTuple):
-    """A place where decoding can start. After a seek, `pos` and `size` tell its packet from the others."""
+class KeyFrame(NamedTuple):
+    """A key frame, at which decoding can start. After a seek, `pos` and `size` identify its packet."""
 
     frame: int
     packet: int
@@ -45,132 +52,148 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class PacketTable:
+    """Each frame's packet and time, and the key frames of a video."""
+
     packets: np.ndarray
     """For each frame in the order of display, its packet's number in the file."""
     microseconds: np.ndarray
-    """When each frame appears, and at last when the video ends."""
+    """When each frame appears, followed by when the video ends."""
     keys: np.ndarray
-    """Rows of `Key`. The first is where the video begins."""
+    """One row for each key frame, with the fields of `KeyFrame`. The first is where the video begins."""
 
-    def key(self, row: int) -> Key:
-        return Key(*self.keys[row].tolist())
+    def key(self, row: int) -> KeyFrame:
+        return KeyFrame(*self.keys[row].tolist())
 
     def first(self, frames: int) -> "PacketTable":
-        """Return the table of only so many frames."""
-        return PacketTable(
-            self.packets[:frames], self.microseconds[: frames + 1], self.keys[self.keys[:, 0] < frames]
-        )
+        """Return the table of the first `frames` frames."""
+        keys = self.keys[self.keys[:, 0] < frames]
+        return PacketTable(self.packets[:frames], self.microseconds[: frames + 1], keys)
 
     def pack(self) -> list[str]:
-        """The differences of these columns repeat, so that an hour of video takes some tens of kilobytes."""
+        """Compress the table into three strings, for the index cache.
+
+        The differences within each column repeat, so an hour of video takes some tens of kilobytes.
+        """
         columns = self.packets, self.microseconds, self.keys.T.ravel()
-        return [base64.b64encode(zlib.compress(np.diff(each, prepend=0).data)).decode() for each in columns]
+        deltas = (np.diff(column, prepend=0) for column in columns)
+        return [base64.b64encode(zlib.compress(delta.data)).decode() for delta in deltas]
 
     @classmethod
     def unpack(cls, packed: list[str]) -> "PacketTable":
-        packets, times, keys = (
-            np.frombuffer(zlib.decompress(base64.b64decode(each)), np.int64).cumsum() for each in packed
-        )
-        return cls(packets, times, keys.reshape(len(Key._fields), -1).T)
+        """Restore a table from the result of `pack`."""
+        deltas = (np.frombuffer(zlib.decompress(base64.b64decode(text)), np.int64) for text in packed)
+        packets, times, keys = (delta.cumsum() for delta in deltas)
+        return cls(packets, times, keys.reshape(len(KeyFrame._fields), -1).T)
 
 
 @dataclass(frozen=True)
-class Listing:
-    """What one pass over a file's packets finds."""
+class PacketScan:
+    """The result of one pass over a file's packets, without decoding."""
 
     packets: np.ndarray
+    """A `PACKET` row for each video packet, in the file's order."""
     headers: dict[int, bytes]
-    """The packets whose `size_header` differs from the one before, by their numbers."""
-    is_cut: bool
+    """Each `size_header` that differs from the previous one, by the number of its packet."""
+    is_truncated: bool
     """Whether the file ends inside a packet."""
-    last_is_torn: bool
+    last_is_incomplete: bool
     """Whether the video's last packet is known to be incomplete."""
 
 
 @dataclass(frozen=True)
-class Survey:
+class VideoAnalysis:
+    """Everything that `analyse_video` finds out about a video file."""
+
     table: PacketTable
-    first: av.VideoFrame
+    first_frame: av.VideoFrame
     by_timestamps: bool
+    """True if the order of the frames comes from timestamps, and False if from decoding the file."""
     reorder_depth: int
-    listing: Listing
-    stated: Stated
+    """How many frames the decoder holds back to put them in the order of display."""
+    scan: PacketScan
+    metadata: VideoMetadata
 
 
 def video_packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
-    """Packets as they are numbered. An empty one only holds the last frame for longer."""
+    """Yield the packets that the table numbers. Empty ones only prolong a frame, and are skipped."""
     for packet in container.demux(stream):
         if packet.size:
             report_alive()
             yield packet
 
 
-def survey(path: Path) -> Survey:
+def analyse_video(path: Path) -> VideoAnalysis:
+    """Find the order, times and key frames of a video's frames, or raise `Unreadable`."""
     with open_video(path) as (container, stream):
         check_limits(path, stated_frames(stream), stream.width, stream.height)
-        stated, listing = Stated.of(container, stream), _list_packets(path, container, stream)
+        metadata, scan = VideoMetadata.of(container, stream), _scan_packets(path, container, stream)
         tick, rate = float(stream.time_base or 1), float(stream.guessed_rate or 25)
-        packets, depth = listing.packets, stream.codec_context.reorder_depth
+        packets, reorder_depth = scan.packets, stream.codec_context.reorder_depth
         steady = _clock_is_steady(packets, container, tick)
         start = int(packets["key"].argmax())  # A capture may begin with frames that nothing can decode.
         order = _order_by_timestamps(packets, start, stream) if steady else None
 
-    if order is not None:
+    if order is not None:  # The timestamps are trusted only if decoding the first packets confirms them.
         end = max(start, int(order[0])) + TRIAL_PACKETS
-        found, first = _order_by_decoding(path, start, end)
-        if not np.array_equal(found, order[order < end]):
+        decoded_order, first_frame = _order_by_decoding(path, start, end)
+        if not np.array_equal(decoded_order, order[order < end]):
             order = None
     by_timestamps = order is not None
     if order is None:
-        order, first = _order_by_decoding(path, start, len(packets))
-    if first is None:
+        order, first_frame = _order_by_decoding(path, start, len(packets))
+    if first_frame is None:
         raise Unreadable(path, "has no frame that can be decoded")
-    times = _times(packets[order], tick, rate) if steady else np.arange(len(order) + 1) / rate
-    table = PacketTable(order, np.rint(times * 1e6).astype(np.int64), _keys(packets, order, start))
-    return Survey(table, first, by_timestamps, depth, listing, stated)
+    times = _frame_times(packets[order], tick, rate) if steady else np.arange(len(order) + 1) / rate
+    table = PacketTable(order, np.rint(times * 1e6).astype(np.int64), _key_frames(packets, order, start))
+    return VideoAnalysis(table, first_frame, by_timestamps, reorder_depth, scan, metadata)
 
 
-def _list_packets(path: Path, container: InputContainer, stream: av.VideoStream) -> Listing:
-    rows, count, torn, last = array("q"), 0, False, None
+def _scan_packets(path: Path, container: InputContainer, stream: av.VideoStream) -> PacketScan:
+    """Read all packets without decoding them. Raise `Unreadable` if the header promises more."""
+    rows, count, incomplete, last_packet = array("q"), 0, False, None
     headers: dict[int, bytes] = {}
     codec, header = stream.codec_context.codec.canonical_name, b""
-    ends: dict[int, int] = {}
-    # A seek would miss a change of these. Only MP4's reader sends new parameters again.
-    settings: list[Literal["palette", "new_extradata"]] = ["palette"]
+    end_ticks: dict[int, int] = {}
+    # A seek would skip a packet that changes the palette or the codec's parameters, so no packet from such a
+    # change on counts as a key frame. Only the MP4 demuxer sends new parameters again after a seek.
+    change_markers: list[Literal["palette", "new_extradata"]] = ["palette"]
     if "mp4" not in container.format.name:
-        settings.append("new_extradata")
-    changed = False
-    for packet in container.demux():  # The sound too: a header's duration is that of the longest stream.
+        change_markers.append("new_extradata")
+    has_changed = False
+    # Audio is read too, because the duration in a header is that of the longest stream.
+    for packet in container.demux():
         pts, dts, duration = packet.pts, packet.dts, packet.duration or 0
         if (time := dts if pts is None else pts) is not None:
-            ends[packet.stream_index] = max(time + duration, ends.get(packet.stream_index, MISSING))
-        last = packet if packet.size else last
+            end_ticks[packet.stream_index] = max(time + duration, end_ticks.get(packet.stream_index, MISSING))
+        last_packet = packet if packet.size else last_packet
         if packet.size and packet.stream_index == stream.index:
-            if packet.is_keyframe and (own := size_header(packet, codec)) not in (b"", header):
-                header = headers[count] = own
-            rows.extend(MISSING if each is None else each for each in (pts, dts, duration, packet.pos))
-            changed = changed or (count > 0 and any(map(packet.has_sidedata, settings)))
-            is_key = packet.is_keyframe and not changed
-            rows.extend((packet.size, is_key, packet.is_discard))  # Edit lists discard.
-            count, torn = count + 1, packet.is_corrupt
+            if packet.is_keyframe and (new_header := size_header(packet, codec)) not in (b"", header):
+                header = headers[count] = new_header
+            rows.extend(MISSING if value is None else value for value in (pts, dts, duration, packet.pos))
+            has_changed = has_changed or (count > 0 and any(map(packet.has_sidedata, change_markers)))
+            is_key = packet.is_keyframe and not has_changed
+            # An edit list hides frames by this flag.
+            rows.extend((packet.size, is_key, packet.is_discard))
+            count, incomplete = count + 1, packet.is_corrupt
             check_limits(path, count, 0, 0)
             report_alive()
-    if last is None or not count:
+    if last_packet is None or not count:
         raise Unreadable(path, "has no frames")
-    end = max((time * (container.streams[each].time_base or 0) for each, time in ends.items()), default=0)
-    if truncation.ends_before_its_stated_length(container, stream, float(end)):
-        raise Unreadable(path, f"is cut short after {count - torn} frames. Copy it again, or remove it")
-    is_cut = torn or truncation.ends_inside_a_packet(container, last)
-    return Listing(np.frombuffer(rows, PACKET), headers, is_cut, torn)
+    end_seconds = (time * (container.streams[index].time_base or 0) for index, time in end_ticks.items())
+    if truncation.ends_before_its_stated_length(container, stream, float(max(end_seconds, default=0))):
+        raise Unreadable(path, f"is cut short after {count - incomplete} frames. Copy it again, or remove it")
+    is_truncated = incomplete or truncation.ends_inside_a_packet(container, last_packet)
+    return PacketScan(np.frombuffer(rows, PACKET), headers, is_truncated, incomplete)
 
 
 def _clock_is_steady(packets: np.ndarray, container: InputContainer, tick: float) -> bool:
-    """Recordings that were joined byte by byte each have a clock of their own."""
+    """Tell whether the timestamps are continuous. Concatenated streams each have their own clock."""
     steps = np.diff(packets["dts"][(packets["dts"] != MISSING) & (packets["hidden"] == 0)]) * tick
-    return not (is_stream(container) and ((steps < 0) | (steps > JUMP_SECONDS)).any())
+    return not (is_headerless(container) and ((steps < 0) | (steps > MAX_GAP_SECONDS)).any())
 
 
 def _order_by_timestamps(packets: np.ndarray, start: int, stream: av.VideoStream) -> np.ndarray | None:
+    """Return the packets' numbers in order of display, or None if the timestamps are unreliable."""
     pts = packets["pts"]
     shown = np.flatnonzero((np.arange(len(pts)) >= start) & (pts >= pts[start]) & (packets["hidden"] == 0))
     order = shown[pts[shown].argsort(kind="stable")]
@@ -178,9 +201,9 @@ def _order_by_timestamps(packets: np.ndarray, start: int, stream: av.VideoStream
     if (pts == MISSING).any() or not gaps.size:
         return None
     suspect = (
-        # A frame that lasts no time is not shown, as VP8's reference frames are not.
+        # A frame that lasts no time, such as a reference frame of VP8, is never shown.
         gaps.min() <= min(0.001, np.median(gaps) / 2)
-        # The decoder reorders frames, but the timestamps do not: they are the order of decoding.
+        # The codec reorders frames but the timestamps only rise, so they give the decoding order.
         or (stream.codec_context.has_b_frames and np.array_equal(order, shown))
         # MPEG-4 marks a dropped frame with a bare header, for which the decoder gives nothing.
         or (stream.codec_context.name == "mpeg4" and packets["size"].min() < 10)
@@ -189,29 +212,38 @@ def _order_by_timestamps(packets: np.ndarray, start: int, stream: av.VideoStream
 
 
 def _order_by_decoding(path: Path, start: int, end: int) -> tuple[np.ndarray, av.VideoFrame | None]:
-    """The packets of that range that give a frame, in the order in which the frames come, and the first."""
+    """Decode the packets from `start` to `end`, to find the order of display.
+
+    Return the numbers of the packets that gave a frame, in the order in which the frames came, and the first
+    frame.
+    """
     order: dict[int, None] = {}
     first = None
     with open_video(path) as (container, stream):
         numbered = itertools.islice(enumerate(video_packets(container, stream)), start, end)
         for number, packet in itertools.chain(numbered, [(end, None)]):
             if packet is not None:
-                packet.pts = number  # The decoder hands it on to the frame.
-            with suppress(av.InvalidDataError):  # Damage is reported by the read that meets it.
+                packet.pts = number  # The decoder copies it to the frame.
+            with suppress(av.InvalidDataError):  # Damage is reported later, when that frame is read.
                 for frame in stream.codec_context.decode(packet):
                     if frame.pts is not None:
                         order[frame.pts], first = None, first or frame
     return np.array(list(order), dtype=np.int64), first
 
 
-def _times(shown: np.ndarray, tick: float, rate: float) -> np.ndarray:
+def _frame_times(shown: np.ndarray, tick: float, rate: float) -> np.ndarray:
+    """Return the second at which each frame appears, followed by the video's end.
+
+    `shown` has the frames' packets in order of display, and `tick` is the seconds per timestamp unit. Without
+    complete timestamps, the frames are spaced evenly.
+    """
     for clock in ("pts", "dts"):
         times = np.sort(shown[clock])
         if times[0] != MISSING and (gaps := np.diff(times)).all():
-            # A stated duration belongs to a place in the file. Reordered, it says nothing of its frame.
+            # A stated duration belongs to a place in the file, so it may not be that of a reordered frame.
             last = shown["duration"][-1] or (gaps[-1] if gaps.size else 1 / rate / tick)
             return np.append(times - times[0], times[-1] - times[0] + last) * tick
-    # A program stream stamps only some frames, from which FFmpeg guesses too low a rate.
+    # An MPEG program stream has timestamps on only some frames, so FFmpeg guesses too low a rate.
     stamped = np.flatnonzero(shown["pts"] != MISSING)
     times, firsts = np.unique(shown["pts"][stamped], return_index=True)
     if times.size > 1 and (counts := np.diff(stamped[firsts])).min() > 0:
@@ -219,11 +251,11 @@ def _times(shown: np.ndarray, tick: float, rate: float) -> np.ndarray:
     return np.arange(len(shown) + 1) / rate
 
 
-def _keys(packets: np.ndarray, order: np.ndarray, start: int) -> np.ndarray:
-    _, kind, counts = np.unique(
-        packets["pos"] * 65537 + packets["size"], return_inverse=True, return_counts=True
-    )
-    recognisable = (packets["pos"] != MISSING) & (counts[kind] == 1)
+def _key_frames(packets: np.ndarray, order: np.ndarray, start: int) -> np.ndarray:
+    """Return `PacketTable.keys`: the start, and each key frame that a seek can identify uniquely."""
+    signatures = packets["pos"] * 65537 + packets["size"]
+    _, signature_index, counts = np.unique(signatures, return_inverse=True, return_counts=True)
+    recognisable = (packets["pos"] != MISSING) & (counts[signature_index] == 1)
     frames = np.flatnonzero((packets["key"].astype(bool) & recognisable)[order] & (order > start))
     frames, numbers = np.append(0, frames), np.append(start, order[frames])
-    return np.column_stack([frames, numbers, *(packets[name][numbers] for name in Key._fields[2:])])
+    return np.column_stack([frames, numbers, *(packets[name][numbers] for name in KeyFrame._fields[2:])])

@@ -1,4 +1,4 @@
-"""Tells unrelated photos from the frames of a video, when both are numbered and of one size."""
+"""Detects folders of unrelated photos, which are numbered and of one size just like a video's frames."""
 
 import re
 from collections.abc import Callable
@@ -11,22 +11,25 @@ from ds_train.data.order import evenly_spaced
 from ds_train.errors import Unreadable
 
 CAMERA_NAME = re.compile(r"[A-Z_][A-Z0-9_]{3}[0-9]{4}\.|(DJI|DSC|IMG|PXL)[-_]?[0-9]|(?i:photo)")
-"""The DCF standard's four characters and four digits, as in DSCF0001.JPG, or a phone's own pattern."""
-FEWEST_PICTURES = 5
-PAIRS = 8
-GRID = 8, 8
-CHANGED_LEVELS = 24
+"""Matches a camera's file names: the DCF standard's, such as DSCF0001.JPG, or a phone's pattern."""
+MIN_PICTURES = 5
+SAMPLED_PAIRS = 8
+THUMBNAIL_SIZE = 8, 8
+"""The size to which pictures are shrunk for the comparison."""
+CHANGE_THRESHOLD = 24
+"""A shrunk picture's pixel counts as changed if one of its channels differs by more than this."""
 
 
 def check_continuity(folder: Path, names: list[str], read: Callable[[Path], Image.Image]) -> list[str]:
-    """Refuse a camera's photos that do not follow on from each other, and warn of other such pictures.
+    """Return a warning if consecutive pictures look unrelated, or raise `Unreadable` if they are photos.
 
-    Footage that was sampled very sparsely looks the same, so the pictures alone do not decide.
+    Footage that was sampled very sparsely looks unrelated too. So a folder is refused only if its files also
+    have a camera's names.
     """
     try:
-        if len(names) < FEWEST_PICTURES or not _are_unrelated([folder / name for name in names], read):
+        if len(names) < MIN_PICTURES or not _are_unrelated([folder / name for name in names], read):
             return []
-    except Unreadable:  # Damage is reported by the read that meets it.
+    except Unreadable:  # Damage is reported later, when that picture is read.
         return []
     if CAMERA_NAME.match(names[0]):
         raise Unreadable(
@@ -38,19 +41,23 @@ def check_continuity(folder: Path, names: list[str], read: Callable[[Path], Imag
 
 
 def _are_unrelated(paths: list[Path], read: Callable[[Path], Image.Image]) -> bool:
-    """Tell whether neighbours nearly always differ nearly everywhere, and as much as distant pictures do."""
-    places, alike = evenly_spaced(PAIRS, len(paths) - 1), 0
-    firsts, distances = [], []
-    for place in places:
+    """Tell whether a sample of consecutive pairs of pictures looks unrelated.
+
+    It does if most pairs differ in most of their area, and nearly as much as pictures that are far apart.
+    """
+    pair_starts, similar_pairs = evenly_spaced(SAMPLED_PAIRS, len(paths) - 1), 0
+    firsts, pair_distances = [], []
+    for start in pair_starts:
         first, second = (
-            np.asarray(read(path).resize(GRID, Image.Resampling.BOX), dtype=np.int16)
-            for path in paths[place : place + 2]
+            np.asarray(read(path).resize(THUMBNAIL_SIZE, Image.Resampling.BOX), dtype=np.int16)
+            for path in paths[start : start + 2]
         )
         change = np.abs(first - second)
-        alike += (change.max(axis=-1) > CHANGED_LEVELS).mean() < 0.6
-        if alike > len(places) // 4:  # Photographers take some pictures twice.
+        similar_pairs += (change.max(axis=-1) > CHANGE_THRESHOLD).mean() < 0.6
+        # A few similar pairs are allowed, since photographers take some pictures twice.
+        if similar_pairs > len(pair_starts) // 4:
             return False
         firsts.append(first)
-        distances.append(change.mean())
-    distant = np.abs(np.array(firsts) - np.roll(firsts, len(firsts) // 2, axis=0)).mean()
-    return bool(np.mean(distances) > 0.7 * distant)
+        pair_distances.append(change.mean())
+    far_distance = np.abs(np.array(firsts) - np.roll(firsts, len(firsts) // 2, axis=0)).mean()
+    return bool(np.mean(pair_distances) > 0.7 * far_distance)

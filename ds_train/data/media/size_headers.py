@@ -1,7 +1,8 @@
 """Finds the key frames at which a video's size may change, without decoding any.
 
-Each codec states the size near the start of a key frame. Those bytes are only compared, never parsed: where
-they differ, the decoder is asked. So a pattern that takes a few bytes too many costs only time.
+Each codec states the frame size near the start of a key frame, and those bytes are called its size header
+here. They are only compared, never parsed: where they differ, that frame is decoded to learn its size. So a
+pattern that matches a few bytes too many costs only time.
 """
 
 import re
@@ -9,7 +10,8 @@ import re
 import av
 
 SEARCHED_BYTES = 2048
-_NAL = rb"\0\0(?:\x01|\0.)"  # A start code, or the length of a short unit.
+# An H.264 or HEVC unit follows a start code or, if it is short, such a length.
+_NAL = rb"\0\0(?:\x01|\0.)"
 _MPEG_SEQUENCE = rb"\0\0\x01\xb3.{4}"
 _PATTERNS = {
     "av1": rb"\A(?:\x12\0)?\x0a.{10}",
@@ -28,8 +30,8 @@ SIZE_HEADERS = {codec: re.compile(pattern, re.DOTALL) for codec, pattern in _PAT
 
 
 def size_header(packet: av.Packet, codec: str) -> bytes:
-    """Return the bytes in which a key frame states its size, which are none if it keeps the earlier one."""
+    """Return the bytes in which a key frame states its size, or b"" if it keeps the earlier size."""
     if packet.has_sidedata("new_extradata"):
         return bytes(packet.get_sidedata("new_extradata"))
-    found = codec in SIZE_HEADERS and SIZE_HEADERS[codec].search(memoryview(packet)[:SEARCHED_BYTES])
-    return bytes(found[0]) if found else b""
+    match = codec in SIZE_HEADERS and SIZE_HEADERS[codec].search(memoryview(packet)[:SEARCHED_BYTES])
+    return bytes(match[0]) if match else b""

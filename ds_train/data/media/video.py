@@ -1,4 +1,8 @@
-"""Video files, read as a player shows them."""
+"""Defines `Video`, which reads a video file's frames by number, as a player shows them.
+
+packets.py finds where each frame is stored, decoding.py decodes it, interlace.py deinterlaces it, and
+display.py converts it to upright RGB.
+"""
 
 import bisect
 import dataclasses
@@ -16,56 +20,60 @@ from av.video.reformatter import VideoReformatter
 from ds_train.data.media import display, hdr, interlace
 from ds_train.data.media.containers import Crop
 from ds_train.data.media.decoding import Decoder
-from ds_train.data.media.packets import PacketTable, Survey, survey
-from ds_train.data.media.recording import (
-    NEARLY_BLACK,
-    Recording,
-    Size,
-    VideoInfo,
-    check_limits,
-    is_nearly_black,
-    landmarks,
-)
+from ds_train.data.media.packets import PacketTable, VideoAnalysis, analyse_video
+from ds_train.data.media.recording import NEARLY_BLACK, Recording, Size, VideoInfo, check_limits
 from ds_train.errors import Unreadable, first_few
 
 MAX_HEADERS = 16
-"""So many kinds of key frame are decoded to find changes of size."""
+"""At most this many key frames with different size headers are decoded to find changes of size."""
+
+FrameAspect = tuple[av.VideoFrame, float]
+"""A decoded frame, and the width of its pixels divided by their height."""
 
 
 @dataclass(frozen=True)
 class Video(Recording):
+    """A video file, with all that is needed to read any of its frames without scanning it again."""
+
     file_size: int
     table: list[str]
+    """The `PacketTable` in its packed form."""
     by_timestamps: bool
+    """True if the order of the frames comes from timestamps, and False if from decoding the file."""
     reorder_depth: int
+    """How many frames the decoder holds back to put them in the order of display."""
     alpha_decoder: str | None
     """The decoder to use, if the usual one would drop the alpha channel."""
     crop: Sequence[int]
     """The fields of `Crop`."""
     transposed: bool
     flipped_axes: list[int]
+    """The axes to flip, after any transposition, to turn a frame upright."""
     transfer: str | None
-    """Which kind of HDR it is."""
+    """The transfer function of HDR video, "PQ" or "HLG". It is None for other video."""
     parity: interlace.Parity | None
-    """Set if only the container flags it as interlaced."""
+    """Which field comes first. It is set only if the container says interlaced and the frames do not."""
     ignore_alpha: bool
+    """Whether the pixels' fourth channel is only padding."""
     aspect_starts: list[int]
     pixel_aspects: list[float]
-    """Each holds from its frame in `aspect_starts` on."""
+    """A pixel's width over its height. Each applies from the matching frame in `aspect_starts` on."""
     is_interlaced: bool
     has_alpha: bool
     is_untagged_hd: bool
+    """Whether it is of HD size and names no colour matrix."""
     assume_bt709: bool = True
-    """For untagged HD, which players take as BT.709 and which FFmpeg writes and reads as BT.601."""
+    """Whether to read untagged HD as BT.709, like players. FFmpeg writes and reads it as BT.601."""
 
     @classmethod
     def examine(cls, path: Path) -> Self:
         if not (file_size := path.stat().st_size):
             raise Unreadable(path, "is empty")
-        found = survey(path)
-        first, stated, (table, cuts) = found.first, found.stated, _whole_frames(path, found)
+        analysis = analyse_video(path)
+        first, metadata = analysis.first_frame, analysis.metadata
+        table, warnings = _complete_frames(path, analysis)
         frames, (transposed, flipped_axes) = len(table.packets), display.orientation(first)
-        height, width = display.shown_size(first, stated.crop, stated.pixel_aspect, transposed)
+        height, width = display.shown_size(first, metadata.crop, metadata.pixel_aspect, transposed)
         check_limits(path, frames, width, height)
         try:
             thumbnail = VideoReformatter().reformat(first, 16, 16, "rgba", threads=1).to_ndarray()
@@ -73,39 +81,37 @@ class Video(Recording):
             raise Unreadable(
                 path, "has a colour matrix, such as YCgCo, that cannot be converted. Encode it as BT.709"
             ) from None
-        parts = _parts(path, found, table)
+        sections = _size_sections(path, analysis, table)
         sizes = {
-            start: display.shown_size(frame, stated.crop, aspect, transposed)
-            for start, (frame, aspect) in parts.items()
+            start: display.shown_size(frame, metadata.crop, aspect, transposed)
+            for start, (frame, aspect) in sections.items()
         }
+        section_frames = [frame for frame, _ in sections.values()]
         video = cls(
             path,
             VideoInfo(frames, width, height, frames * 1e6 / max(1, int(table.microseconds[-1]))),
             file_size=file_size,
             table=table.pack(),
-            by_timestamps=found.by_timestamps,
-            reorder_depth=found.reorder_depth,
-            alpha_decoder=stated.alpha_decoder,
-            crop=stated.crop,
+            by_timestamps=analysis.by_timestamps,
+            reorder_depth=analysis.reorder_depth,
+            alpha_decoder=metadata.alpha_decoder,
+            crop=metadata.crop,
             transposed=transposed,
             flipped_axes=flipped_axes,
             transfer=hdr.TRANSFERS.get(first.color_trc),
-            parity=None if first.interlaced_frame or stated.flags_each_frame else stated.parity,
-            # Screen recorders leave the fourth byte of raw pixels at 0, and mean nothing by it.
-            ignore_alpha=stated.is_raw_avi and not thumbnail[..., 3].any(),
-            aspect_starts=list(parts),
-            pixel_aspects=[aspect for _, aspect in parts.values()],
-            is_interlaced=bool(stated.parity) or any(frame.interlaced_frame for frame, _ in parts.values()),
-            has_alpha=display.has_alpha(first) or bool(stated.alpha_decoder),
-            is_untagged_hd=any(display.is_untagged_hd(frame) for frame, _ in parts.values()),
+            parity=None if first.interlaced_frame or metadata.flags_each_frame else metadata.parity,
+            # Screen recorders leave the fourth byte of raw pixels at 0, without meaning transparency.
+            ignore_alpha=metadata.is_raw_avi and not thumbnail[..., 3].any(),
+            aspect_starts=list(sections),
+            pixel_aspects=[aspect for _, aspect in sections.values()],
+            is_interlaced=bool(metadata.parity) or any(frame.interlaced_frame for frame in section_frames),
+            has_alpha=display.has_alpha(first) or bool(metadata.alpha_decoder),
+            is_untagged_hd=any(map(display.is_untagged_hd, section_frames)),
         )
-        is_dark = max(part.bits for part in first.format.components) == 16 and video._is_nearly_black()
-        return dataclasses.replace(video, warnings=[*cuts, *size_changes(sizes), *[NEARLY_BLACK] * is_dark])
-
-    def _is_nearly_black(self) -> bool:
-        with suppress(Unreadable):  # Damage is reported by the read that meets it.
-            return is_nearly_black(self.pictures(landmarks(self.info.frames), self.info.size_for(None)))
-        return False
+        warnings += size_changes(sizes)
+        if max(component.bits for component in first.format.components) == 16 and video.is_nearly_black():
+            warnings.append(NEARLY_BLACK)
+        return dataclasses.replace(video, warnings=warnings)
 
     def assuming_bt709(self, assume_bt709: bool) -> Self:
         return dataclasses.replace(self, assume_bt709=assume_bt709)
@@ -128,20 +134,23 @@ class Video(Recording):
         return (picture for picture, _ in self.pictures_and_sizes(wanted, size))
 
     def pictures_and_sizes(self, wanted: Sequence[int], size: Size) -> Iterator[tuple[np.ndarray, Size]]:
-        """Yield each of `pictures` with the size that its frame has by itself."""
+        """Yield each of `pictures` together with its frame's displayed size before resizing."""
         if self.path.stat().st_size != self.file_size:
             raise Unreadable(self.path, "has changed since it was indexed")
-        crop, turn = Crop(*self.crop), (self.transposed, self.flipped_axes)
-        screen = display.Display(self.info, crop, *turn, self.transfer, self.assume_bt709, self.ignore_alpha)
+        crop, orientation = Crop(*self.crop), (self.transposed, self.flipped_axes)
+        colours = self.transfer, self.assume_bt709, self.ignore_alpha
+        converter = display.FrameConverter(self.info, crop, *orientation, *colours)
         for number, frame in zip(wanted, self._progressive_frames(wanted), strict=True):
             aspect = self.pixel_aspects[bisect.bisect_right(self.aspect_starts, number) - 1]
-            yield (
-                screen.picture(frame, aspect, size),
-                display.shown_size(frame, crop, aspect, self.transposed),
-            )
+            picture = converter.picture(frame, aspect, size)
+            yield picture, display.shown_size(frame, crop, aspect, self.transposed)
 
     def _progressive_frames(self, wanted: Sequence[int]) -> Iterator[av.VideoFrame]:
-        """Decode the wanted frames alone, until an interlaced one needs its neighbours too."""
+        """Yield the wanted frames, deinterlaced where necessary.
+
+        Deinterlacing needs a frame's neighbours, so from the first interlaced frame on, those are decoded
+        too.
+        """
         settings = self.path, PacketTable.unpack(self.table), self.reorder_depth, self.by_timestamps
         done = 0
         if not self.is_interlaced:
@@ -157,49 +166,53 @@ class Video(Recording):
                 yield from interlace.deinterlaced(decoded, rest, self.parity)
 
 
-def _whole_frames(path: Path, found: Survey) -> tuple[PacketTable, list[str]]:
-    """Return the table without the frames that a cut has spoilt, and a warning if the file is cut."""
-    table, is_cut = found.table, found.listing.is_cut
-    if (
-        found.stated.is_stream and not is_cut
-    ):  # Its packets may state no length, and then only the decoder can tell.
-        is_cut = _decode_one(path, found, table, int(table.packets.argmax())) is None
-    if not is_cut:
+def _complete_frames(path: Path, analysis: VideoAnalysis) -> tuple[PacketTable, list[str]]:
+    """Return the table without the frames that truncation has spoilt, and a warning if there are any."""
+    table, is_truncated = analysis.table, analysis.scan.is_truncated
+    # The packets of a headerless format may state no length, so only decoding the last one shows a cut.
+    if analysis.metadata.is_headerless and not is_truncated:
+        is_truncated = _decode_one(path, analysis, table, int(table.packets.argmax())) is None
+    if not is_truncated:
         return table, []
-    # Frames that are stored early are shown after some that were lost.
-    whole = len(table.packets) - found.reorder_depth - (found.stated.is_stream or found.listing.last_is_torn)
-    if whole < 1:
+    last_is_lost = analysis.metadata.is_headerless or analysis.scan.last_is_incomplete
+    # With reordering, the last frames that are left belong after some that were lost, so they go too.
+    kept = len(table.packets) - analysis.reorder_depth - last_is_lost
+    if kept < 1:
         raise Unreadable(path, "is cut short after 0 frames. Copy it again, or remove it")
-    return table.first(whole), [f"is cut short: it ends inside a packet. Its {whole} whole frames are used"]
+    return table.first(kept), [f"is cut short: it ends inside a packet. Its {kept} whole frames are used"]
 
 
-def _parts(path: Path, found: Survey, table: PacketTable) -> dict[int, tuple[av.VideoFrame, float]]:
-    """Return, for each frame at which the size may change, a frame of that kind and its pixels' aspect."""
-    parts, headers = {0: (found.first, found.stated.pixel_aspect)}, found.listing.headers
-    kinds = {header: parts[0] for packet, header in headers.items() if packet <= table.key(0).packet}
+def _size_sections(path: Path, analysis: VideoAnalysis, table: PacketTable) -> dict[int, FrameAspect]:
+    """Find the frames at which the video's size may change.
+
+    Return a dict from each such frame's number, starting with 0, to a decoded frame that has the same size
+    header.
+    """
+    sections, headers = {0: (analysis.first_frame, analysis.metadata.pixel_aspect)}, analysis.scan.headers
+    by_header = {header: sections[0] for packet, header in headers.items() if packet <= table.key(0).packet}
     for number in np.flatnonzero(np.isin(table.packets, list(headers))).tolist():
         header = headers[int(table.packets[number])]
-        if number and header not in kinds and len(kinds) < MAX_HEADERS:
-            kinds[header] = _decode_one(path, found, table, number) or parts[0]
-        if number and header in kinds:
-            parts[number] = kinds[header]
-    return parts
+        if number and header not in by_header and len(by_header) < MAX_HEADERS:
+            by_header[header] = _decode_one(path, analysis, table, number) or sections[0]
+        if number and header in by_header:
+            sections[number] = by_header[header]
+    return sections
 
 
-def _decode_one(
-    path: Path, found: Survey, table: PacketTable, number: int
-) -> tuple[av.VideoFrame, float] | None:
-    """Return a frame and its pixels' aspect, or None if it is damaged."""
-    with suppress(Unreadable), Decoder(path, table, found.reorder_depth, found.by_timestamps) as decoder:
+def _decode_one(path: Path, analysis: VideoAnalysis, table: PacketTable, number: int) -> FrameAspect | None:
+    """Decode one frame and return it with its pixel aspect, or return None if it is damaged."""
+    metadata = analysis.metadata
+    decoder = Decoder(path, table, analysis.reorder_depth, analysis.by_timestamps)
+    with suppress(Unreadable), decoder:
         frame = next(decoder.frames([number]))
         aspect = float(decoder.context.sample_aspect_ratio or 1)
-        # The container's word counts for as long as the codec's stays the same.
-        return frame, found.stated.pixel_aspect if aspect == found.stated.coded_pixel_aspect else aspect
+        # The container's aspect overrides the codec's for as long as the codec's stays the same.
+        return frame, metadata.pixel_aspect if aspect == metadata.coded_pixel_aspect else aspect
     return None
 
 
 def size_changes(sizes: dict[int, Size]) -> list[str]:
-    """Return a warning if the sizes differ. They are given by rising frame number, from frame 0 on."""
+    """Return a warning if the size changes. `sizes` is keyed by increasing frame numbers, from 0."""
     changes, current = [], sizes[0]
     for number, size in sizes.items():
         if size != current:
@@ -212,5 +225,5 @@ def size_changes(sizes: dict[int, Size]) -> list[str]:
 
 
 def indexed_video(path: str | os.PathLike[str]) -> Video:
-    """Index a video file, or recall it if it is among the latest."""
+    """Return the `Video` at a path, from the cache in memory if it was examined recently."""
     return Video.recall(Path(path))
