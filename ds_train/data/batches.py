@@ -1,4 +1,7 @@
-"""Finds the tensors in a batch, whatever holds them: containers, mappings, dataclasses or other objects."""
+"""Collates samples into batches, and finds or replaces the tensors in a batch.
+
+A batch may be any nesting of lists, tuples, mappings, dataclasses and other objects.
+"""
 
 import copy
 import dataclasses
@@ -15,12 +18,16 @@ from ds_train.task import Batch
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
-    """Return a batch of the same types with each tensor replaced. What holds no tensor is not copied."""
+    """Return the batch with `function` applied to each tensor, in containers of the same types.
+
+    A container that holds no tensor is not copied.
+    """
     seen: dict[int, tuple[Any, Any]] = {}
 
     def mapped(value: Any) -> Any:
         if id(value) not in seen:
-            seen[id(value)] = value, value  # An object may lead back to itself.
+            # This first entry ends the recursion if an object refers to itself.
+            seen[id(value)] = value, value
             seen[id(value)] = value, rebuilt(value)
         return seen[id(value)][1]
 
@@ -29,42 +36,45 @@ def map_tensors(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
             return function(value)
         if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
             return PackedSequence(mapped(value.data), value.batch_sizes, *map(mapped, value[2:]))
-        parts = _parts(value)
-        changed = {key: new for key, old in parts.items() if (new := mapped(old)) is not old}
-        return _with_parts(value, parts | changed) if changed else value
+        children = _children(value)
+        changed = {key: new for key, old in children.items() if (new := mapped(old)) is not old}
+        return _with_children(value, children | changed) if changed else value
 
     return mapped(batch)
 
 
 def tensors_in(batch: Batch) -> list[Tensor]:
-    found: list[Tensor] = []
+    """List the tensors in a batch, each once."""
+    tensors: list[Tensor] = []
 
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
+    def collect(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
         return tensor
 
-    map_tensors(note, batch)
-    return found
+    map_tensors(collect, batch)
+    return tensors
 
 
 def collate(samples: Sequence[Any]) -> Batch:
-    """Stack samples as torch does. Dataclasses and None, which it refuses, may appear at any depth."""
+    """Stack samples as `default_collate` does, but also accept dataclasses and None at any depth."""
     first = samples[0]
     if all(sample is None for sample in samples):
         return None
-    if not _needs_own_rule(first):
+    if not _has_dataclass_or_none(first):
         return default_collate(list(samples))
-    columns = [_parts(sample) for sample in samples]
-    return _with_parts(first, {key: collate([column[key] for column in columns]) for key in columns[0]})
+    rows = [_children(sample) for sample in samples]
+    return _with_children(first, {key: collate([row[key] for row in rows]) for key in rows[0]})
 
 
-def _needs_own_rule(value: Any) -> bool:
+def _has_dataclass_or_none(value: Any) -> bool:
+    """Tell whether a value is or contains a dataclass or None, which `default_collate` refuses."""
     if isinstance(value, Mapping | list | tuple):
-        return any(map(_needs_own_rule, _parts(value).values()))
+        return any(map(_has_dataclass_or_none, _children(value).values()))
     return value is None or dataclasses.is_dataclass(value)
 
 
-def _parts(value: Any) -> dict[Any, Any]:
+def _children(value: Any) -> dict[Any, Any]:
+    """Return a container's items or an object's attributes, by key. Anything else gives an empty dict."""
     if isinstance(value, Mapping):
         return dict(value.items())
     if isinstance(value, list | tuple):
@@ -75,15 +85,17 @@ def _parts(value: Any) -> dict[Any, Any]:
     return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
 
 
-def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
+def _with_children(value: Any, children: dict[Any, Any]) -> Any:
+    """Return a copy of `value` whose items or attributes are `children`, keyed as `_children` keys them."""
     if isinstance(value, list | tuple):
-        return type(value)(*parts.values()) if hasattr(value, "_fields") else type(value)(parts.values())
+        items, is_named_tuple = children.values(), hasattr(value, "_fields")
+        return type(value)(*items) if is_named_tuple else type(value)(items)
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return type(value)(parts)  # type: ignore[call-arg]
+        return type(value)(children)  # type: ignore[call-arg]
     result = copy.copy(value)
-    for key, part in parts.items():
+    for key, child in children.items():
         if isinstance(result, MutableMapping):
-            result[key] = part
+            result[key] = child
         else:
-            object.__setattr__(result, key, part)  # A dataclass may be frozen.
+            object.__setattr__(result, key, child)  # A dataclass may be frozen.
     return result

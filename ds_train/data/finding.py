@@ -1,4 +1,9 @@
-"""Finds the recordings that a folder holds or a list file names."""
+"""Finds the recordings that a data set's `root` holds or lists.
+
+A recording is a video file, a folder of numbered pictures, or an HDF5 file. A root is a folder to search, one
+recording, or a list file, which is a text or CSV file with one recording on each line. A recording's name is
+its path relative to `base_of(root)`.
+"""
 
 import csv
 import os
@@ -11,41 +16,38 @@ from ds_train.data.media import frame_array, frame_folder
 from ds_train.data.notices import listed, warn_once
 from ds_train.errors import UserError
 
-VIDEO_SUFFIXES = tuple(
-    f".{each}"
-    for each in re.findall(
-        r"\w+",
-        "3g2 3gp asf avi divx dv f4v flv gif h264 h265 hevc ivf m2t m2ts m2v m4v mkv mov mp4 mpeg mpg mts "
-        "mxf nut ogv qt rm rmvb ts vob webm wmv y4m",
-    )
+_VIDEO_TYPES = (
+    "3g2 3gp asf avi divx dv f4v flv gif h264 h265 hevc ivf m2t m2ts m2v m4v mkv mov mp4 mpeg mpg mts "
+    "mxf nut ogv qt rm rmvb ts vob webm wmv y4m"
 )
+VIDEO_SUFFIXES = tuple(f".{ending}" for ending in _VIDEO_TYPES.split())
 FILE_SUFFIXES = VIDEO_SUFFIXES + frame_array.SUFFIXES
 LIST_SUFFIXES = (".csv", ".list", ".lst", ".tsv", ".txt")
-LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
-DOCUMENT_SUFFIXES = LIST_SUFFIXES + tuple(
-    f".{ending}"
-    for ending in re.findall(r"\w+", "db ini json jsonl lock log md pdf py sh srt vtt xlsx xml yaml yml")
-)
-"""Of files that hold no footage. Only `scan` mentions them."""
+SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"}
+"""Folders that operating systems and file servers create. They are not searched."""
+_DOCUMENT_TYPES = "db ini json jsonl lock log md pdf py sh srt vtt xlsx xml yaml yml"
+DOCUMENT_SUFFIXES = LIST_SUFFIXES + tuple(f".{ending}" for ending in _DOCUMENT_TYPES.split())
+"""The endings of files that hold no footage. Only `ds-train scan` mentions such files."""
 MAX_LIST_BYTES = 1 << 30
-HEADING = re.compile(
+COLUMN_HEADING = re.compile(
     r"(?:^|[,;|\t]) *[\"']?"
     r"(?:(?:video|file|clip|frame|folder|dir|directory|recording|source|path|name|id|label|class)s?[ _-]?)+"
     r"[\"':]? *(?:$|[,;|\t])",
     re.IGNORECASE,
 )
-"""Finds a cell, such as video_path, that heads a list's column."""
+"""Matches a column heading, such as video_path, in a line of a list file."""
 
 DOCUMENT = "is a document"
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What a root holds. Names are below `base_of(root)`, in an order that no file system changes."""
+    """The files of a root, divided into recordings and others."""
 
     recordings: list[str] = field(default_factory=list)
+    """Their names, sorted so that the order is the same on every file system."""
     ignored: dict[str, str] = field(default_factory=dict)
-    """The other files, each with the reason."""
+    """The other files, each with the reason why it is ignored."""
 
     def ignored_media(self) -> list[str]:
         """Return a sentence on each ignored file that may hold footage."""
@@ -53,17 +55,17 @@ class Contents:
 
 
 def base_of(root: Path) -> Path:
-    """The folder that names start from."""
+    """Return the folder that recordings' names are relative to: the root, or its parent if it is a file."""
     return root if root.is_dir() else root.parent
 
 
 def shown_name(root: Path, name: str) -> str:
-    """Return a recording's name for a message. A root that is a folder of frames has only "." for one."""
+    """Return a recording's name for a message. A root that is itself a folder of frames is named "."."""
     return str(root) if name == "." else name
 
 
 def find_recordings(root: Path) -> list[str]:
-    """Return the names of a root's recordings, and log the files that are passed over."""
+    """Return the names of a root's recordings, and warn of ignored files that may hold footage."""
     contents = find_contents(root)
     warn_once(f"Some of what {root} holds is ignored:", contents.ignored_media())
     return contents.recordings
@@ -71,7 +73,7 @@ def find_recordings(root: Path) -> list[str]:
 
 def find_contents(root: Path) -> Contents:
     """Sort what a root holds or lists into recordings and ignored files."""
-    if not os.path.exists(root):  # noqa: PTH110 (`Path.exists` raises where it may not look)
+    if not os.path.exists(root):  # noqa: PTH110 (`Path.exists` raises if permission is denied)
         raise UserError(f"{root} does not exist. Name a folder of videos, a list file or one video.")
     if root.is_dir():
         if not (contents := _walk(root)).recordings:
@@ -85,34 +87,42 @@ def find_contents(root: Path) -> Contents:
 
 
 def stem(name: str) -> str:
-    """What stays of a name when its recording is encoded anew."""
-    while name.lower().endswith(FILE_SUFFIXES):
+    """Strip video and HDF5 endings from a name, so that it stays the same if the file is re-encoded."""
+    while _has_recording_suffix(name):
         name = name.rpartition(".")[0]
     return name
 
 
+def _has_recording_suffix(name: str) -> bool:
+    return name.lower().endswith(FILE_SUFFIXES)
+
+
 def _walk(root: Path) -> Contents:
+    """Search a folder recursively for recordings, following links and skipping hidden files."""
     contents = Contents()
-    seen: set[str] = set()
-    closed: list[OSError] = []
-    for folder, folders, names in os.walk(root, followlinks=True, onerror=closed.append):
-        if (real := os.path.realpath(folder)) in seen:  # A link back into the tree.
+    visited: set[str] = set()
+    listing_errors: list[OSError] = []
+    for folder, folders, names in os.walk(root, followlinks=True, onerror=listing_errors.append):
+        # A link has led to a folder that was already visited.
+        if (real_path := os.path.realpath(folder)) in visited:
             folders.clear()
             continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in LITTER)
-        place = Path(folder).relative_to(root)
+        visited.add(real_path)
+        folders[:] = sorted(name for name in set(folders) - SYSTEM_FOLDERS if not name.startswith("."))
+        relative = Path(folder).relative_to(root)
         names = [name for name in names if not name.startswith(".")]
-        files = {name for name in names if name.lower().endswith(FILE_SUFFIXES)}
-        contents.recordings.extend(str(place / name) for name in files)
-        longest = max(map(len, frame_folder.sequences(names)), default=0)
-        # Numbered pictures beside as many videos are their thumbnails.
-        if holds_frames := longest > len(files):
-            contents.recordings.append(str(place))
-        for name in names:  # A folder of frames names its own stray pictures, also when a list gives it.
+        files = set(filter(_has_recording_suffix, names))
+        contents.recordings.extend(str(relative / name) for name in files)
+        longest_sequence = max(map(len, frame_folder.sequences(names)), default=0)
+        # Numbered pictures are taken for thumbnails unless they outnumber the videos beside them.
+        if holds_frames := longest_sequence > len(files):
+            contents.recordings.append(str(relative))
+        # A folder of frames warns of its stray pictures itself, since a list file may name it too.
+        for name in names:
             if name not in files and not (holds_frames and frame_folder.is_picture(name)):
-                contents.ignored[str(place / name)] = _why_ignored(name, numbered=longest > 0)
-    contents.recordings.extend(str(Path(error.filename).relative_to(root)) for error in closed)  # Unreadable.
+                contents.ignored[str(relative / name)] = _why_ignored(name, numbered=longest_sequence > 0)
+    # A folder that cannot be listed counts as a recording, so that indexing reports why it cannot be read.
+    contents.recordings.extend(str(Path(error.filename).relative_to(root)) for error in listing_errors)
     contents.recordings.sort()
     return contents
 
@@ -124,43 +134,48 @@ def _why_ignored(name: str, *, numbered: bool) -> str:
 
 
 def _read_list(path: Path) -> Contents:
-    """Read one recording a line, among other cells such as labels. A missing one keeps its place."""
+    """Read a list file, whose lines each name one recording and may have other cells, such as labels.
+
+    A recording that is missing stays in the result, so that indexing reports it.
+    """
     lines = dict(_lines(path))
-    names = {number: _name_on(line, path.parent, f"{path}, line {number},") for number, line in lines.items()}
+    names = {number: _recording_on_line(path, number, line) for number, line in lines.items()}
     if (first := next((number for number, name in names.items() if name), None)) is None:
-        raise UserError(
-            f"{path} names no recording. Give one path a line, absolute or relative to that file."
-        )
-    # Above the first line that gives a recording, a missing one must be told from a title and a header.
-    above = [number for number in lines if number < first]
-    header = max((number for number in above if _is_header(lines[number])), default=0)
-    has_folders = any(name and not name.lower().endswith(FILE_SUFFIXES) for name in names.values())
+        raise UserError(f"{path} names no recording. Give one path a line, absolute or relative to it.")
+    # A line above the first recording may be a header, a title, or a recording that is missing.
+    leading_lines = [number for number in lines if number < first]
+    header_line = max((number for number in leading_lines if _is_header(lines[number])), default=0)
+    has_folders = any(name and not _has_recording_suffix(name) for name in names.values())
     ignored = {}
-    for number in above:
-        line, stands_apart = lines[number], number < header or number + 1 not in lines
-        if number == header:
+    for number in leading_lines:
+        line, stands_apart = lines[number], number < header_line or number + 1 not in lines
+        if number == header_line:
             del names[number]
-            if has_folders and not re.search(r"[,;|\t]", line):  # A folder, too, may be called "frames".
+            # It could also be a missing folder called "frames", so the user is told.
+            if has_folders and not re.search(r"[,;|\t]", line):
                 ignored[f"Line {number}, {line!r},"] = "names no file, and is taken for a header"
-        elif not (0 < header < number or _is_like_a_path(line) or (has_folders and not stands_apart)):
+        # A line counts as a missing recording if it is below the header, if it looks like a path, or if the
+        # list names folders and the line is not set apart from them. Any other line is a title.
+        elif not (0 < header_line < number or _looks_like_path(line) or (has_folders and not stands_apart)):
             del names[number]
             ignored[f"Line {number}, {line!r},"] = "names no file, and is taken for a title"
+    # Of several spellings of one path, the shortest comes last and so is kept.
     longest_first = sorted((name or lines[number] for number, name in names.items()), key=len)[::-1]
     return Contents(sorted({os.path.normpath(name): name for name in longest_first}.values()), ignored)
 
 
 def _is_header(line: str) -> bool:
-    return bool(HEADING.search(line)) and not _is_like_a_path(line)
+    return bool(COLUMN_HEADING.search(line)) and not _looks_like_path(line)
 
 
-def _is_like_a_path(line: str) -> bool:
-    """Tell whether a line starts with one word that has a folder or an ending, as in "walks/take_1,7"."""
+def _looks_like_path(line: str) -> bool:
+    """Tell whether a line's first cell is one word with a slash or an ending, as in "walks/take_1,7"."""
     word = re.split(r"[,;|\t]| +[0-9]", line, maxsplit=1)[0].strip("\"' ")
     return " " not in word and bool(re.search(r"[a-z].*[/\\]|[/\\].*[a-z]|\.[a-z]\w+$", word, re.IGNORECASE))
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield a list file's lines with their numbers, but for empty ones and comments."""
+    """Yield the number and text of each line of a list file, except empty lines and comments."""
     if path.stat().st_size > MAX_LIST_BYTES:
         raise UserError(f"{path} is larger than 1 GiB, which is the limit for a list file.")
     try:
@@ -172,35 +187,37 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(map(str.strip, lines), 1):
         if line.strip(',;|"\t ') and not line.startswith("#"):
             if len(line) > 10_000 or "\0" in line:
-                raise UserError(
-                    f"{path}, line {number}, is not a path. Save the list as UTF-8, with one a line."
-                )
+                raise UserError(f"{path}, line {number}, is not a path. Save it as UTF-8, one path a line.")
             yield number, line
 
 
-def _name_on(line: str, base: Path, place: str) -> str | None:
-    """Names may hold spaces and commas too, so of the ways to cut a line, one that gives a file wins."""
-    cuts = [
-        next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in ",;\t| " if each in line
-    ]
-    words = line.split()
-    cuts += [[line], *([line.rsplit(None, labels)[0]] for labels in range(1, min(len(words), 4)))]
-    named = [[_tidy(cell, base) for cell in cells if cell.strip()] for cells in cuts]
-    files = [
-        list(dict.fromkeys(name for name in names if name.lower().endswith(FILE_SUFFIXES))) for names in named
-    ]
-    present = [[name for name in names if os.path.isfile(base / name)] for names in files]  # noqa: PTH113
-    if several := next((names for names in present if len(names) > 1), None):
-        raise UserError(f"{place} names both {several[0]} and {several[1]}. Give each a line of its own.")
-    if found := [names[0] for names in present if names]:
+def _recording_on_line(list_file: Path, number: int, line: str) -> str | None:
+    """Return the recording that a line of a list names, or None if it names none.
+
+    A path may itself contain spaces and commas, so every way to split the line is tried. The first choice is
+    a video or HDF5 file that exists, the second one that is missing, and the third any other path that may be
+    a recording.
+    """
+    base, location = list_file.parent, f"{list_file}, line {number},"
+    delimiters = [delimiter for delimiter in ",;\t| " if delimiter in line]
+    splits = [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in delimiters]
+    # The path may also be the whole line, or all of it but for up to three labels at its end.
+    splits += [[line], *([line.rsplit(None, labels)[0]] for labels in range(1, min(len(line.split()), 4)))]
+    candidates = [[_cell_as_path(cell, base) for cell in cells if cell.strip()] for cells in splits]
+    files = [list(dict.fromkeys(filter(_has_recording_suffix, names))) for names in candidates]
+    existing = [[name for name in names if os.path.isfile(base / name)] for names in files]  # noqa: PTH113
+    if several := next((names for names in existing if len(names) > 1), None):
+        raise UserError(f"{location} names both {several[0]} and {several[1]}. Give each a line of its own.")
+    if found := [names[0] for names in existing if names]:
         return max(found, key=len)
     if missing := [names[0] for names in files if names]:
         return missing[0]
-    others = (name for names in named for name in names if _may_be_a_recording(base / name))
+    others = (name for names in candidates for name in names if _may_be_a_recording(base / name))
     return max(others, key=len, default=None)
 
 
-def _tidy(cell: str, base: Path) -> str:
+def _cell_as_path(cell: str, base: Path) -> str:
+    """Turn a cell into a path without quotes or backslashes, relative to `base` if it lies below that."""
     cell = cell.strip()
     if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "'\"":
         cell = cell[1:-1]

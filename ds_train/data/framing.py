@@ -1,4 +1,4 @@
-"""How a recording's frames get the size that a model takes."""
+"""Resizes and crops a recording's frames to the size that a model takes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from torch import Tensor
 from ds_train.data.media.recording import MAX_SIDE, Recording, Size, VideoInfo
 
 LUMA = torch.tensor([0.299, 0.587, 0.114])
+"""BT.601's weights of red, green and blue in a grey pixel."""
 
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 Sides = Side | tuple[Side, Side]
@@ -19,37 +20,48 @@ Resize = Literal["cover", "stretch"] | Side | None
 
 @dataclass(frozen=True)
 class Framing:
+    """The settings that resize a frame, crop it to `size`, and optionally turn it grey."""
+
     size: Size
     resize: Resize
+    """How to resize a frame before the crop.
+
+    "cover" scales it until it just covers `size`, and "stretch" distorts it to `size`. A number sets its
+    short side, and None keeps its scale. A frame is always enlarged enough to cover `size`.
+    """
     grey: bool
 
     @classmethod
     def of(cls, size: Sides, resize: Resize, *, grey: bool = False) -> Self:
+        """Build the settings from a config's values, where one number for `size` means a square."""
         return cls((size, size) if isinstance(size, int) else (size[0], size[1]), resize, grey)
 
     def resized(self, info: VideoInfo) -> Size:
-        """The size to read at, before the crop."""
+        """Return the size (H, W) at which to read a recording's frames, before the crop."""
         if self.resize == "stretch":
             return self.size
-        cover = max(self.size[0] / info.height, self.size[1] / info.width)
-        asked = (
-            0 if self.resize == "cover" else self.resize / min(info.height, info.width) if self.resize else 1
-        )
-        return round(info.height * max(cover, asked)), round(info.width * max(cover, asked))
+        # The frame must fill the crop, so this is the smallest possible scale.
+        scale = max(self.size[0] / info.height, self.size[1] / info.width)
+        if self.resize != "cover":
+            scale = max(scale, self.resize / min(info.height, info.width) if self.resize else 1)
+        return round(info.height * scale), round(info.width * scale)
 
     def cut(self, frames: Tensor, *, at_random: bool = False) -> Tensor:
-        """uint8 (..., H, W, C) of the final size, from frames of the `resized` one."""
+        """Crop uint8 frames (..., H, W, 3) from the `resized` size to `size`, and turn them grey if set."""
         top, left = (
-            int(torch.randint(have - want + 1, ())) if at_random else (have - want) // 2
-            for have, want in zip(frames.shape[-3:-1], self.size, strict=True)
+            int(torch.randint(side - crop_side + 1, ())) if at_random else (side - crop_side) // 2
+            for side, crop_side in zip(frames.shape[-3:-1], self.size, strict=True)
         )
         frames = frames[..., top : top + self.size[0], left : left + self.size[1], :]
         return (frames * LUMA).sum(dim=-1, keepdim=True).round().byte() if self.grey else frames
 
     def stream(self, recording: Recording, numbers: Sequence[int]) -> Iterator[Tensor]:
-        """The centres of these frames, whose numbers never fall, one at a time."""
+        """Yield these frames one at a time, resized and centre-cropped. `numbers` must be sorted.
+
+        A number may repeat, and its frame is then decoded only once.
+        """
         pictures = recording.stream(self.resized(recording.info), sorted(set(numbers)))
-        for place, number in enumerate(numbers):
-            if place == 0 or number != numbers[place - 1]:
+        for position, number in enumerate(numbers):
+            if position == 0 or number != numbers[position - 1]:
                 frame = self.cut(torch.from_numpy(next(pictures).copy()))
             yield frame

@@ -1,7 +1,9 @@
-"""What is known of each recording, kept in a cache so that it is found out once.
+"""Indexes the recordings of a data set, and caches the index so that each is examined only once.
 
-A root's cache is a journal with one line for each recording, of which the last counts. So work that was
-interrupted is kept, and the data's own folder is never written.
+To examine a recording is to find its length, its size and whatever else is needed to read it quickly. The
+cache of a data set's root is a journal: a file to which one line is appended for each examined recording, and
+in which a recording's last line counts. So an interrupted job keeps its work. The journal lies in the cache
+folder, and the data's own folder is never written.
 """
 
 import dataclasses
@@ -36,32 +38,38 @@ from ds_train.storage.workers import PATIENCE_SECONDS, WorkerDied, in_parallel
 log = logging.getLogger(__name__)
 
 VERSION = 2
-"""Raise it when an entry's fields or their meaning change. Caches of other versions are ignored."""
+"""Increase this when an entry's fields or their meaning change. Caches of other versions are ignored."""
 KINDS: dict[str, type[Recording]] = {kind.__name__: kind for kind in (Video, FrameFolder, FrameArray)}
-STARTED = time.time()
+PROCESS_START = time.time()
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """What the index holds for one recording: the fields to rebuild it from, or why it is unreadable."""
+
     name: str
     version: list[int]
-    """The size and the time of the last change; for a folder, also a checksum of those of its pictures."""
+    """The size and modification time when it was examined. A folder adds a checksum of its pictures'."""
     fields: dict[str, Any] | None = None
+    """The fields of its `Recording` except the path, and the name of that class as "kind"."""
     problem: str | None = None
+    """Why it cannot be read, as the rest of a sentence that starts with its name."""
     failed_at: float | None = None
-    """Set if the problem may pass. The next job tries again, but not the other ranks of this one."""
+    """When it failed, if the problem may be temporary. Later jobs retry, but this job's ranks do not."""
 
     def recording(self, base: Path) -> Recording:
+        """Rebuild the recording without opening it. `base` is the folder that `name` is relative to."""
         fields = dict(self.fields or {})
         return KINDS[fields.pop("kind")](base / self.name, VideoInfo(**fields.pop("info")), **fields)
 
     def to_line(self) -> bytes:
-        data = json.dumps([getattr(self, each) for each in self.__slots__], separators=(",", ":")).encode()
+        """Serialise the entry as a line of the journal: a CRC-32, a space, and the values as JSON."""
+        data = json.dumps([getattr(self, slot) for slot in self.__slots__], separators=(",", ":")).encode()
         return b"%08x %s\n" % (zlib.crc32(data), data)
 
     @classmethod
     def from_line(cls, line: bytes) -> "Entry | None":
-        """None for one that was cut off or damaged."""
+        """Parse a line of the journal, or return None if it is truncated or damaged."""
         data = line[9:].rstrip(b"\n")
         return cls(*json.loads(data)) if data and line[:8] == b"%08x" % zlib.crc32(data) else None
 
@@ -74,39 +82,40 @@ def load_index(
     patience: float = PATIENCE_SECONDS,
     warn: bool = True,
 ) -> list[Entry]:
-    """An entry for each name. One process examines what is new or changed, while others wait for it.
+    """Return the entry of each named recording, after examining those that are new or have changed.
 
-    With `warn`, the recordings' warnings are logged.
+    One process does that work, in `jobs` workers, while the others wait for it. A recording is given up after
+    `patience` seconds without progress. With `warn`, the recordings' warnings are logged.
     """
     base, identity = base_of(root), f"{root.resolve()!a} {VERSION} {av.__version__}"
     path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.index"
-    versions = {name: _version(base / name) for name in names}
-    if _stale(entries := _read(path), versions):
+    versions = {name: _version_on_disk(base / name) for name in names}
+    if _stale_names(entries := _read_journal(path), versions):
         with ExitStack() as stack:
-            journal = _take_turn(path, stack)
-            entries = _read(path)
-            if stale := _stale(entries, versions):
+            journal = _lock_and_open_journal(path, stack)
+            entries = _read_journal(path)
+            if stale := _stale_names(entries, versions):
                 work = in_parallel(lambda name: _examine(base / name), stale, jobs, patience)
-                for name, result in with_progress(
-                    stack.enter_context(closing(work)), len(stale), f"Indexing {root}"
-                ):
-                    lost = isinstance(result, WorkerDied)
-                    found = {"problem": result.reason, "failed_at": time.time()} if lost else result
-                    entries[name] = Entry(name, versions[name], **found)
+                stack.enter_context(closing(work))
+                for name, result in with_progress(work, len(stale), f"Indexing {root}"):
+                    if isinstance(result, WorkerDied):
+                        result = {"problem": result.reason, "failed_at": time.time()}
+                    entries[name] = Entry(name, versions[name], **result)
                     journal = _append(journal, entries[name], path)
                 _compact(path, entries)
-    chosen = [entries[name] for name in names]
+    requested = [entries[name] for name in names]
     if warn:
         lines = [
             f"{shown_name(root, entry.name)} {warning}."
-            for entry in chosen
+            for entry in requested
             for warning in (entry.fields or {}).get("warnings", [])
         ]
         warn_once(f"Some recordings in {root} are used, but need a look:", lines)
-    return chosen
+    return requested
 
 
-def _version(path: Path) -> list[int]:
+def _version_on_disk(path: Path) -> list[int]:
+    """Return `Entry.version` for a path as it is on disk, or an empty list if it is inaccessible."""
     try:
         status = path.stat()
         version = [status.st_size, status.st_mtime_ns]
@@ -116,31 +125,36 @@ def _version(path: Path) -> list[int]:
 
 
 def _pictures_checksum(folder: Path) -> int:
-    """Sum the sizes and times of a folder's pictures. Overwriting one leaves the folder's time as it is."""
+    """Sum the sizes and modification times of a folder's pictures.
+
+    The folder's own time is not enough, because overwriting a picture does not change it.
+    """
     with os.scandir(folder) as entries:
         statuses = (entry.stat() for entry in entries if is_picture(entry.name) and entry.is_file())
         return sum(status.st_size + status.st_mtime_ns for status in statuses) % 2**63
 
 
-def _stale(entries: dict[str, Entry], versions: dict[str, list[int]]) -> list[str]:
+def _stale_names(entries: dict[str, Entry], versions: dict[str, list[int]]) -> list[str]:
+    """List the names that are not indexed, have changed, or failed temporarily in an earlier job."""
     return [
         name
         for name, version in versions.items()
         if (entry := entries.get(name)) is None
         or entry.version != version
-        or (entry.failed_at or STARTED) < STARTED
+        or (entry.failed_at or PROCESS_START) < PROCESS_START
     ]
 
 
 def kind_of(path: Path) -> type[Recording]:
-    """Return the class that reads a path."""
+    """Return the subclass of `Recording` that reads a path."""
     with os_errors_explained(path):
-        is_array = path.name.lower().endswith(frame_array.SUFFIXES)
-        return FrameFolder if path.is_dir() else FrameArray if is_array else Video
+        if path.is_dir():
+            return FrameFolder
+    return FrameArray if path.name.lower().endswith(frame_array.SUFFIXES) else Video
 
 
 def open_recording(path: Path, *, assume_bt709: bool = True) -> Recording:
-    """Examine one of any kind without the cache, and log its warnings."""
+    """Examine a recording of any kind without using the cache, log its warnings, and return it."""
     with os_errors_explained(path):
         recording = kind_of(path).examine(path)
     for warning in recording.warnings:
@@ -149,19 +163,18 @@ def open_recording(path: Path, *, assume_bt709: bool = True) -> Recording:
 
 
 def _examine(path: Path) -> dict[str, Any]:
+    """Examine a recording in a worker, and return the result as keyword arguments for `Entry`."""
     try:
         with os_errors_explained(path):
             fields = dataclasses.asdict(recording := kind_of(path).examine(path))
     except Unreadable as error:
-        return {
-            "problem": error.reason,
-            "failed_at": time.time() if isinstance(error, Inaccessible) else None,
-        }
+        may_be_temporary = isinstance(error, Inaccessible)
+        return {"problem": error.reason, "failed_at": time.time() if may_be_temporary else None}
     del fields["path"]
     return {"fields": {"kind": type(recording).__name__, **fields}}
 
 
-def _read(path: Path) -> dict[str, Entry]:
+def _read_journal(path: Path) -> dict[str, Entry]:
     return {entry.name: entry for entry in map(Entry.from_line, _lines(path)) if entry}
 
 
@@ -170,7 +183,11 @@ def _lines(path: Path) -> Iterator[bytes]:
         yield from file
 
 
-def _take_turn(path: Path, stack: ExitStack) -> BinaryIO | None:
+def _lock_and_open_journal(path: Path, stack: ExitStack) -> BinaryIO | None:
+    """Wait for the journal's lock, and open it for appending. Return None if it cannot be written.
+
+    The lock is held until `stack` closes.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = stack.enter_context(path.with_suffix(".lock").open("ab"))
@@ -185,6 +202,7 @@ def _take_turn(path: Path, stack: ExitStack) -> BinaryIO | None:
 
 
 def _append(journal: BinaryIO | None, entry: Entry, path: Path) -> BinaryIO | None:
+    """Append an entry to the journal. Return the journal, or None once it cannot be written."""
     try:
         if journal:
             journal.write(entry.to_line())
@@ -203,9 +221,9 @@ def _warn_unwritable(path: Path, error: OSError) -> None:
 
 
 def _compact(path: Path, entries: dict[str, Entry]) -> None:
+    """Rewrite the journal with one line for each recording, if most of its lines are outdated."""
     if sum(1 for _ in _lines(path)) > 2 * len(entries) + 100:
+        staged = path.with_suffix(".partial")
         with suppress(OSError):
-            (staged := path.with_suffix(".partial")).write_bytes(
-                b"".join(map(Entry.to_line, entries.values()))
-            )
+            staged.write_bytes(b"".join(map(Entry.to_line, entries.values())))
             staged.replace(path)

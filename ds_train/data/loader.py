@@ -1,4 +1,4 @@
-"""Turns planned micro-batches into batches on the device."""
+"""Reads the micro-batches that order.py plans, in worker processes, and copies them to the device."""
 
 import dataclasses
 from collections.abc import Generator, Iterable
@@ -14,86 +14,90 @@ from ds_train.signals import die_with_parent
 from ds_train.storage.workers import children_ignore_stop_signals
 from ds_train.task import Batch
 
-ATTEMPTS = 20
+MAX_ATTEMPTS = 20
+"""How many unreadable samples in a row end the job."""
 
 
 class Samples(Protocol):
-    """A map-style data set. It may also have `collate(samples)`, `describe(index)` and `names()`.
-
-    One that plans its micro-batches has `micro_batch_shapes(micro_batch_size)` and `read(index, shape)`.
-    A held-out one whose samples must not share a micro-batch has `evaluated_alone = True`.
-    """
+    """A map-style data set. task.py lists the optional hooks that it may also have."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Any: ...
 
 
 def describe(dataset: Samples, index: int) -> str:
+    """Name a sample for a message: its index, and the data set's description of it if there is one."""
     return f"{index} ({dataset.describe(index)})" if hasattr(dataset, "describe") else str(index)
 
 
 def shapes_of(dataset: Samples, micro_batch_size: int) -> list[tuple[Any, int]]:
+    """Return the data set's micro-batch shapes, each with its number of samples. Most have none."""
     if hasattr(dataset, "micro_batch_shapes"):
         return list(dataset.micro_batch_shapes(micro_batch_size))
     return []
 
 
 def listing(dataset: Samples, micro_batch_size: int) -> dict[str, Any]:
-    """What a resumed run compares, to know that a position means the same sample."""
-    found = {"samples": len(dataset), "names": list(dataset.names()) if hasattr(dataset, "names") else []}
+    """Summarise a data set, so that a resumed run can check that each position means the same sample."""
+    summary = {"samples": len(dataset), "names": list(dataset.names()) if hasattr(dataset, "names") else []}
     counts = [count for _, count in shapes_of(dataset, micro_batch_size)]
-    return found | ({"micro_batches": counts} if counts else {})
+    return summary | ({"micro_batches": counts} if counts else {})
 
 
 def read_batch(dataset: Samples, micro_batch: MicroBatch) -> tuple[MicroBatch, Batch]:
-    """The batch, and its plan with the samples that were read in the end."""
-    found = [_read(dataset, draw, micro_batch.shape) for draw in micro_batch.draws]
-    draws, samples, failures = zip(*found, strict=True)
-    replaced = {place: failed for place, failed in enumerate(failures) if failed}
+    """Read and collate a micro-batch. Return its plan, updated with any substitutes, and the batch."""
+    results = [_read_or_substitute(dataset, draw, micro_batch.shape) for draw in micro_batch.draws]
+    draws, samples, failures = zip(*results, strict=True)
+    replaced = {slot: errors for slot, errors in enumerate(failures) if errors}
     batch = getattr(dataset, "collate", collate)(list(samples))
     return dataclasses.replace(micro_batch, draws=draws, replaced=replaced), batch
 
 
-def _read(dataset: Any, draw: Draw, shape: Any) -> tuple[Draw, Any, list[str]]:
-    """A substitute follows from the position alone, so it is the same on any layout."""
+def _read_or_substitute(dataset: Any, draw: Draw, shape: Any) -> tuple[Draw, Any, list[str]]:
+    """Read one sample, or a substitute if it is unreadable. Return the final draw, sample and errors.
+
+    A substitute depends only on the draw's seed, so it is the same for any number of ranks and workers.
+    """
     failures: list[str] = []
-    while len(failures) < ATTEMPTS:
+    while len(failures) < MAX_ATTEMPTS:
         seed_host(draw.seed)
         try:
             return draw, dataset[draw.sample] if shape is None else dataset.read(draw.sample, shape), failures
         except Unreadable as error:
             failures.append(str(error))
-        draw = Draw(
-            stable_hash(draw.seed, "substitute") % len(dataset), stable_hash(draw.seed, "substitute's seed")
-        )
-    raise UserError("\n  ".join([f"{ATTEMPTS} samples in a row cannot be read:", *dict.fromkeys(failures)]))
+        substitute = stable_hash(draw.seed, "substitute") % len(dataset)
+        draw = Draw(substitute, stable_hash(draw.seed, "substitute's seed"))
+    heading = f"{MAX_ATTEMPTS} samples in a row cannot be read:"
+    raise UserError("\n  ".join([heading, *dict.fromkeys(failures)]))
 
 
-class _Batches(Dataset):
+class _BatchReader(Dataset):
+    """A view of a data set whose index is a planned micro-batch, and whose item is the whole batch."""
+
     def __init__(self, dataset: Samples) -> None:
         self.dataset = dataset
 
     def __getitem__(self, micro_batch: MicroBatch) -> tuple[MicroBatch, Batch]:
         try:
             return read_batch(self.dataset, micro_batch)
-        except RunError as error:  # Raised in a worker, it would come back wrapped in a traceback.
+        # If a worker raised it, the DataLoader would wrap its message in a traceback.
+        except RunError as error:
             return micro_batch, error
-
-
-def _unchanged(item: Any) -> Any:
-    return item
 
 
 def load(
     dataset: Samples, order: Iterable[MicroBatch], *, workers: int, device: torch.device
 ) -> Generator[tuple[MicroBatch, Batch], None, None]:
-    """Each micro-batch of `order` with its batch. On CUDA the copy runs beside the previous one's work."""
+    """Yield each micro-batch of `order` together with its batch on `device`.
+
+    On CUDA the copy has its own stream, so that it overlaps with the computation on the previous batch.
+    """
     cuda = device.type == "cuda"
     loader = DataLoader(
-        _Batches(dataset),
+        _BatchReader(dataset),
         sampler=order,
         batch_size=None,
-        collate_fn=_unchanged,
+        collate_fn=lambda item: item,  # `read_batch` has already collated it.
         num_workers=workers,
         prefetch_factor=4 if workers else None,
         pin_memory=cuda,
@@ -102,18 +106,19 @@ def load(
     )
     with children_ignore_stop_signals():
         batches = iter(loader)
-    copies = torch.cuda.Stream(device) if cuda else None
+    copy_stream = torch.cuda.Stream(device) if cuda else None
     for micro_batch, batch in batches:
         if isinstance(batch, RunError):
             raise batch
-        yield micro_batch, batch if copies is None else _upload(batch, copies)
+        yield micro_batch, batch if copy_stream is None else _upload(batch, copy_stream)
 
 
-def _upload(batch: Batch, copies: torch.cuda.Stream) -> Batch:
-    with torch.cuda.stream(copies):
-        batch = map_tensors(lambda tensor: tensor.to(copies.device, non_blocking=True), batch)
-    compute = torch.cuda.current_stream(copies.device)
-    compute.wait_stream(copies)
+def _upload(batch: Batch, copy_stream: torch.cuda.Stream) -> Batch:
+    """Copy a batch to the GPU on `copy_stream`, and make the current stream wait for the copy."""
+    with torch.cuda.stream(copy_stream):
+        batch = map_tensors(lambda tensor: tensor.to(copy_stream.device, non_blocking=True), batch)
+    compute_stream = torch.cuda.current_stream(copy_stream.device)
+    compute_stream.wait_stream(copy_stream)
     for tensor in tensors_in(batch):
-        tensor.record_stream(compute)
+        tensor.record_stream(compute_stream)
     return batch

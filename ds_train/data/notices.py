@@ -1,4 +1,4 @@
-"""Names files in a job's first lines, briefly and once, however many data sets meet them."""
+"""Logs warnings that list files. Each is kept short, and appears once even if several data sets give it."""
 
 import functools
 import logging
@@ -10,18 +10,18 @@ LINES_SHOWN = 20
 
 
 def listed(heading: str, lines: Sequence[str]) -> str:
-    """Join a heading and the first lines, and count the others."""
+    """Join a heading and the first `LINES_SHOWN` lines into a message that counts the remaining lines."""
     more = len(lines) - LINES_SHOWN
     rest = [f"and {more} more, which `ds-train scan` lists."] * (more > 0)
     return "\n  ".join([heading, *lines[:LINES_SHOWN], *rest])
 
 
 def warn_once(heading: str, lines: Sequence[str]) -> None:
-    """Log the lines under their heading, unless there are none."""
+    """Log the lines under their heading, unless there are none or this message was already logged."""
     if lines:
-        _warn(listed(heading, lines))
+        _warn_unless_repeated(listed(heading, lines))
 
 
 @functools.cache
-def _warn(message: str) -> None:
+def _warn_unless_repeated(message: str) -> None:
     log.warning("%s", message)

@@ -1,4 +1,9 @@
-"""Order and randomness as functions of position, so that they are the same on any layout."""
+"""Decides which samples each micro-batch holds, and which seeds it uses.
+
+A run reads one endless sequence of samples, and a position is an index into that sequence. Samples and seeds
+are computed from the position and the run's seed, without any state. So they are the same for any number of
+ranks and workers, and after resuming.
+"""
 
 import hashlib
 import random
@@ -13,7 +18,7 @@ import torch
 
 
 def stable_hash(*parts: int | str) -> int:
-    """A 63-bit hash that is the same on every machine and in every release."""
+    """Return a 63-bit hash that is the same on every machine and in every release."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 
@@ -26,7 +31,7 @@ def seed_host(seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed those generators for a while, and leave the caller's random numbers as they were."""
+    """Seed the CPU generators inside this context, and restore their states afterwards."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -38,22 +43,23 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def shuffled(index: int, size: int, key: int) -> int:
-    """Item `index` of a random permutation of `range(size)`, in constant time and memory.
+    """Return item `index` of a random permutation of `range(size)`, in constant time and memory.
 
-    A Feistel network permutes the numbers of an even bit width, and results beyond `size` go round again.
+    `key` chooses the permutation. A Feistel network permutes all numbers of an even bit width, and is applied
+    again until the result is below `size` (cycle walking).
     """
     bits = max(2, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << bits) - 1
     while True:
         left, right = index >> bits, index & mask
-        for turn in range(6):
-            left, right = right, (left + stable_hash(key, turn, right)) & mask
+        for round_number in range(6):
+            left, right = right, (left + stable_hash(key, round_number, right)) & mask
         if (index := left << bits | right) < size:
             return index
 
 
 class Draw(NamedTuple):
-    """A sample, and the seed of its augmentation."""
+    """The index of a sample in its data set, and the seed of its augmentation."""
 
     sample: int
     seed: int
@@ -61,22 +67,26 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The plan of one micro-batch: which samples to read, and with which seeds."""
+
     draws: tuple[Draw, ...]
     seed: int
-    """For the networks' own randomness, such as dropout."""
+    """The seed of the networks' own randomness, such as dropout."""
     padding: bool = False
-    """A repeat that only keeps this rank in step with the others."""
+    """True if it only repeats another, so that this rank runs as many micro-batches as the others."""
     replaced: dict[int, list[str]] = field(default_factory=dict)
-    """Once it is read: the places that hold a substitute, with what failed there."""
+    """Set by the loader. Maps each index of `draws` that holds a substitute to the errors behind that."""
     shape: Any = None
-    """What its samples have in common, if the data set plans that."""
+    """The shape in which to read all of its samples, if the data set has `micro_batch_shapes`."""
 
 
 class TrainingOrder:
-    """An endless run of shuffled epochs, cut into numbered micro-batches and those grouped into steps.
+    """An endless sequence of shuffled epochs, cut into micro-batches, which are grouped into steps.
 
-    A data set may offer `shapes` of micro-batches, each with its number of samples. They come in rounds
-    that hold each shape once, so where a micro-batch starts is known without going through those before.
+    `size` is the number of samples in the data set. A data set may offer several `shapes` of micro-batch,
+    each paired with its number of samples. Micro-batches then come in rounds, and a round holds every shape
+    once, in a random order. All rounds have equally many samples, so the position of a micro-batch is known
+    without going through the earlier ones.
     """
 
     def __init__(
@@ -87,33 +97,36 @@ class TrainingOrder:
         seed: int,
         shapes: Sequence[tuple[Any, int]] = (),
     ) -> None:
-        self.size, self.per_step, self.seed = size, batch_size // micro_batch_size, seed
+        self.size, self.micro_batches_per_step, self.seed = size, batch_size // micro_batch_size, seed
         self.shapes = list(shapes) or [(None, micro_batch_size)]
-        self.per_round = sum(count for _, count in self.shapes)
+        self.samples_per_round = sum(count for _, count in self.shapes)
 
     @property
     def steps_per_epoch(self) -> Fraction:
-        return Fraction(self.size * len(self.shapes), self.per_round * self.per_step)
+        return Fraction(self.size * len(self.shapes), self.samples_per_round * self.micro_batches_per_step)
 
     def samples_in(self, steps: range) -> int:
-        first, end = (self._place(step * self.per_step)[1].start for step in (steps.start, steps.stop))
-        return end - first
+        """Count the samples that all ranks together read in these steps."""
+        _, first = self._shape_and_positions(steps.start * self.micro_batches_per_step)
+        _, after_last = self._shape_and_positions(steps.stop * self.micro_batches_per_step)
+        return after_last.start - first.start
 
     def micro_batches(self, steps: range, rank: int, ranks: int) -> Iterator[MicroBatch]:
+        """Yield this rank's micro-batches for these steps. A step's are dealt out to the ranks in turn."""
         for step in steps:
-            for number in range(rank, self.per_step, ranks):
-                shape, positions = self._place(step * self.per_step + number)
+            for number in range(rank, self.micro_batches_per_step, ranks):
+                shape, positions = self._shape_and_positions(step * self.micro_batches_per_step + number)
                 seed = stable_hash(self.seed, "step", step, number)
                 yield MicroBatch(tuple(map(self._draw, positions)), seed, shape=shape)
 
-    def _place(self, micro_batch: int) -> tuple[Any, range]:
-        """The shape and the positions of the run's micro-batch of this number."""
-        rounds, turn = divmod(micro_batch, len(self.shapes))
-        turns = sorted(
-            range(len(self.shapes)), key=lambda each: stable_hash(self.seed, "round", rounds, each)
-        )
-        first = rounds * self.per_round + sum(self.shapes[each][1] for each in turns[:turn])
-        shape, count = self.shapes[turns[turn]]
+    def _shape_and_positions(self, micro_batch: int) -> tuple[Any, range]:
+        """Return the shape and sample positions of a micro-batch, given its number in the whole run."""
+        round_number, turn = divmod(micro_batch, len(self.shapes))
+        indices = range(len(self.shapes))
+        shape_order = sorted(indices, key=lambda index: stable_hash(self.seed, "round", round_number, index))
+        earlier_in_round = sum(self.shapes[index][1] for index in shape_order[:turn])
+        first = round_number * self.samples_per_round + earlier_in_round
+        shape, count = self.shapes[shape_order[turn]]
         return shape, range(first, first + count)
 
     def _draw(self, position: int) -> Draw:
@@ -125,7 +138,10 @@ class TrainingOrder:
 def held_out_order(
     samples: list[int], micro_batch_size: int, seed: int, rank: int, ranks: int
 ) -> list[MicroBatch]:
-    """This rank's share of one pass. All shares are equally long, or ZeRO-3 would hang."""
+    """Return this rank's micro-batches for one pass over held-out samples.
+
+    Repeats pad all ranks to the same number of micro-batches, because ZeRO-3 would hang otherwise.
+    """
     groups = [samples[first : first + micro_batch_size] for first in range(0, len(samples), micro_batch_size)]
     share = []
     for number in range(rank, len(groups) + -len(groups) % ranks, ranks):
@@ -136,6 +152,9 @@ def held_out_order(
 
 
 def evenly_spaced(count: int | None, size: int) -> list[int]:
-    """At most `count` indices, evenly over `range(size)`. The first few of a folder are seldom typical."""
+    """Return at most `count` indices spread evenly over `range(size)`, or all if `count` is None.
+
+    They are spread because the first few files of a folder are seldom typical.
+    """
     count = size if count is None else min(count, size)
     return [index * size // count for index in range(count)]

@@ -19,17 +19,18 @@ from typing import Any
 
 from ds_train.data.loader import Samples
 from ds_train.errors import UserError
+from ds_train.storage.digests import digest_of
 
 Source = str | os.PathLike[str] | tuple[str | os.PathLike[str], range]
 
-WHOLE = range(sys.maxsize)
-EXAMPLES = 4
+ALL_FRAMES = range(sys.maxsize)
+MAX_EXAMPLES = 4
 BLOCK_BYTES = 4096
 
 
 @dataclass(slots=True)
-class _Use:
-    """The parts of one file or folder that a data set reads."""
+class _FileUse:
+    """One file or folder, and the ranges of its frames (`parts`) that a data set reads."""
 
     path: Path
     is_folder: bool
@@ -37,43 +38,43 @@ class _Use:
     parts: list[range] = field(default_factory=list)
 
 
-_Uses = dict[tuple[int, int], _Use]
-"""By device and inode, which all links to a file share."""
+_FileUses = dict[tuple[int, int], _FileUse]
+"""All that a data set reads. The key is the device and inode, which all links to a file share."""
 
 
 def check_disjoint(datasets: Mapping[str, Samples]) -> None:
     """Raise `UserError` if "val" or "test" reads frames that "train" reads too, or exact copies of them."""
-    told: dict[str, Any] = {split: data for split, data in datasets.items() if hasattr(data, "sources")}
-    if "train" not in told or len(told) == 1:
+    checked: dict[str, Any] = {split: data for split, data in datasets.items() if hasattr(data, "sources")}
+    if "train" not in checked or len(checked) == 1:
         return
-    training = _uses(told.pop("train").sources())
-    for split, dataset in told.items():
-        held_out = _uses(dataset.sources())
+    training = _uses_by_file(checked.pop("train").sources())
+    for split, dataset in checked.items():
+        held_out = _uses_by_file(dataset.sources())
         shared = [
-            _describe(use, training[identity], frames, "is")
-            for identity, use in held_out.items()
-            if identity in training and (frames := _shared_frames(use.parts, training[identity].parts))
+            _describe(use, training[inode], frames, "is")
+            for inode, use in held_out.items()
+            if inode in training and (frames := _shared_frames(use.parts, training[inode].parts))
         ]
-        # To prove a copy takes reading all of it, so only as many are proved as are shown.
-        examples = shared[:EXAMPLES] or list(itertools.islice(_copies(held_out, training), EXAMPLES))
+        # Proving that a file is a copy means reading all of it, so stop once there are enough examples.
+        examples = list(itertools.islice(shared or _find_copies(held_out, training), MAX_EXAMPLES))
         if examples:
-            more = [f"and {len(shared) - EXAMPLES} more."] if shared[EXAMPLES:] else []
+            more = [f"and {len(shared) - MAX_EXAMPLES} more."] if shared[MAX_EXAMPLES:] else []
+            heading = f"data.{split} overlaps data.train, so its score would be false:"
             raise UserError(
-                "\n  ".join(
-                    [f"data.{split} overlaps data.train, so its score would be false:", *examples, *more]
-                )
+                "\n  ".join([heading, *examples, *more])
                 + "\nGive each set files of its own, give both the same root and val_share, or give each its "
                 "own span of a recording. If the overlap is meant, set data.allow_overlap=True."
             )
 
 
-def _uses(sources: Iterable[Source]) -> _Uses:
-    uses: _Uses = {}
-    pairs = (source if isinstance(source, tuple) else (source, WHOLE) for source in sources)
+def _uses_by_file(sources: Iterable[Source]) -> _FileUses:
+    """Group a data set's sources by file, and merge the frame ranges of each file."""
+    uses: _FileUses = {}
+    pairs = (source if isinstance(source, tuple) else (source, ALL_FRAMES) for source in sources)
     for name, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
-        with suppress(OSError):  # A file that is gone is named by the read that misses it.
+        with suppress(OSError):  # A missing file is reported later, when a sample is read from it.
             status = (path := Path(name)).stat()
-            use = _Use(path, S_ISDIR(status.st_mode), status.st_size if S_ISREG(status.st_mode) else 0)
+            use = _FileUse(path, S_ISDIR(status.st_mode), status.st_size if S_ISREG(status.st_mode) else 0)
             uses.setdefault((status.st_dev, status.st_ino), use).parts.extend(part for _, part in group)
     for use in uses.values():
         use.parts = _merged(use.parts)
@@ -81,7 +82,7 @@ def _uses(sources: Iterable[Source]) -> _Uses:
 
 
 def _merged(parts: Iterable[range]) -> list[range]:
-    """Return the same frames as rising ranges that do not touch."""
+    """Return the same frames as sorted ranges that neither overlap nor touch."""
     merged: list[range] = []
     for part in sorted(filter(None, parts), key=lambda part: part.start):
         if merged and part.start <= merged[-1].stop:
@@ -92,44 +93,49 @@ def _merged(parts: Iterable[range]) -> list[range]:
 
 
 def _shared_frames(parts: list[range], merged: list[range]) -> range | None:
-    """Return the first run of frames that both have."""
+    """Return the first range of frames that both lists hold, or None. `merged` comes from `_merged`."""
     for part in parts:
-        place = bisect.bisect_right(merged, part.start, key=lambda other: other.stop)
-        if place < len(merged) and merged[place].start < part.stop:
-            return range(max(part.start, merged[place].start), min(part.stop, merged[place].stop))
+        index = bisect.bisect_right(merged, part.start, key=lambda other: other.stop)
+        if index < len(merged) and merged[index].start < part.stop:
+            return range(max(part.start, merged[index].start), min(part.stop, merged[index].stop))
     return None
 
 
-def _describe(held_out: _Use, training: _Use, frames: range, relation: str) -> str:
-    which = "" if frames.stop == WHOLE.stop else f" (frames {frames.start} to {frames.stop - 1})"
+def _describe(held_out: _FileUse, training: _FileUse, frames: range, relation: str) -> str:
+    """Return a sentence that names an overlap. `relation` is its verb, such as "is a copy of"."""
+    frame_note = "" if frames.stop == ALL_FRAMES.stop else f" (frames {frames.start} to {frames.stop - 1})"
     if held_out.path == training.path:
-        return f"{held_out.path} is in both{which}."
-    return f"{held_out.path} {relation} training's {training.path}{which}."
+        return f"{held_out.path} is in both{frame_note}."
+    return f"{held_out.path} {relation} training's {training.path}{frame_note}."
 
 
-def _copies(held_out: _Uses, training: _Uses) -> Iterator[str]:
-    """Describe the held-out files that have a copy in training. Each test is dearer than the one before."""
-    tests = [_extent, _sample, _digest]
+def _find_copies(held_out: _FileUses, training: _FileUses) -> Iterator[str]:
+    """Yield a sentence for each held-out file whose frames training reads from an exact copy.
 
-    def matches(ours: list[_Use], theirs: list[_Use], depth: int) -> Iterator[str]:
-        frames = _merged(part for use in theirs for part in use.parts)
-        if not (ours := [use for use in ours if _shared_frames(use.parts, frames)]):
+    Files are compared by size, then by a few blocks, then by all their bytes. Each comparison costs more than
+    the one before, and is made only for the files that still match.
+    """
+    comparisons = [_size_key, _sample, _digest]
+
+    def matches(held_out_files: list[_FileUse], training_files: list[_FileUse], depth: int) -> Iterator[str]:
+        frames = _merged(part for use in training_files for part in use.parts)
+        if not (held_out_files := [use for use in held_out_files if _shared_frames(use.parts, frames)]):
             return
-        if depth == len(tests):
-            for use, other in itertools.product(ours, theirs):
+        if depth == len(comparisons):
+            for use, other in itertools.product(held_out_files, training_files):
                 if shared := _shared_frames(use.parts, other.parts):
                     yield _describe(use, other, shared, "is a copy of")
             return
-        wanted = _grouped(ours, tests[depth])
-        for key, group in _grouped(theirs, tests[depth]).items():
-            if key in wanted:
-                yield from matches(wanted[key], group, depth + 1)
+        held_out_groups = _grouped(held_out_files, comparisons[depth])
+        for key, group in _grouped(training_files, comparisons[depth]).items():
+            if key in held_out_groups:
+                yield from matches(held_out_groups[key], group, depth + 1)
 
     return matches(list(held_out.values()), list(training.values()), 0)
 
 
-def _grouped(uses: list[_Use], key_of: Callable[[_Use], Hashable]) -> dict[Hashable, list[_Use]]:
-    """Group by a key, leaving out what is empty or cannot be read."""
+def _grouped(uses: list[_FileUse], key_of: Callable[[_FileUse], Hashable]) -> dict[Hashable, list[_FileUse]]:
+    """Group files by a key, leaving out those that are empty or cannot be read."""
     groups = defaultdict(list)
     for use in uses:
         with suppress(OSError):
@@ -138,34 +144,29 @@ def _grouped(uses: list[_Use], key_of: Callable[[_Use], Hashable]) -> dict[Hasha
     return groups
 
 
-def _files(use: _Use) -> list[str]:
+def _files(use: _FileUse) -> list[str]:
+    """List the file itself, or all files below the folder that are not hidden."""
     if not use.is_folder:
         return [str(use.path)]
-    walk = os.walk(use.path)
-    return sorted(
-        f"{folder}/{name}" for folder, _, names in walk for name in names if not name.startswith(".")
-    )
+    files = ((folder, name) for folder, _, names in os.walk(use.path) for name in names)
+    return sorted(f"{folder}/{name}" for folder, name in files if not name.startswith("."))
 
 
-def _extent(use: _Use) -> int:
-    """Return a file's size, or minus the number of a folder's files."""
+def _size_key(use: _FileUse) -> int:
+    """Return a file's size, or a folder's number of files, negated so that it never equals a size."""
     return -len(_files(use)) if use.is_folder else use.size
 
 
-def _sample(use: _Use) -> bytes:
+def _sample(use: _FileUse) -> bytes:
     """Hash three blocks of a file, or of the middle file of a folder."""
     files, digest = _files(use), hashlib.sha256()
     with Path(files[len(files) // 2]).open("rb", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
-        for place in (0, size // 2, max(0, size - BLOCK_BYTES)):
-            digest.update(os.pread(file.fileno(), BLOCK_BYTES, place))
+        for offset in (0, size // 2, max(0, size - BLOCK_BYTES)):
+            digest.update(os.pread(file.fileno(), BLOCK_BYTES, offset))
     return digest.digest()
 
 
-def _digest(use: _Use) -> bytes:
-    """Hash all of a file, or of a folder's files."""
-    digest = hashlib.sha256()
-    for name in _files(use):
-        with Path(name).open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.digest()
+def _digest(use: _FileUse) -> str:
+    """Hash every byte of a file, or of a folder's files."""
+    return digest_of(map(Path, _files(use)))

@@ -1,4 +1,4 @@
-"""Shows how far work on many files has come."""
+"""Shows the progress of work on many files."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -12,25 +12,24 @@ Item = TypeVar("Item")
 LINE_EVERY_SECONDS = 10
 
 
-def with_progress(items: Iterable[Item], total: int, doing: str) -> Iterator[Item]:
-    """On standard error, whichever rank does the work: a bar in a terminal, else a line now and then."""
+def with_progress(items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
+    """Yield `items`, and show the progress on standard error, whichever rank does the work.
+
+    A terminal gets a bar. Anything else, such as a log file, gets a line every `LINE_EVERY_SECONDS`.
+    """
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-    )
-    # Without a thread of its own to redraw it: the workers are forked meanwhile.
+    title = TextColumn("{task.description}", markup=False)
+    columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    # Automatic refresh is off because it starts a thread, and workers are forked while the bar is shown.
     with Progress(
         *columns, console=console, disable=not console.is_terminal, transient=True, auto_refresh=False
     ) as bar:
-        row, shown = bar.add_task(doing, total=total), time.monotonic()
+        row, last_shown = bar.add_task(description, total=total), time.monotonic()
         for done, item in enumerate(items, 1):
             yield item
-            is_due = time.monotonic() - shown > (0.2 if console.is_terminal else LINE_EVERY_SECONDS)
+            is_due = time.monotonic() - last_shown > (0.2 if console.is_terminal else LINE_EVERY_SECONDS)
             bar.update(row, completed=done, refresh=is_due)
             if is_due:
-                shown = time.monotonic()
+                last_shown = time.monotonic()
                 if not console.is_terminal:
-                    console.print(f"{doing}: {done:,} of {total:,}")
+                    console.print(f"{description}: {done:,} of {total:,}")

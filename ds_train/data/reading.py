@@ -11,8 +11,8 @@ from ds_train.data.media.recording import Recording, Size, VideoInfo
 
 
 def probe(path: str | os.PathLike[str]) -> VideoInfo:
-    """Return a recording's length, size and rate."""
-    return _recall(Path(path)).info
+    """Return a recording's number of frames, displayed size, frame rate and duration."""
+    return _open_cached(Path(path)).info
 
 
 def read_frames(
@@ -23,8 +23,8 @@ def read_frames(
     assume_bt709: bool = True,
 ) -> Tensor:
     """Return frames as a player shows them: uint8 RGB (T, H, W, 3), resized to `size` (H, W) if given."""
-    return _recall(Path(path)).assuming_bt709(assume_bt709).read(indices, size)
+    return _open_cached(Path(path)).assuming_bt709(assume_bt709).read(indices, size)
 
 
-def _recall(path: Path) -> Recording:
+def _open_cached(path: Path) -> Recording:
     return kind_of(path).recall(path)

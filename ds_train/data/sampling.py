@@ -1,4 +1,7 @@
-"""Which frames make a clip."""
+"""Chooses which frames of a recording make up a clip.
+
+A clip is drawn from a segment, which is a range of consecutive frames that it may not leave.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,18 +12,24 @@ import torch
 from ds_train.data.media.recording import DEFAULT_FPS, Recording, VideoInfo
 from ds_train.errors import UserError
 
-CLOCK_SLACK = 0.0015  # Seconds. Matroska rounds timestamps to milliseconds.
-ROUNDING = 1e-6
+CLOCK_SLACK = 0.0015  # This is in seconds, and allows for Matroska's rounding of times to milliseconds.
+ROUNDING_SLACK = 1e-6
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Lengths count frames. With `fps` they stand for times, as if the frames came at their mean rate."""
+    """The length of a clip, and the spacing of its frames: every `stride`-th frame, or `fps` a second.
+
+    Segments and their lengths are counted in frames. With `fps`, frame number n stands for the time n /
+    `info.fps`, as if the frames came evenly at their mean rate. The frame that is really on screen at that
+    time is then looked up, so variable frame rates work too.
+    """
 
     num_frames: int
     stride: int = 1
     fps: float | None = None
     random_stride: bool = False
+    """Whether each clip draws its stride from 1 to `stride`."""
 
     def __post_init__(self) -> None:
         if self.fps and self.stride > 1:
@@ -29,15 +38,17 @@ class Sampling:
             raise UserError(f"random_stride has no stride to draw with fps={self.fps:g}. Set one of them.")
 
     def spacing(self, info: VideoInfo) -> float:
-        """The least distance between two frames of a clip."""
-        return info.fps / self.fps if self.fps else 1 if self.random_stride else self.stride
+        """Return the smallest distance between two frames of a clip, in the recording's frames."""
+        if self.fps:
+            return info.fps / self.fps
+        return 1 if self.random_stride else self.stride
 
     def starts(self, info: VideoInfo, length: int) -> int:
-        """At how many frames of a stretch a clip can start."""
-        return max(0, math.ceil(length - (self.num_frames - 1) * self.spacing(info) - ROUNDING))
+        """Count the frames at which a clip can start in a segment of `length` frames."""
+        return max(0, math.ceil(length - (self.num_frames - 1) * self.spacing(info) - ROUNDING_SLACK))
 
     def shortfall(self, info: VideoInfo, length: int) -> str | None:
-        """Why a stretch gives no clip, if it gives none."""
+        """Return why a segment of `length` frames gives no clip, or None if it gives one."""
         if self.fps and not info.fps:
             return "has no frame rate. Set source_fps, or sample by stride"
         if self.starts(info, length):
@@ -46,44 +57,47 @@ class Sampling:
         return f"is too short: it has {length} frames{part}, and a clip takes {self.extent(info)}"
 
     def extent(self, info: VideoInfo) -> int:
-        """Count the frames from a clip's first to its last."""
-        return math.floor((self.num_frames - 1) * self.spacing(info) + ROUNDING) + 1
+        """Count the recording's frames from a clip's first to its last, including both."""
+        return math.floor((self.num_frames - 1) * self.spacing(info) + ROUNDING_SLACK) + 1
 
-    def as_frames(self, recording: Recording, stretches: list[range]) -> list[range]:
-        """Return the frames that these stretches hold, which with `fps` are stretches of time."""
-        if not (self.fps and stretches):
-            return stretches
-        moments = np.array([(stretch.start, stretch.stop) for stretch in stretches]) / recording.info.fps
+    def as_frames(self, recording: Recording, segments: list[range]) -> list[range]:
+        """Convert segments to ranges of real frame numbers. The two differ only with `fps`."""
+        if not (self.fps and segments):
+            return segments
+        moments = np.array([(segment.start, segment.stop) for segment in segments]) / recording.info.fps
         return [range(*ends) for ends in np.searchsorted(recording.times(), moments - CLOCK_SLACK).tolist()]
 
-    def frames(self, recording: Recording, stretch: range, place: float) -> list[int]:
-        """A clip within `stretch`, at `place` in [0, 1) of its possible starts."""
+    def frames(self, recording: Recording, segment: range, position: float) -> list[int]:
+        """Return the frame numbers of one clip in `segment`.
+
+        `position` in [0, 1) chooses among the possible starts, from the earliest to the latest.
+        """
         info, spacing = recording.info, self.spacing(recording.info)
-        starts = self.starts(info, len(stretch))
+        starts = self.starts(info, len(segment))
         if self.random_stride:
-            widest = min(self.stride, (len(stretch) - 1) // max(1, self.num_frames - 1))
-            spacing = int(torch.randint(1, max(1, widest) + 1, ()))
-            starts = len(stretch) - (self.num_frames - 1) * spacing
-        start = stretch.start + min(starts - 1, int(place * starts))
+            max_stride = min(self.stride, (len(segment) - 1) // max(1, self.num_frames - 1))
+            spacing = int(torch.randint(1, max(1, max_stride) + 1, ()))
+            starts = len(segment) - (self.num_frames - 1) * spacing
+        start = segment.start + min(starts - 1, int(position * starts))
         if not self.fps:
             return [start + frame * int(spacing) for frame in range(self.num_frames)]
         times = recording.times()
-        # A frame that is on display as the stretch begins belongs to the stretch before.
-        first = np.searchsorted(times, stretch.start / info.fps - CLOCK_SLACK).clip(max=info.frames - 1)
-        return (
-            on_display(times, start / info.fps + np.arange(self.num_frames) / self.fps).clip(first).tolist()
-        )
+        # A frame that is already on screen when the segment begins belongs to the previous segment.
+        first = np.searchsorted(times, segment.start / info.fps - CLOCK_SLACK).clip(max=info.frames - 1)
+        moments = start / info.fps + np.arange(self.num_frames) / self.fps
+        return on_display(times, moments).clip(min=first).tolist()
 
     def up_to_the_end(self, recording: Recording) -> tuple[list[int], float]:
-        """The longest clip that ends on the last frame, and the rate at which it plays."""
+        """Return the frame numbers and frame rate of the longest clip that ends on the last frame."""
         info = recording.info
         if not (self.fps and info.fps):
             numbers = list(range((info.frames - 1) % self.stride, info.frames, self.stride))
             return numbers, self.fps or (info.fps or DEFAULT_FPS) / self.stride
         times = recording.times()
-        before = np.arange(math.floor((times[-1] + CLOCK_SLACK) * self.fps) + 1)[::-1] / self.fps
-        return on_display(times, times[-1] - before).clip(0).tolist(), self.fps
+        seconds_before_end = np.arange(math.floor((times[-1] + CLOCK_SLACK) * self.fps) + 1)[::-1] / self.fps
+        return on_display(times, times[-1] - seconds_before_end).clip(0).tolist(), self.fps
 
 
 def on_display(times: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """Return the number of the frame on screen at each moment. `times` says when each frame appears."""
     return np.searchsorted(times, moments + CLOCK_SLACK, side="right") - 1

@@ -1,4 +1,4 @@
-"""Writes frames as H.264."""
+"""Writes frames to a video file, as H.264 with BT.709 colours."""
 
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
@@ -10,8 +10,8 @@ from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from torch import Tensor
 
 SUFFIXES = (".mp4", ".mkv", ".mov")
-BT709 = 1  # As a stream's tags number it.
-TICK = Fraction(1, 120_000)  # A whole number of these makes a frame at every customary rate.
+BT709 = 1  # This is BT.709's code in a stream's colour tags.
+TIME_BASE = Fraction(1, 120_000)  # At every usual rate, a frame lasts a whole number of these.
 # Left to its fastest code on a CPU with AVX-512, x264 encodes the same frames differently from call to call.
 DEFAULT_OPTIONS = {"crf": "12", "x264-params": "cpu-independent=1"}
 
@@ -26,35 +26,36 @@ def write_video(
     comment: str = "",
     options: Mapping[str, str] | None = None,
 ) -> None:
-    """Frames are uint8 RGB (H, W, 3), and only a few are in memory at a time.
+    """Encode uint8 RGB frames (H, W, 3) into a video file, holding only a few in memory at a time.
 
-    `times` has the second at which each appears, and then the end. `options` are the encoder's.
+    `times` gives a variable frame rate: it has the second at which each frame appears, and then the second at
+    which the video ends. `full_colour` turns off chroma subsampling. `options` go to the x264 encoder.
     """
     scaler, rate = VideoReformatter(), max(Fraction(fps).limit_denominator(1001), Fraction(1, 1001))
-    ticks = None if times is None else _rising(np.rint(times / float(TICK)).astype(np.int64))
+    ticks = None if times is None else _make_increasing(np.rint(times / float(TIME_BASE)).astype(np.int64))
     with av.open(str(path.absolute()), "w") as container:
         container.metadata.update({"comment": comment} if comment else {})
-        # With B-frames, an MP4 file would lose how long the last frame of an uneven video lasts.
+        # With B-frames, an MP4 file of variable frame rate would lose the duration of its last frame.
         settings = {**DEFAULT_OPTIONS, **({} if times is None else {"bf": "0"}), **(options or {})}
         stream = container.add_stream("h264", rate=rate, options=settings)
         if ticks is not None:
-            stream.time_base = stream.codec_context.time_base = TICK
+            stream.time_base = stream.codec_context.time_base = TIME_BASE
 
         def write(frame: av.VideoFrame | None) -> None:
             for packet in stream.encode(frame):
-                if ticks is not None:  # Else the last frame would not last as long as it should.
-                    shown = np.searchsorted(ticks, packet.pts or 0)
-                    packet.duration = int(ticks[shown + 1] - ticks[shown])
+                # Without a duration, the last frame would not last as long as it should.
+                if ticks is not None:
+                    index = np.searchsorted(ticks, packet.pts or 0)
+                    packet.duration = int(ticks[index + 1] - ticks[index])
                 container.mux(packet)
 
         for number, pixels in enumerate(frames):
             if number == 0:
                 stream.height, stream.width = pixels.shape[:2]
                 # Browsers play only 4:2:0, but that needs even sides.
-                stream.pix_fmt = (
-                    "yuv444p" if full_colour or stream.height % 2 or stream.width % 2 else "yuv420p"
-                )
-                # Players guess what is not tagged from the size, and not all of them alike.
+                has_odd_side = stream.height % 2 or stream.width % 2
+                stream.pix_fmt = "yuv444p" if full_colour or has_odd_side else "yuv420p"
+                # Players guess missing colour tags from the frame size, and they do not all guess alike.
                 context = stream.codec_context
                 context.colorspace = context.color_primaries = context.color_trc = BT709
                 context.color_range = ColorRange.MPEG
@@ -67,11 +68,12 @@ def write_video(
                 dst_color_range=ColorRange.MPEG,
             )
             if ticks is not None:
-                frame.pts, frame.time_base = int(ticks[number]), TICK
+                frame.pts, frame.time_base = int(ticks[number]), TIME_BASE
             write(frame)
         write(None)
 
 
-def _rising(ticks: np.ndarray) -> np.ndarray:
-    places = np.arange(len(ticks))
-    return np.maximum.accumulate(ticks - places) + places
+def _make_increasing(ticks: np.ndarray) -> np.ndarray:
+    """Delay timestamps as little as needed to make each greater than the one before."""
+    indices = np.arange(len(ticks))
+    return np.maximum.accumulate(ticks - indices) + indices
