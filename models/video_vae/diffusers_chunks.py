@@ -1,155 +1,168 @@
-"""Runs diffusers' video autoencoders over a video of any length, with the result of one call on all of it.
+"""Runs diffusers' video autoencoders on a long video chunk by chunk, with the same result as one call.
 
-Every piece goes through the library's own `encode` or `decode`, so its patching, clamping and spatial tiling
-stay as they are. What it would carry from one piece to the next within a call is kept here between calls.
+Every chunk goes through the library's own `encode` or `decode`, so its patching, clamping and spatial tiling
+stay as they are. The library carries state, such as the caches of causal convolutions, only within one call.
+This module keeps that state between calls, by temporarily replacing the network's `forward`.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ds_train.models.video_vae.ltx_stages import Stage, Waiting, stages_of
+from ds_train.models.video_vae.ltx_stages import NeedsMoreFrames, Stage, temporal_blocks
 from ds_train.patching import patched
 
 State = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Half:
-    """The encoding or the decoding of one autoencoder. All clips are (1, C, T, H, W)."""
+class ChunkRunner:
+    """Encodes or decodes one video in chunks. All clips are (1, C, T, H, W)."""
 
     vae: Any
     encodes: bool
-    whole: Callable[[Tensor], Tensor]
-    """The library's call, on a clip that it takes for a whole video."""
+    """True to encode, and False to decode."""
+    library_call: Callable[[Tensor], Tensor]
+    """Calls the library's `encode` or `decode`, which treats each clip as a whole video."""
+    tile_states: dict[int, State] = field(default_factory=lambda: defaultdict(dict))
+    """What is kept between chunks, for each spatial tile. Without tiling there is one tile."""
 
     @property
     def network(self) -> Any:
         return self.vae.encoder if self.encodes else self.vae.decoder
 
-    def in_chunks(self, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
-        """Yield the result for chunks of any lengths, which hold `frames` in all."""
-        return _METHODS[type(self.vae).__name__](self, chunks, frames)
+    def run(self, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
+        """Yield the output piece by piece. The chunks may have any lengths, which add up to `frames`."""
+        return _METHOD_BY_ARCHITECTURE[type(self.vae).__name__](self, chunks, frames)
 
-    def carrying(self, states: dict[int, State], forward: Callable[..., Any]) -> AbstractContextManager[Any]:
-        """Route the network's calls to `forward(own_forward, state, ...)`, with a state for each tile."""
-        own, tiles = self.network.forward, itertools.count()
-        return patched(
-            self.network,
-            forward=lambda *args, **kwargs: forward(own, states[next(tiles)], *args, **kwargs),
-        )
+    def call_with_state(self, forward: Callable[..., Any], clip: Tensor) -> Tensor:
+        """Call the library on `clip`, with the network's `forward` replaced meanwhile.
+
+        The library calls the network once for each spatial tile. Each such call becomes
+        `forward(original_forward, that tile's state, ...)`.
+        """
+        original, tiles = self.network.forward, itertools.count()
+
+        def stateful_forward(*args: Any, **kwargs: Any) -> Any:
+            return forward(original, self.tile_states[next(tiles)], *args, **kwargs)
+
+        with patched(self.network, forward=stateful_forward):
+            return self.library_call(clip)
 
 
 def _windows(chunks: Iterable[Tensor], first: int, later: int, overlap: int = 0) -> Iterator[Tensor]:
-    """Cut a video anew, into `first` frames and then `later` at a time, each with `overlap` more."""
-    waiting, hop = None, first
+    """Regroup a video's chunks into windows of `first` frames, and then of `later` frames.
+
+    Each window also includes the next `overlap` frames. The last windows may be shorter.
+    """
+    buffer, hop = None, first
     for chunk in chunks:
-        waiting = chunk if waiting is None else torch.cat([waiting, chunk], dim=2)
-        while waiting.shape[2] >= hop + overlap:
-            yield waiting[:, :, : hop + overlap]
-            waiting, hop = waiting[:, :, hop:], later
-    while waiting is not None and waiting.shape[2]:
-        yield waiting[:, :, : hop + overlap]
-        waiting, hop = waiting[:, :, hop:], later
+        buffer = chunk if buffer is None else torch.cat([buffer, chunk], dim=2)
+        while buffer.shape[2] >= hop + overlap:
+            yield buffer[:, :, : hop + overlap]
+            buffer, hop = buffer[:, :, hop:], later
+    while buffer is not None and buffer.shape[2]:
+        yield buffer[:, :, : hop + overlap]
+        buffer, hop = buffer[:, :, hop:], later
 
 
-def _wan(half: Half, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
-    """Carry the caches of the causal convolutions from frame 0 over steps of 4 frames, or of 1 latent."""
+def _wan(runner: ChunkRunner, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
+    """Run Wan on frame 0, then on 4 frames or 1 latent frame at a time, keeping its convolution caches."""
 
-    def forward(own: Any, state: State, clip: Tensor, feat_cache: list[Any], **kwargs: Any) -> Tensor:
-        if not half.encodes:
+    def forward(original: Any, state: State, clip: Tensor, feat_cache: list[Any], **kwargs: Any) -> Tensor:
+        if not runner.encodes:
             kwargs["first_chunk"] = not state
-        return own(clip.transpose(0, 2), feat_cache=state.setdefault("cache", feat_cache), **kwargs)
+        return original(clip.transpose(0, 2), feat_cache=state.setdefault("cache", feat_cache), **kwargs)
 
-    states: dict[int, State] = defaultdict(dict)
-    for window in _windows(chunks, 1, 4 if half.encodes else 1):
-        with half.carrying(states, forward):
-            # The library would split the first frame off, so the frames pass through it as a batch.
-            result = half.whole(window.transpose(0, 2))
-        yield result
+    for window in _windows(chunks, 1, 4 if runner.encodes else 1):
+        # The library would split the first frame off, so the frames pass through it as a batch.
+        yield runner.call_with_state(forward, window.transpose(0, 2))
 
 
-def _cogvideox(half: Half, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
-    """Carry the caches over the library's own steps, since its group norms span one step each."""
+def _cogvideox(runner: ChunkRunner, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
+    """Run CogVideoX in the library's own steps, keeping its convolution caches.
 
-    def forward(own: Any, state: State, clip: Tensor, conv_cache: None) -> tuple[Tensor, None]:
-        result, state["cache"] = own(clip, conv_cache=state.get("cache"))
+    Other steps would change the result, since its group norms take their statistics over one step.
+    """
+
+    def forward(original: Any, state: State, clip: Tensor, conv_cache: None) -> tuple[Tensor, None]:
+        result, state["cache"] = original(clip, conv_cache=state.get("cache"))
         return result, None
 
-    step = half.vae.num_sample_frames_batch_size if half.encodes else half.vae.num_latent_frames_batch_size
-    states: dict[int, State] = defaultdict(dict)
+    vae = runner.vae
+    step = vae.num_sample_frames_batch_size if runner.encodes else vae.num_latent_frames_batch_size
     for window in _windows(chunks, step + frames % step, step):
-        with half.carrying(states, forward):
-            result = half.whole(window)
-        yield result
+        yield runner.call_with_state(forward, window)
 
 
-def _hunyuan(half: Half, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
-    """Blend the same overlapping windows into which the library cuts a long video."""
-    vae = half.vae
+def _hunyuan(runner: ChunkRunner, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
+    """Run Hunyuan on the overlapping windows into which the library cuts a long video, and blend them."""
+    vae = runner.vae
     in_frames = vae.tile_sample_min_num_frames, vae.tile_sample_stride_num_frames
     in_latents = tuple(count // vae.temporal_compression_ratio for count in in_frames)
-    (length, hop), (result_length, result_hop) = (in_frames, in_latents)[:: 1 if half.encodes else -1]
+    length, hop = in_frames if runner.encodes else in_latents
+    result_length, result_hop = in_latents if runner.encodes else in_frames
     previous = None
     for window in _windows(chunks, hop, hop, overlap=length + 1 - hop):
         if previous is not None and window.shape[2] == 1:
             return
         with patched(vae, use_framewise_encoding=False, use_framewise_decoding=False):
-            result = half.whole(window)
+            result = runner.library_call(window)
         if previous is not None:
             result = vae.blend_t(previous, result[:, :, 1:], result_length - result_hop)
         yield result[:, :, : result_hop + (previous is None)]
         previous = result
 
 
-def _ltx(half: Half, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
-    """Let each block keep the few frames that it needs, and then empty the blocks one after another.
+def _ltx(runner: ChunkRunner, chunks: Iterable[Tensor], frames: int) -> Iterator[Tensor]:
+    """Run LTX as a pipeline of blocks, each of which buffers the few frames that it needs.
 
-    The whole decoder looks hundreds of frames to both sides, too far for overlapping windows of the video.
+    At the end of the video the blocks are emptied one after another. Overlapping windows of the video would
+    not do, since the whole decoder looks hundreds of frames to both sides.
     """
-    vae, blocks = half.vae, stages_of(half.network)
+    vae, blocks = runner.vae, temporal_blocks(runner.network)
 
-    def forward(ended: int, own: Any, state: State, clip: Tensor, *args: Any) -> Tensor:
+    def forward(flushing: int, original: Any, state: State, clip: Tensor, *args: Any) -> Tensor:
         if not state:
             state["stages"] = [Stage(block) for block in blocks]
-        places = itertools.count()
+        positions = itertools.count()
 
         def run(stage: Stage, *inputs: Any) -> Tensor:
-            if (place := next(places)) < ended:
+            if (position := next(positions)) < flushing:
                 return stage.latest
-            return stage.finish(*inputs) if place == ended else stage.push(*inputs)
+            return stage.finish(*inputs) if position == flushing else stage.push(*inputs)
 
         with ExitStack() as patches:
             for block, stage in zip(blocks, state["stages"], strict=True):
                 patches.enter_context(patched(block, forward=partial(run, stage)))
             try:
-                return own(clip, *args)
-            except Waiting:  # The library's tiling still wants a result of the right sides.
+                return original(clip, *args)
+            except NeedsMoreFrames:  # The library's tiling still needs the right height and width.
                 ratio = vae.spatial_compression_ratio
-                sides = (side // ratio if half.encodes else side * ratio for side in clip.shape[3:])
+                sides = (side // ratio if runner.encodes else side * ratio for side in clip.shape[3:])
                 return clip.new_zeros(1, 2, 0, *sides)
 
-    states: dict[int, State] = defaultdict(dict)
-    remaining, ended = iter(chunks), -1
+    # `flushing` is the index of the block that is being emptied, or -1 while there is still input.
+    remaining, flushing = iter(chunks), -1
     chunk = next(remaining)
-    while ended < len(blocks):
-        with half.carrying(states, partial(forward, ended)):
-            result = half.whole(chunk)
+    while flushing < len(blocks):
+        result = runner.call_with_state(partial(forward, flushing), chunk)
         if result.shape[2]:
             yield result
-        if (following := next(remaining, None)) is None:  # From here on the input only sets the tiles.
-            following, ended = chunk[:, :, :1], ended + 1
+        if (following := next(remaining, None)) is None:
+            # The video has ended. Further calls need an input only so that the library cuts the same tiles.
+            following, flushing = chunk[:, :, :1], flushing + 1
         chunk = following
 
 
-_METHODS = {
+_METHOD_BY_ARCHITECTURE = {
     "AutoencoderKLWan": _wan,
     "AutoencoderKLCogVideoX": _cogvideox,
     "AutoencoderKLHunyuanVideo": _hunyuan,

@@ -1,4 +1,4 @@
-"""The video autoencoders of Hugging Face's diffusers: how a config names one, and how its files look."""
+"""Builds diffusers' video autoencoders from a config, and reads and writes their model folders."""
 
 import inspect
 import re
@@ -19,8 +19,8 @@ Architecture = Literal[
     "AutoencoderKLWan", "AutoencoderKLCogVideoX", "AutoencoderKLLTXVideo", "AutoencoderKLHunyuanVideo"
 ]
 TYPE = "DiffusersVAE"
-CLASS = "_class_name"
-"""A `config` that has this key is a whole one, as diffusers stores it."""
+CLASS_KEY = "_class_name"
+"""The key under which diffusers stores the architecture. A `config` that has it is complete."""
 _PRETRAINED: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
 """The `pretrained` argument of each model that `diffusers_vae` has built."""
 
@@ -31,17 +31,19 @@ def diffusers_vae(
     architecture: Architecture | None = None,
     config: dict[str, Any] | None = None,
 ) -> nn.Module:
-    """diffusers' own module, so tensors keep their names and `load_model` returns what its users know."""
+    """Build one of diffusers' autoencoders with random weights. `pretrained_parts` names those to load.
+
+    The result is diffusers' own module, so tensors keep their names and `load_model` returns the class that
+    its users know.
+    """
     if architecture is None:
         raise UserError("give `pretrained` alone, or `architecture` with its `config`.")
-    kind, arguments = (
-        _class(architecture),
-        {key: value for key, value in (config or {}).items() if key != CLASS},
-    )
-    for key in arguments.keys() - (known := inspect.signature(kind).parameters.keys()):
+    model_class = _import_class(architecture)
+    arguments = {key: value for key, value in (config or {}).items() if key != CLASS_KEY}
+    for key in arguments.keys() - (known := inspect.signature(model_class).parameters.keys()):
         raise UserError(f"config.{key}: {architecture} has no such argument. {suggest(key, known)}")
     try:
-        model = kind(**arguments)
+        model = model_class(**arguments)
     except (IndexError, TypeError) as error:
         raise UserError(
             f"{architecture} cannot be built from this config: {error}. Are its lists equally long?"
@@ -53,31 +55,34 @@ def diffusers_vae(
     return model
 
 
-def _complete(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The architecture goes into the run's config, whose checkpoints then open without the source."""
-    if (source := arguments["pretrained"]) is None or CLASS in (changes := arguments["config"] or {}):
+def _complete_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments with `architecture` and `config` filled in from `pretrained`'s config.json.
+
+    They become part of the run's config, so its checkpoints open without the pretrained model's files.
+    """
+    if (source := arguments["pretrained"]) is None or CLASS_KEY in (changes := arguments["config"] or {}):
         return arguments
-    for name in (source, f"{source.rstrip('/')}/vae"):  # A pipeline keeps it in a subfolder.
+    for name in (source, f"{source.rstrip('/')}/vae"):  # A pipeline keeps its autoencoder in a subfolder.
         path = fetch(name, ["*.json"])
         if (file := path / "config.json" if path.is_dir() else path).is_file():
             try:
-                found = _arguments(parse_json_object(file.read_bytes()))
+                stored = _arguments_from_config(parse_json_object(file.read_bytes()))
             except ValueError as error:
                 raise UserError(
                     f"{file} is no JSON config: {error}. Name the folder that holds one."
                 ) from None
-            if found:
-                found["config"] |= changes
-                return arguments | found | {"pretrained": name if path.is_dir() else None}
+            if stored:
+                stored["config"] |= changes
+                return arguments | stored | {"pretrained": name if path.is_dir() else None}
         if not (path / "model_index.json").exists():
             break
     raise UserError(f"{source} has no config.json of {joined_with_or(get_args(Architecture))}.")
 
 
-diffusers_vae.complete_arguments = _complete
+diffusers_vae.complete_arguments = _complete_arguments
 
 
-def _class(architecture: str) -> Any:
+def _import_class(architecture: str) -> Any:
     try:
         import diffusers
     except ImportError:
@@ -85,47 +90,50 @@ def _class(architecture: str) -> Any:
     return getattr(diffusers, architecture)
 
 
-def _arguments(stored: Mapping[str, Any]) -> dict[str, Any] | None:
-    """As diffusers does, it passes over keys that the class no longer has."""
-    if (architecture := stored.get(CLASS, "")) not in get_args(Architecture):
+def _arguments_from_config(stored: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Turn a config.json into arguments of `diffusers_vae`, or return None for another architecture.
+
+    Keys that the class does not take are dropped, as diffusers drops them.
+    """
+    if (architecture := stored.get(CLASS_KEY, "")) not in get_args(Architecture):
         return None
-    known = inspect.signature(_class(architecture)).parameters
-    return {
-        "architecture": architecture,
-        "config": {key: stored[key] for key in stored if key in (CLASS, *known)},
-    }
+    known = inspect.signature(_import_class(architecture)).parameters
+    config = {key: stored[key] for key in stored if key in (CLASS_KEY, *known)}
+    return {"architecture": architecture, "config": config}
 
 
 @FORMATS.register_module()
 class DiffusersFolder(Format):
+    """An autoencoder's folder as diffusers saves it: config.json beside a file of weights."""
+
     def read(self, file: ForeignFile) -> ImportedModel | None:
         if not any(str(name).startswith("decoder.") for name in file.content):
             return None
-        if not (arguments := _arguments(file.read_sibling("config.json"))):
+        if not (arguments := _arguments_from_config(file.read_sibling("config.json"))):
             return None
-        return ImportedModel(
-            {"generator": dict(file.content)}, task={"type": "VideoVAE", "model": {"type": TYPE, **arguments}}
-        )
+        task = {"type": "VideoVAE", "model": {"type": TYPE, **arguments}}
+        return ImportedModel({"generator": dict(file.content)}, task=task)
 
     def export_layout(self, task: Mapping[str, Any], net: str) -> ExportLayout | None:
         model = task.get("model")
         if net != "generator" or not isinstance(model, Mapping) or model.get("type") != TYPE:
             return None
-        config = {CLASS: model["architecture"], **(model.get("config") or {})}
+        config = {CLASS_KEY: model["architecture"], **(model.get("config") or {})}
         return ExportLayout(config, weights_stem="diffusion_pytorch_model")
 
 
 def is_diffusers_vae(model: nn.Module) -> bool:
+    """Return whether `diffusers_vae` built this model."""
     return model in _PRETRAINED
 
 
 def pretrained_parts(model: nn.Module) -> list[Pretrained]:
     """Return the weights that the config's `pretrained` names for this model, if it names any."""
 
-    def checked(weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        if lacking := [name for name in model.state_dict() if name not in weights]:
-            raise UserError(f"it lacks {first_few(lacking)}. Does `config` change the architecture?")
+    def check_complete(weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        if missing := [name for name in model.state_dict() if name not in weights]:
+            raise UserError(f"it lacks {first_few(missing)}. Does `config` change the architecture?")
         return weights
 
     source = _PRETRAINED.get(model)
-    return [Pretrained("task.model.pretrained", source, model, checked)] if source is not None else []
+    return [Pretrained("task.model.pretrained", source, model, check_complete)] if source is not None else []

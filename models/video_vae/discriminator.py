@@ -1,4 +1,4 @@
-"""The 3D patch discriminator."""
+"""Defines the discriminator of the GAN loss, which judges each patch of a clip as real or reconstructed."""
 
 from typing import Annotated
 

@@ -1,6 +1,12 @@
-"""Haar transforms of (B, T, H, W, C) videos. Coefficients are band-major: the low band comes first."""
+"""Computes Haar wavelet transforms of videos (B, T, H, W, C), and their inverses.
 
-from typing import NamedTuple, Protocol
+A transform halves each axis that it covers, and stacks the sums and differences of neighbours as bands along
+the channels: 8 bands in 3D and 4 in 2D. The first C channels are the low band, a smaller copy of the video.
+The 2D functions ignore `stream`, and take it only to share a signature with the 3D ones.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from einops import rearrange
@@ -12,8 +18,11 @@ HAAR_3D_TAP = 0.3536  # Released weights were trained with this rounding of 1/sq
 HAAR_2D_TAP = 0.5
 
 
-def _butterflies(cells: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """Sum and difference along each of these axes of length 2. A matrix product would round to TF32."""
+def _sums_and_differences(cells: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Replace the two values along each of these axes with their sum and their difference.
+
+    It is not written as a matrix product, because a GPU would round that to TF32.
+    """
     for axis in axes:
         even, odd = cells.unbind(axis)
         cells = torch.stack([even + odd, even - odd], dim=axis)
@@ -21,38 +30,38 @@ def _butterflies(cells: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 def haar_3d(video: Tensor, stream: Stream = WHOLE) -> Tensor:
+    """Transform time, height and width. A video's first frame is paired with a copy of itself."""
     if stream.first:
         video = torch.cat([video[:, :1], video], dim=1)
     cells = rearrange(video, "b (t dt) (h dy) (w dx) c -> b t h w dt dy dx c", dt=2, dy=2, dx=2)
-    return _butterflies(cells.float() * HAAR_3D_TAP, (4, 5, 6)).flatten(4)
+    return _sums_and_differences(cells.float() * HAAR_3D_TAP, (4, 5, 6)).flatten(4)
 
 
 def inverse_haar_3d(bands: Tensor, stream: Stream = WHOLE) -> Tensor:
-    cells = _butterflies(bands.float().unflatten(4, (2, 2, 2, -1)) * HAAR_3D_TAP, (4, 5, 6))
+    """Undo `haar_3d`, and drop the copy of the first frame."""
+    cells = _sums_and_differences(bands.float().unflatten(4, (2, 2, 2, -1)) * HAAR_3D_TAP, (4, 5, 6))
     video = rearrange(cells, "b t h w dt dy dx c -> b (t dt) (h dy) (w dx) c")
     return video[:, 1:] if stream.first else video
 
 
 def haar_2d(video: Tensor, stream: Stream = WHOLE) -> Tensor:
-    """Band 1 is the difference between rows here, and between columns in 3D."""
+    """Transform each frame alone. Band 1 is the difference between rows here, and between columns in 3D."""
     cells = rearrange(video, "b t (h dy) (w dx) c -> b t h w dx dy c", dy=2, dx=2)
-    return _butterflies(cells.float() * HAAR_2D_TAP, (4, 5)).flatten(4)
+    return _sums_and_differences(cells.float() * HAAR_2D_TAP, (4, 5)).flatten(4)
 
 
 def inverse_haar_2d(bands: Tensor, stream: Stream = WHOLE) -> Tensor:
-    cells = _butterflies(bands.float().unflatten(4, (2, 2, -1)) * HAAR_2D_TAP, (4, 5))
+    cells = _sums_and_differences(bands.float().unflatten(4, (2, 2, -1)) * HAAR_2D_TAP, (4, 5))
     return rearrange(cells, "b t h w dx dy c -> b t (h dy) (w dx) c")
 
 
-class Transform(Protocol):
-    def __call__(self, x: Tensor, stream: Stream = ..., /) -> Tensor: ...
-
-
 class Wavelet(NamedTuple):
-    transform: Transform
-    inverse: Transform
+    """A transform together with its inverse."""
+
+    transform: Callable[[Tensor, Stream], Tensor]
+    inverse: Callable[[Tensor, Stream], Tensor]
     channels: int
-    """Of the coefficients of an RGB video."""
+    """The number of channels that the transform makes of an RGB video."""
 
 
 HAAR_2D = Wavelet(haar_2d, inverse_haar_2d, 12)

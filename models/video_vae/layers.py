@@ -1,7 +1,9 @@
-"""The layers of WF-VAE. Each maps (B, T, H, W, C) and a `Stream` to (B, T, H, W, C).
+"""Defines the layers of WF-VAE, which map (B, T, H, W, C) to (B, T, H, W, C).
 
-With the channels last, layer norm needs no copy, frames fold into the batch for free, and convolutions
-get the memory format that cuDNN and oneDNN prefer.
+Most also take a `Stream`, in which causal layers keep past frames while a video is processed in chunks.
+
+With the channels last, layer norm needs no copy, frames fold into the batch for free, and convolutions get
+the memory format that cuDNN and oneDNN prefer.
 """
 
 from dataclasses import dataclass
@@ -17,10 +19,15 @@ from ds_train.models.video_vae.stream import WHOLE, Stream
 
 NORM_GROUPS = 32
 TOO_SMALL_FOR_ONEDNN = 20_480
-"""Up to this T * H * C, torch gives a lone clip a far slower CPU kernel. So its frames go in as a batch."""
+"""Up to this T * H * C, torch picks a far slower CPU kernel for a batch of one clip.
+
+`CausalConv` avoids it by passing the clip's three-frame windows as a batch.
+"""
 
 
 class Chain(nn.ModuleList):
+    """A sequence of layers like `nn.Sequential`, which also passes the stream to each."""
+
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__(layers)
 
@@ -31,7 +38,7 @@ class Chain(nn.ModuleList):
 
 
 class FrameConv(nn.Conv2d):
-    """3x3 within each frame. At stride 2 it pads only the right and bottom edges."""
+    """A 3x3 convolution within each frame. At stride 2 it pads only the right and bottom edges."""
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__(inputs, outputs, 3, stride, padding=int(stride == 1))
@@ -44,7 +51,11 @@ class FrameConv(nn.Conv2d):
 
 
 class CausalConv(nn.Conv3d):
-    """3x3x3 that sees no later frame. Two copies of the first frame stand for the past."""
+    """A 3x3x3 convolution that sees no later frame.
+
+    A video is padded at its start with two copies of the first frame. A later chunk is padded with the end of
+    the chunk before it.
+    """
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__(inputs, outputs, 3, stride, padding=(0, int(stride == 1), int(stride == 1)))
@@ -52,13 +63,12 @@ class CausalConv(nn.Conv3d):
     def forward(self, x: Tensor, stream: Stream = WHOLE) -> Tensor:
         if self.stride[0] == 2:
             x = F.pad(x, (0, 0, 0, 1, 0, 1))
-        past = stream.recall(self)
+        past = stream.pop_cached(self)
         x = torch.cat([x[:, :1].expand(-1, 2, -1, -1, -1) if past is None else past, x], dim=1)
-        stream.remember(self, x[:, self.stride[0] - 3 :])
+        stream.cache(self, x[:, self.stride[0] - 3 :])
         if x.is_cpu and len(x) == 1 and x[0, :, :, 0].numel() <= TOO_SMALL_FOR_ONEDNN:
-            windows = torch.stack(
-                [x[0, lag : x.shape[1] - 2 + lag : self.stride[0]] for lag in range(3)], dim=1
-            )
+            frames_by_lag = [x[0, lag : x.shape[1] - 2 + lag : self.stride[0]] for lag in range(3)]
+            windows = torch.stack(frames_by_lag, dim=1)
             return super().forward(windows.permute(0, 4, 1, 2, 3)).permute(2, 0, 3, 4, 1)
         return super().forward(x.permute(0, 4, 1, 2, 3)).permute(0, 2, 3, 4, 1)
 
@@ -67,6 +77,8 @@ Conv = type[FrameConv] | type[CausalConv]
 
 
 class GroupNorm(nn.GroupNorm):
+    """Group norm with the channels last, over each frame if `per_frame` and otherwise over the whole clip."""
+
     def __init__(self, channels: int, per_frame: bool) -> None:
         super().__init__(NORM_GROUPS, channels, eps=1e-6)
         self.per_frame = per_frame
@@ -78,12 +90,13 @@ class GroupNorm(nn.GroupNorm):
 
 @dataclass(frozen=True)
 class Style:
-    """The choices that hold throughout one model."""
+    """The layer options that are the same throughout one model."""
 
     norm_type: Literal["layernorm", "groupnorm"]
     dropout: float
     attention: bool
     linear_in_time: bool
+    """Whether time is upsampled by linear interpolation, and not by repeating frames."""
 
     def norm(self, channels: int, per_frame: bool = False) -> nn.Module:
         if self.norm_type == "groupnorm":
@@ -92,6 +105,8 @@ class Style:
 
 
 class Residual(nn.Module):
+    """A residual block that applies norm, SiLU and a convolution twice."""
+
     checkpointable = True
 
     def __init__(self, inputs: int, outputs: int, style: Style, conv: Conv = CausalConv) -> None:
@@ -104,20 +119,20 @@ class Residual(nn.Module):
         self.dropout = style.dropout
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        unit = self._unit if stream.memory is not None else self._lean_unit  # A chunk's past is used up.
-        hidden = unit(
-            unit(x, self.norm1, 0.0, self.conv1, stream), self.norm2, self.dropout, self.conv2, stream
-        )
+        # A chunk's convolutions cannot be recomputed, since each takes its past frames out of the stream.
+        unit = self._unit if stream.memory is not None else self._recomputed_unit
+        hidden = unit(x, self.norm1, 0.0, self.conv1, stream)
+        hidden = unit(hidden, self.norm2, self.dropout, self.conv2, stream)
         return hidden + (x if self.shortcut is None else self.shortcut(x))
 
     def _unit(self, x: Tensor, norm: nn.Module, dropout: float, conv: nn.Module, stream: Stream) -> Tensor:
         return conv(F.dropout(F.silu(norm(x)), dropout, self.training), stream)
 
-    _lean_unit = recomputed(_unit)
+    _recomputed_unit = recomputed(_unit)
 
 
 class Attention(nn.Module):
-    """One head over the positions of each frame."""
+    """Single-head self-attention among the positions of each frame, with a residual connection."""
 
     checkpointable = True
 
@@ -127,7 +142,7 @@ class Attention(nn.Module):
         self.query, self.key, self.value, self.out = (nn.Linear(channels, channels) for _ in range(4))
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        tokens = self.norm(x).flatten(2, 3)  # (B, T, HW, C): the fused kernels take the frames for heads.
+        tokens = self.norm(x).flatten(2, 3)  # (B, T, HW, C): the fused kernels treat the frames as heads.
         mixed = F.scaled_dot_product_attention(self.query(tokens), self.key(tokens), self.value(tokens))
         return x + self.out(mixed).unflatten(2, x.shape[2:4])
 
@@ -146,7 +161,7 @@ class FrameUpsample(nn.Module):
 
 
 class CausalUpsample(nn.Module):
-    """Doubles height and width linearly, and time after the first frame."""
+    """Doubles height and width by linear interpolation, and doubles every frame but the video's first."""
 
     checkpointable = True
 
@@ -166,9 +181,9 @@ class CausalUpsample(nn.Module):
         if not self.linear_in_time:
             return _repeat(x, axis=1)
         # A chunk's last output frame depends on the next chunk, so it comes out with that one.
-        if (previous := stream.recall(self)) is not None:
+        if (previous := stream.pop_cached(self)) is not None:
             x = torch.cat([previous, x], dim=1)
-        stream.remember(self, x[:, -1:])
+        stream.cache(self, x[:, -1:])
         return _interpolate(x, axis=1)[:, int(previous is not None) : None if stream.last else -1]
 
 
@@ -181,7 +196,10 @@ def _repeat(x: Tensor, axis: int) -> Tensor:
 
 
 def _interpolate(x: Tensor, axis: int) -> Tensor:
-    """Linear doubling. Unlike `F.interpolate` on CUDA, its backward pass is deterministic."""
+    """Double an axis by linear interpolation.
+
+    Unlike that of `F.interpolate` on CUDA, its backward pass is deterministic.
+    """
     length = x.shape[axis]
     padded = torch.cat([x.narrow(axis, 0, 1), x, x.narrow(axis, -1, 1)], dim=axis)
     before, after = padded.narrow(axis, 0, length), padded.narrow(axis, 2, length)

@@ -1,7 +1,9 @@
-"""WF-VAE's encoder and decoder, on (B, T, H, W, C).
+"""Defines WF-VAE's encoder and decoder, on tensors (B, T, H, W, C).
 
-Beside each trunk runs an "energy flow": the low wavelet bands enter the encoder at coarse levels, and the
-decoder predicts them there and adds them to its output.
+The video is split into three levels of wavelet bands, each the transform of the previous level's low band.
+The main path, or trunk, of the encoder starts from level 1, and that of the decoder ends there. Beside each
+trunk runs what the paper calls the "energy flow": levels 2 and 3 enter the encoder at their own resolution,
+and the decoder predicts them there and adds them to its output.
 """
 
 import torch
@@ -25,12 +27,15 @@ RGB = 3
 
 
 def _middle(inputs: int, width: int, outputs: int, style: Style) -> Chain:
+    """Build the layers at the lowest resolution: two residual blocks, with optional attention between."""
     first = Residual(inputs, width, style)
     attention = [Attention(width, style)] if style.attention else []
     return Chain(first, *attention, Residual(width, outputs, style))
 
 
 class Encoder(nn.Module):
+    """Maps a video to its posterior. `flow` is the number of channels in the energy flow."""
+
     def __init__(
         self, latent: int, width: int, blocks: int, flow: int, level2: Wavelet, style: Style
     ) -> None:
@@ -53,7 +58,7 @@ class Encoder(nn.Module):
         self.conv_out = CausalConv(4 * width, 2 * latent)
 
     def forward(self, video: Tensor, stream: Stream) -> tuple[Tensor, Tensor, Tensor]:
-        """The posterior's moments, and the wavelet coefficients of levels 2 and 3."""
+        """Return the posterior's mean and log variance as one tensor, and the bands of levels 2 and 3."""
         bands1 = haar_3d(video, stream)
         bands2 = self.level2.transform(bands1[..., :RGB], stream)
         bands3 = haar_3d(bands2[..., :RGB], stream)
@@ -64,6 +69,8 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
+    """Maps a latent to a video. `flow` is the number of channels in the energy flow."""
+
     def __init__(
         self, latent: int, width: int, blocks: int, flow: int, flow_blocks: int, level2: Wavelet, style: Style
     ) -> None:
@@ -94,7 +101,7 @@ class Decoder(nn.Module):
         self.conv_out = FrameConv(width, HAAR_3D.channels)
 
     def forward(self, latent: Tensor, stream: Stream) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The video, the predicted coefficients of levels 2 and 3, and the last layer's input."""
+        """Return the video, the predicted bands of levels 2 and 3, and the last layer's input."""
         trunk, branch = self.mid(self.conv_in(latent, stream), stream).split(self.trunk_and_flow, dim=-1)
         bands3 = self.flow3(branch, stream).float()
         trunk, branch = self.up2(trunk, stream).split(self.trunk_and_flow, dim=-1)
@@ -105,5 +112,6 @@ class Decoder(nn.Module):
 
 
 def _add_low_band(bands: Tensor, low: Tensor, stream: Stream, level: int) -> Tensor:
+    """Add `low`, which the next coarser level gave, to the low band of this level's `bands`."""
     low = stream.delay(level, low, count=bands.shape[1])  # In chunks, the upsampled trunk lags behind.
     return bands + F.pad(low, (0, bands.shape[-1] - RGB))

@@ -1,11 +1,15 @@
-"""Encodes, decodes and reconstructs whole videos a chunk at a time, and measures their latents."""
+"""Implements `ds-train predict` for a video VAE.
 
-import itertools
+It encodes, decodes or reconstructs whole videos a chunk at a time, or measures the statistics of their
+latents.
+"""
+
 import json
 import logging
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,24 +35,32 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Extent:
-    """A video before it was padded to a size that the model takes."""
+    """The size and timing of a video before it was padded to a size that the model takes."""
 
     frames: int
     height: int
     width: int
     fps: float
     times: np.ndarray | None
-    """At a variable frame rate, the second at which each frame appears, and then the end."""
+    """The second at which each frame appears, and then the video's end. None at a constant frame rate."""
 
 
 class Encoded(NamedTuple):
+    """A video's latent, whose chunks are computed or read only as they are consumed."""
+
     extent: Extent
     latent_frames: int
     chunks: Iterator[Tensor]
-    """Each is (1, Z, T, H, W)."""
+    """The latent in the order of time, as tensors (1, Z, T, H, W)."""
 
 
 class Codec:
+    """Converts between video files and latent files.
+
+    Videos are resized to `short_side` if it is given, and `chunk_frames` is rounded up to a multiple of the
+    model's frame step.
+    """
+
     def __init__(
         self,
         model: WFVAE | Adapter,
@@ -58,7 +70,8 @@ class Codec:
         assume_bt709: bool,
     ) -> None:
         self.model, self.short_side, self.assume_bt709 = model, short_side, assume_bt709
-        self.device, self.side = device, getattr(model, "spatial_compression", SPATIAL_COMPRESSION)
+        self.device = device
+        self.side = getattr(model, "spatial_compression", SPATIAL_COMPRESSION)
         self.frame_step = getattr(model, "frame_step", model.temporal_compression)
         self.chunk_frames = chunk_frames + -chunk_frames % self.frame_step
         self.in_one_pass = not isinstance(model, Adapter) and not model.can_chunk
@@ -68,7 +81,10 @@ class Codec:
             model.check_chunk_frames(chunk_frames)
 
     def run(self, source: Path, destination: Path, suffix: str) -> None:
-        """The endings of the two names say what to do. `suffix` is that of the files written to a folder."""
+        """Write latent statistics if `destination` ends in .json, and otherwise convert each input.
+
+        `suffix` is the extension of the files that are written to a folder.
+        """
         if destination.suffix.lower() == ".json":
             statistics = self.measure(find_inputs(source))
             with atomic_write(destination) as path:
@@ -78,6 +94,7 @@ class Codec:
             convert_each(source, destination, self.convert, codes=True, suffix=lambda _: suffix)
 
     def convert(self, source: Path, destination: Path) -> None:
+        """Read a video or a latent file, and write either kind. The extensions say which."""
         encoded = self.read(source) if holds_codes(source) else self.encode(source)
         if holds_codes(destination):
             self.write(destination, encoded)
@@ -86,13 +103,13 @@ class Codec:
             video_writer.write_video(destination, self.decode(encoded), extent.fps, times=extent.times)
 
     def encode(self, path: Path) -> Encoded:
-        """The posterior's mean. The last frame, row and column are repeated up to a size that fits."""
+        """Encode a video file to its posterior's mean."""
         video = open_recording(path, assume_bt709=self.assume_bt709)
         size = video.info.size_for(self.short_side)
         times = shown_times(video, range(video.info.frames), stride=1)
         extent = Extent(video.info.frames, *size, video.info.fps or DEFAULT_FPS, times)
         frames = extent.frames + (1 - extent.frames) % self.frame_step
-        clips = self._clips(video.stream(size), extent)
+        clips = self._padded_clips(video.stream(size), extent)
         if isinstance(self.model, Adapter):
             means = self.model.encode_video(clips, frames)
         elif self.in_one_pass:
@@ -101,21 +118,18 @@ class Codec:
             means = (posterior.mean for posterior in self.model.encode_chunks(clips))
         return Encoded(extent, 1 + (frames - 1) // self.model.temporal_compression, means)
 
-    def _clips(self, frames: Iterator[np.ndarray], extent: Extent) -> Iterator[Tensor]:
-        first = 1  # The first chunk has frame 0 on top.
-        while chunk := list(
-            itertools.islice(frames, None if self.in_one_pass else first + self.chunk_frames)
-        ):
-            late = (first - len(chunk)) % self.frame_step
-            padding = 0, -extent.width % self.side, 0, -extent.height % self.side, 0, late
-            yield F.pad(
-                to_model_input(torch.from_numpy(np.stack(chunk))[None].to(self.device)),
-                padding,
-                mode="replicate",
-            )
-            first = 0
+    def _padded_clips(self, frames: Iterator[np.ndarray], extent: Extent) -> Iterator[Tensor]:
+        """Group frames into clips, and repeat the last frame, row and column up to the model's sizes."""
+        extra = 1  # The first chunk has one more frame than the others.
+        while chunk := list(islice(frames, None if self.in_one_pass else extra + self.chunk_frames)):
+            clip = to_model_input(torch.from_numpy(np.stack(chunk))[None].to(self.device))
+            missing_frames = (extra - len(chunk)) % self.frame_step
+            padding = 0, -extent.width % self.side, 0, -extent.height % self.side, 0, missing_frames
+            yield F.pad(clip, padding, mode="replicate")
+            extra = 0
 
     def decode(self, encoded: Encoded) -> Iterator[Tensor]:
+        """Return the decoded uint8 frames (H, W, 3), without the padding that encoding added."""
         extent, latent_frames, chunks = encoded
         if isinstance(self.model, Adapter):
             clips = self.model.decode_video(chunks, latent_frames)
@@ -123,13 +137,11 @@ class Codec:
             clips = iter([self.model.decode(torch.cat(list(chunks), dim=2))])
         else:
             clips = self.model.decode_chunks(chunks)
-        frames = (
-            frame for clip in clips for frame in to_frames(clip)[0, :, : extent.height, : extent.width].cpu()
-        )
-        return itertools.islice(frames, extent.frames)
+        cropped = (to_frames(clip)[0, :, : extent.height, : extent.width].cpu() for clip in clips)
+        return islice((frame for clip in cropped for frame in clip), extent.frames)
 
     def write(self, path: Path, encoded: Encoded) -> None:
-        """Write the latent as (T, Z, H, W): with time first, it is written and read a chunk at a time."""
+        """Write a safetensors file. The latent is (T, Z, H, W), so that it streams a chunk at a time."""
         extent, latent_frames, chunks = encoded
         sides = (math.ceil(side / self.side) for side in (extent.height, extent.width))
         layouts = {"latent": Layout((latent_frames, self.model.latent_dim, *sides), torch.float32)}
@@ -138,12 +150,13 @@ class Codec:
             layouts["times"] = Layout(extent.times.shape, torch.float64)
         with path.open("wb") as file:
             file.write(header(layouts, metadata))
-            if extent.times is not None:  # The header puts the wider type first.
+            if extent.times is not None:  # The header puts float64 tensors before float32 ones.
                 file.writelines(blocks(torch.from_numpy(extent.times)))
             for chunk in chunks:
                 file.writelines(blocks(chunk[0].transpose(0, 1)))
 
     def read(self, path: Path) -> Encoded:
+        """Open and check a latent file."""
         file, step = TensorFile(path), self.model.temporal_compression
         shape = file.layouts["latent"].shape if "latent" in file.layouts else ()
         if len(shape) != 4 or shape[1] != self.model.latent_dim or 0 in shape:
@@ -151,11 +164,8 @@ class Codec:
                 f'{path} must hold a tensor "latent" of shape (T, {self.model.latent_dim}, H, W).'
             )
         # Latents from elsewhere have no metadata, and decode to their full size.
-        full = {
-            "frames": 1 + (shape[0] - 1) * step,
-            "height": shape[2] * self.side,
-            "width": shape[3] * self.side,
-        }
+        frames, height, width = 1 + (shape[0] - 1) * step, shape[2] * self.side, shape[3] * self.side
+        full = {"frames": frames, "height": height, "width": width}
         try:
             sizes = {name: min(size, int(file.metadata.get(name, size))) for name, size in full.items()}
             fps = float(file.metadata.get("fps", DEFAULT_FPS))
@@ -163,7 +173,7 @@ class Codec:
             raise UserError(f"{path}: its metadata holds something other than a number ({error}).") from None
         if min(sizes.values()) < 1 or not 0 < fps < math.inf:
             raise UserError(f"{path}: frames, height, width and fps in its metadata must be above 0.")
-        extent = Extent(**sizes, fps=fps, times=_stored_times(file, sizes["frames"]))
+        extent = Extent(**sizes, fps=fps, times=_read_times(file, sizes["frames"]))
         rows = range(shape[0])
         count = max(1, self.chunk_frames // step)
         parts = (file.read("latent", rows[first : first + count]) for first in rows[::count])
@@ -171,7 +181,7 @@ class Codec:
         return Encoded(extent, shape[0], chunks)
 
     def measure(self, videos: Iterable[Path]) -> dict[str, list[float]]:
-        """The values that give (z - shift) * scale mean 0 and deviation 1 in each channel."""
+        """Return the `shift` and `scale` that give (z - shift) * scale mean 0 and variance 1 per channel."""
         count, sums = 0, torch.zeros(2, self.model.latent_dim, dtype=torch.float64, device=self.device)
         for video in videos:
             log.info("Encoding %s", video)
@@ -179,11 +189,13 @@ class Codec:
                 values = chunk[0].flatten(1).double()
                 count += values.shape[1]
                 sums += torch.stack([values.sum(dim=1), values.square().sum(dim=1)])
-        mean, squares = sums / count
-        return {"shift": mean.tolist(), "scale": (squares - mean.square()).clamp(min=1e-24).rsqrt().tolist()}
+        mean, mean_square = sums / count
+        variance = (mean_square - mean.square()).clamp(min=1e-24)
+        return {"shift": mean.tolist(), "scale": variance.rsqrt().tolist()}
 
 
-def _stored_times(file: TensorFile, frames: int) -> np.ndarray | None:
+def _read_times(file: TensorFile, frames: int) -> np.ndarray | None:
+    """Return a latent file's frame times, counted from 0, or None if it has none."""
     if "times" not in file.layouts:
         return None
     times = file.read("times").double().numpy().ravel()[: frames + 1]

@@ -1,4 +1,4 @@
-"""Training and validation of a video VAE with a GAN loss."""
+"""Defines the task that trains a video VAE with pixel, perceptual, KL, wavelet and GAN losses."""
 
 import logging
 import math
@@ -25,7 +25,11 @@ log = logging.getLogger(__name__)
 
 @TASKS.register_module()
 class VideoVAE(Task):
-    """Batches are `{"video": uint8 (B, T, H, W, 3)}`. docs/video_vae.md explains the arguments."""
+    """Trains an autoencoder, the "generator", and optionally a discriminator against it.
+
+    From step `disc_start` on, the two networks take turns. Batches are `{"video": uint8 (B, T, H, W, 3)}`.
+    docs/video_vae.md explains the arguments.
+    """
 
     options_from_data = ("assume_bt709",)
     unused_in_predict = ("discriminator", "perceptual", "lpips_metric")
@@ -54,10 +58,9 @@ class VideoVAE(Task):
         for part in ("encoder", "quant_conv") if freeze_encoder else ():
             if (module := getattr(model, part, None)) is not None:
                 module.requires_grad_(False)
-        self.nets = _present(generator=model, discriminator=discriminator)
-        self.helpers = _present(
-            perceptual=perceptual if perceptual_weight else None, lpips_metric=lpips_metric
-        )
+        self.nets = _without_none(generator=model, discriminator=discriminator)
+        perceptual = perceptual if perceptual_weight else None
+        self.helpers = _without_none(perceptual=perceptual, lpips_metric=lpips_metric)
         self.metrics = {**scoring.picture_metrics(lpips_metric), "flicker": "min"}
         self.pixel_loss = pixel_loss
         self.perceptual_weight = perceptual_weight
@@ -81,54 +84,53 @@ class VideoVAE(Task):
         return self.discriminator_loss(video, reconstruction)
 
     def discriminator_loss(self, video: Tensor, reconstruction: Tensor) -> Loss:
-        real, fake = (self.nets["discriminator"](each).float() for each in (video, reconstruction))
+        real, fake = (self.nets["discriminator"](clip).float() for clip in (video, reconstruction))
         value = losses.discriminator_loss(real, fake, self.disc_loss)
         return Loss(value, {"logits_real": real.mean(), "logits_fake": fake.mean()})
 
     def generator_loss(self, video: Tensor, output: Reconstruction, adversarial: bool) -> Loss:
-        """The terms on the video are differentiated here, at a detached copy of it.
+        """Return the autoencoder's loss, with the GAN term if `adversarial`.
 
-        Their two gradients give the adaptive weight and then, combined, enter the generator. So LPIPS and
-        the discriminator are walked backward once, and the generator by the loop alone.
+        The GAN term has an adaptive weight: the ratio of the reconstruction term's gradient norm to its own,
+        at the decoder's last layer. Both terms are differentiated here, with respect to a detached copy of
+        the output video. The two gradients give that weight, and their weighted sum is attached to the real
+        output. So LPIPS and the discriminator get one backward pass each, and the generator gets only the
+        training loop's.
         """
-        copy = output.video.detach().requires_grad_()
-        terms = self._reconstruction_terms(video, copy)
+        detached = output.video.detach().requires_grad_()
+        terms = self._reconstruction_terms(video, detached)
         value = terms["reconstruction"]
-        gradient = losses.gradient_of_mean(value, copy, count=video.shape[0] * video.shape[2])
+        gradient = losses.gradient_of_mean(value, detached, count=video.shape[0] * video.shape[2])
         if adversarial:
-            logits = self.nets["discriminator"](copy).float()
+            logits = self.nets["discriminator"](detached).float()
             terms["adversarial"] = -logits.mean()
-            pull = losses.gradient_of_mean(terms["adversarial"], copy, count=logits.numel())
-            norms = [
-                self.model.last_layer_gradient(output.features, each).norm() for each in (gradient, pull)
-            ]
-            weight = terms["adaptive_weight"] = self.disc_weight * (norms[0] / (norms[1] + 1e-6)).clamp(
-                0, 1e6
-            )
-            value, gradient = value + weight * terms["adversarial"], gradient + weight * pull
+            gan_gradient = losses.gradient_of_mean(terms["adversarial"], detached, count=logits.numel())
+            norm = self.model.last_layer_gradient(output.features, gradient).norm()
+            gan_norm = self.model.last_layer_gradient(output.features, gan_gradient).norm()
+            weight = terms["adaptive_weight"] = self.disc_weight * (norm / (gan_norm + 1e-6)).clamp(0, 1e6)
+            value, gradient = value + weight * terms["adversarial"], gradient + weight * gan_gradient
         terms["kl"] = losses.kl_divergence(output.posterior)
         if output.bands:
             terms["wavelet"] = losses.wavelet_error(output)
         terms["latent_std"] = output.latent.detach().std(correction=0)
         value = losses.with_gradient(value, output.video, gradient)
-        return Loss(
-            value + self.kl_weight * terms["kl"] + self.wavelet_weight * terms.get("wavelet", 0), terms
-        )
+        total = value + self.kl_weight * terms["kl"] + self.wavelet_weight * terms.get("wavelet", 0)
+        return Loss(total, terms)
 
     def _reconstruction_terms(self, video: Tensor, reconstruction: Tensor) -> dict[str, Tensor]:
+        """Return the mean pixel and perceptual errors, and their weighted sum scaled to one frame's size."""
         difference = reconstruction - video
         error = (difference.abs() if self.pixel_loss == "l1" else difference.square()).mean()
         terms = {"pixel": error}
         if "perceptual" in self.helpers:
-            terms["perceptual"] = scoring.frame_distances(
-                self.helpers["perceptual"], video, reconstruction
-            ).mean()
+            distances = scoring.frame_distances(self.helpers["perceptual"], video, reconstruction)
+            terms["perceptual"] = distances.mean()
             error = error + self.perceptual_weight * terms["perceptual"]
         elements_per_frame = video[0, :, 0].numel()
         return terms | {"reconstruction": (error / math.exp(self.logvar) + self.logvar) * elements_per_frame}
 
     def reconstruct(self, video: Tensor) -> Tensor:
-        """From the posterior's mean, clamped as a viewer would see it."""
+        """Decode the posterior's mean, and clamp the result to [-1, 1] as a viewer would see it."""
         latent = self.model.encode(video, self.chunk_frames).mean
         return self.model.decode(latent, self.chunk_frames).clamp(-1, 1)
 
@@ -149,9 +151,8 @@ class VideoVAE(Task):
         if not training:
             scoring.check_scorable(height, width, self.helpers.get("lpips_metric"))
         elif "perceptual" in self.helpers:
-            check_smallest_side(
-                "LPIPS", height, width, getattr(self.helpers["perceptual"], "smallest_side", 0)
-            )
+            smallest_side = getattr(self.helpers["perceptual"], "smallest_side", 0)
+            check_smallest_side("LPIPS", height, width, smallest_side)
         else:
             log.info("LPIPS is off in the loss. task.perceptual turns it on, and needs a download.")
 
@@ -168,14 +169,14 @@ class VideoVAE(Task):
         tiling: bool = False,
         assume_bt709: bool = True,
     ) -> None:
-        if tiling and not isinstance(self.model, Adapter):
-            raise UserError("tiling is for diffusers' models. WFVAE runs in chunks of chunk_frames.")
         if tiling:
-            cast(Adapter, self.model).vae.enable_tiling()
+            if not isinstance(self.model, Adapter):
+                raise UserError("tiling is for diffusers' models. WFVAE runs in chunks of chunk_frames.")
+            self.model.vae.enable_tiling()
         device = next(self.nets["generator"].parameters()).device
         codec = predict.Codec(cast(WFVAE, self.model), device, size, chunk_frames, assume_bt709)
         codec.run(source, destination, suffix)
 
 
-def _present(**modules: nn.Module | None) -> dict[str, nn.Module]:
+def _without_none(**modules: nn.Module | None) -> dict[str, nn.Module]:
     return {name: module for name, module in modules.items() if module is not None}

@@ -1,4 +1,8 @@
-"""The WF-VAE model. Videos are (B, 3, 1 + 4k, H, W) in [-1, 1], and latents (B, Z, 1 + k, H/8, W/8)."""
+"""Defines WF-VAE, a causal video autoencoder that works on wavelet coefficients.
+
+Videos are (B, 3, 1 + 4k, H, W) in [-1, 1], and latents are (B, Z, 1 + k, H/8, W/8). With
+`temporal_compression=8`, read 8k for 4k.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal, NamedTuple
@@ -14,38 +18,45 @@ from ds_train.models.common.sizes import check_sides, nearest
 from ds_train.models.video_vae.haar import HAAR_2D, HAAR_3D, haar_3d
 from ds_train.models.video_vae.layers import NORM_GROUPS, Style
 from ds_train.models.video_vae.networks import Decoder, Encoder
-from ds_train.models.video_vae.stream import WHOLE, Stream, streamed
+from ds_train.models.video_vae.stream import WHOLE, Stream, with_streams
 from ds_train.registry import MODELS
 
 SPATIAL_COMPRESSION = 8
 
 
 class Posterior(NamedTuple):
+    """The diagonal Gaussian over latents that the encoder predicts for a clip."""
+
     mean: Tensor
     logvar: Tensor
 
 
-def drawn_from(posterior: Posterior, noise: Tensor | None = None) -> Tensor:
+def sample_posterior(posterior: Posterior, noise: Tensor | None = None) -> Tensor:
+    """Sample a latent with the reparameterisation trick. `noise` is standard normal, and drawn if None."""
     noise = torch.randn(posterior.mean.shape, device=posterior.mean.device) if noise is None else noise
     return posterior.mean + (posterior.logvar / 2).exp() * noise
 
 
 class Reconstruction(NamedTuple):
+    """The decoded video of one forward pass, with the intermediate values that the loss needs."""
+
     video: Tensor
     posterior: Posterior
     latent: Tensor
     bands: tuple[Tensor, ...]
     """The input's wavelet coefficients of levels 2 and 3, channels last."""
     predicted_bands: tuple[Tensor, ...]
+    """The decoder's predictions of `bands`."""
     features: Tensor
     """The last layer's input, detached, for `last_layer_gradient`."""
 
 
 @MODELS.register_module()
 class WFVAE(nn.Module):
-    """Arguments and defaults are those of the original project's config.json.
+    """The autoencoder. Its arguments and defaults are those of the original project's config.json.
 
-    `scale` and `shift` are for consumers of the latents, as (z - shift) * scale. The model only keeps them.
+    `scale` and `shift` are for models that consume the latents, as (z - shift) * scale. This one only stores
+    them.
     """
 
     def __init__(
@@ -85,16 +96,18 @@ class WFVAE(nn.Module):
         )
 
     def forward(self, video: Tensor, noise: Tensor | None = None) -> Reconstruction:
-        """Decodes a sample of the posterior in training mode or with `noise`, and else its mean."""
+        """Encode and decode a clip.
+
+        The latent is sampled in training mode or if `noise` is given, and is the posterior's mean otherwise.
+        """
         posterior, bands = self._encode(video, WHOLE)
-        latent = drawn_from(posterior, noise) if self.training or noise is not None else posterior.mean
+        latent = sample_posterior(posterior, noise) if self.training or noise is not None else posterior.mean
         output, *predicted, features = self.decoder(latent.movedim(1, -1), WHOLE)
-        return Reconstruction(
-            output.movedim(-1, 1), posterior, latent, bands, tuple(predicted), features.detach()
-        )
+        output = output.movedim(-1, 1)
+        return Reconstruction(output, posterior, latent, bands, tuple(predicted), features.detach())
 
     def encode(self, video: Tensor, chunk_frames: int | None = None) -> Posterior:
-        """With `chunk_frames`, the same result from that many frames at a time."""
+        """Return a clip's posterior. With `chunk_frames`, compute the same that many frames at a time."""
         self.check_size(*video.shape[2:])
         if chunk_frames is None:
             return self._encode(video, WHOLE)[0]
@@ -103,7 +116,7 @@ class WFVAE(nn.Module):
         return Posterior(torch.cat(means, dim=2), torch.cat(logvars, dim=2))
 
     def decode(self, latent: Tensor, chunk_frames: int | None = None) -> Tensor:
-        """With `chunk_frames`, the same result from about that many video frames at a time."""
+        """Decode a latent. With `chunk_frames`, compute the same about that many video frames at a time."""
         if chunk_frames is None:
             return self._decode(latent, WHOLE)
         self.check_chunk_frames(chunk_frames)
@@ -113,12 +126,12 @@ class WFVAE(nn.Module):
     def encode_chunks(self, chunks: Iterable[Tensor]) -> Iterator[Posterior]:
         """Encode one video of any length: a first chunk of 1 + 4k frames, then chunks of 4k."""
         self.check_chunk_frames(self.temporal_compression)
-        return (self._encode(chunk, stream)[0] for chunk, stream in streamed(chunks))
+        return (self._encode(chunk, stream)[0] for chunk, stream in with_streams(chunks))
 
     def decode_chunks(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
         """Decode one latent of any length. A chunk's last frames may come out with the next chunk."""
         self.check_chunk_frames(self.temporal_compression)
-        return (self._decode(chunk, stream) for chunk, stream in streamed(chunks))
+        return (self._decode(chunk, stream) for chunk, stream in with_streams(chunks))
 
     def _encode(self, video: Tensor, stream: Stream) -> tuple[Posterior, tuple[Tensor, ...]]:
         self.check_size(video.shape[2] + (not stream.first), *video.shape[3:])
@@ -130,27 +143,24 @@ class WFVAE(nn.Module):
         return self.decoder(latent.movedim(1, -1), stream)[0].movedim(-1, 1)
 
     def last_layer_gradient(self, features: Tensor, video_gradient: Tensor) -> Tensor:
-        """What a gradient at the output video amounts to at the weight of the decoder's last layer.
+        """Turn a gradient at the output video into the gradient of the decoder's last convolution weight.
 
-        It does not need that weight, which ZeRO-3 may not have at hand, nor a pass through the real layer,
-        which DeepSpeed would take for the training pass.
+        `features` is that convolution's input. This needs neither the weight, which ZeRO-3 may not have
+        gathered, nor a backward pass through the real layer, which DeepSpeed would mistake for the training
+        pass.
         """
         # The forward transform is the inverse's transpose, with zeros for the frame that the inverse drops.
         frames = video_gradient.movedim(1, -1)
         bands = haar_3d(torch.cat([torch.zeros_like(frames[:, :1]), frames], dim=1), Stream(first=False))
-        inputs, outputs = (rearrange(each.float(), "b t h w c -> (b t) c h w") for each in (features, bands))
+        inputs, outputs = (rearrange(clip.float(), "b t h w c -> (b t) c h w") for clip in (features, bands))
         with torch.autocast(features.device.type, enabled=False):
             return conv2d_weight(inputs, (outputs.shape[1], inputs.shape[1], 3, 3), outputs, padding=1)
 
     def check_size(self, frames: int, height: int, width: int) -> None:
-        if frames < 1 or (frames - 1) % self.temporal_compression:
-            raise UserError(
-                f"WFVAE takes clips of 1 + {self.temporal_compression}k frames, and got {frames}. "
-                f"Use {nearest(frames, self.temporal_compression, offset=1)}."
-            )
-        check_sides("WFVAE", height, width, SPATIAL_COMPRESSION)
+        check_clip_size("WFVAE", frames, height, width, self.temporal_compression, SPATIAL_COMPRESSION)
 
     def check_chunk_frames(self, frames: int) -> None:
+        """Raise `UserError` unless the model can run in chunks of this many frames."""
         if not self.can_chunk:
             raise UserError("chunks need norm_type='layernorm': group norm spans the whole clip.")
         if frames < 1 or frames % self.temporal_compression:
@@ -160,6 +170,16 @@ class WFVAE(nn.Module):
             )
 
 
+def check_clip_size(model: str, frames: int, height: int, width: int, frame_step: int, multiple: int) -> None:
+    """Raise `UserError` unless a clip has 1 + k * `frame_step` frames, and `multiple` divides its sides."""
+    if frames < 1 or (frames - 1) % frame_step:
+        raise UserError(
+            f"{model} takes clips of 1 + {frame_step}k frames, and got {frames}. "
+            f"Use {nearest(frames, frame_step, offset=1)}."
+        )
+    check_sides(model, height, width, multiple)
+
+
 def _split(clip: Tensor, frames: int) -> list[Tensor]:
-    """Chunks of this many frames, with frame 0 on top in the first."""
+    """Split a clip into chunks of this many frames, with one more in the first chunk."""
     return list(clip.tensor_split(list(range(1 + frames, clip.shape[2], frames)), dim=2))
