@@ -1,6 +1,6 @@
-"""ds-train train examples/own_model/config.py"""
+"""Trains the task in next_frame.py. Run it with `ds-train train examples/own_model/config.py`."""
 
-custom_imports = ["next_frame"]  # It is found beside this file.
+custom_imports = ["next_frame"]  # This module, beside the config, registers the task and the data set.
 
 task = dict(type="NextFrame", width=32)
 data = dict(

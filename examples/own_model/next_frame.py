@@ -1,4 +1,4 @@
-"""A task of your own: a small network that predicts the next frame of a moving square."""
+"""Shows how to write your own task: a small network predicts the next frame of a moving square."""
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,10 @@ from ds_train.task import Batch, Loss, Record, Task
 
 @DATASETS.register_module()
 class MovingSquares(torch.utils.data.Dataset):
-    """An ordinary data set. Its random numbers are seeded for each sample."""
+    """An ordinary PyTorch data set of two past frames (2, H, W) and the next one (1, H, W).
+
+    ds-train seeds torch before it reads each sample, so the random numbers here are reproducible.
+    """
 
     def __init__(self, length: int, side: int = 16) -> None:
         self.length, self.side = length, side
@@ -26,7 +29,7 @@ class MovingSquares(torch.utils.data.Dataset):
 
 
 class Block(nn.Sequential):
-    checkpointable = True  # A unit of activation checkpointing and compilation.
+    checkpointable = True  # This makes the block a unit of activation checkpointing and compilation.
 
     def __init__(self, inputs: int, outputs: int) -> None:
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1, padding_mode="circular", bias=False)
@@ -35,6 +38,11 @@ class Block(nn.Sequential):
 
 @TASKS.register_module()
 class NextFrame(Task):
+    """Trains a convolutional network on the squared error of the next frame.
+
+    Training needs only `nets` and `loss`. `evaluate` and `metrics` add validation, and `preview` pictures.
+    """
+
     metrics = {"error": "min"}
 
     def __init__(self, width: int = 32, depth: int = 3) -> None:
@@ -43,6 +51,7 @@ class NextFrame(Task):
         self.nets = {"predictor": self.predictor}
 
     def errors(self, batch: Batch) -> Tensor:
+        """Return the mean squared error of each sample."""
         past, future = batch
         return (self.predictor(past) - future).square().mean((1, 2, 3))
 
@@ -53,6 +62,7 @@ class NextFrame(Task):
         return [{"error": error} for error in self.errors(batch)]
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
+        """Draw the two past frames, the true next frame and the prediction side by side."""
         past, future = batch
         strip = torch.cat([*past[0], *future[0], *self.predictor(past)[0].clamp(0, 1)], dim=1)
         return {"frames": (255 * strip).byte()[..., None].expand(-1, -1, 3)}

@@ -1,4 +1,7 @@
-"""Forecasts that repeat: their noise follows from a seed and the given frames alone."""
+"""Makes reproducible forecasts, and scores an ensemble of them.
+
+An ensemble is several forecasts of the same clip from different noise, and each is called a member.
+"""
 
 import zlib
 from dataclasses import dataclass
@@ -14,6 +17,12 @@ from ds_train.models.diffusion.rvd import RVD
 
 @dataclass(frozen=True)
 class Forecaster:
+    """A model with its sampling options.
+
+    A forecast's noise depends only on `seed`, the given frames and the member's index, and so not on the
+    batch that the clip is in.
+    """
+
     model: RVD
     sampler: Sampler
     sampling_steps: int
@@ -21,7 +30,7 @@ class Forecaster:
     seed: int = 0
 
     def __call__(self, given: Tensor, frames: int, members: int = 1) -> Tensor:
-        """Clamped forecasts (B, members, T, C, H, W), from uint8 frames (B, T, H, W, C)."""
+        """Continue uint8 clips (B, T, H, W, C). The result is (B, members, frames, C, H, W) in [-1, 1]."""
         generators = [
             torch.Generator().manual_seed(stable_hash(self.seed, zlib.crc32(clip.numpy().tobytes()), member))
             for clip in given.cpu()
@@ -30,9 +39,8 @@ class Forecaster:
         signal = to_model_input(given, channel_axis=2).repeat_interleave(members, dim=0)
 
         def noise() -> Tensor:
-            return torch.stack([torch.randn(signal.shape[2:], generator=each) for each in generators]).to(
-                signal
-            )
+            draws = [torch.randn(signal.shape[2:], generator=generator) for generator in generators]
+            return torch.stack(draws).to(signal)
 
         forecast = self.model.forecast(
             signal,
@@ -46,7 +54,10 @@ class Forecaster:
 
 
 def crps(truth: Tensor, ensemble: Tensor) -> Tensor:
-    """The continuous ranked probability score of each clip. `ensemble` has the members on axis 1."""
+    """Return each clip's continuous ranked probability score. `ensemble` has the members on axis 1.
+
+    It is the members' mean absolute error, less half their mean distance from each other. Lower is better.
+    """
     error = (ensemble - truth[:, None]).abs().flatten(1).mean(dim=1)
     spread = [(ensemble - member[:, None]).abs().flatten(1).mean(dim=1) for member in ensemble.unbind(dim=1)]
     return error - torch.stack(spread).mean(dim=0) / 2

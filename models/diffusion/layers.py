@@ -1,4 +1,4 @@
-"""The layers of all three networks, on pictures (N, C, H, W)."""
+"""Defines the layers that RVD's U-Net, context network and predictor share, on pictures (N, C, H, W)."""
 
 import torch
 import torch.nn.functional as F
@@ -7,46 +7,44 @@ from torch import Tensor, nn
 
 from ds_train.models.common.norm import LayerNorm
 
-GROUPS = 8
-SLOPE = 0.2
+NORM_GROUPS = 8
+LEAKY_SLOPE = 0.2
 HEADS, HEAD_WIDTH = 4, 16
 
 
-def down(width: int) -> nn.Module:
-    return nn.Conv2d(width, width, 3, stride=2, padding=1)
+class ConvNormAct(nn.Module):
+    """A 3x3 convolution, group norm and leaky ReLU."""
 
-
-def up(width: int) -> nn.Module:
-    return nn.ConvTranspose2d(width, width, 4, stride=2, padding=1)
-
-
-class Unit(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv, self.norm = nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(GROUPS, outputs)
+        self.conv, self.norm = nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(NORM_GROUPS, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv(x)
-        return F.leaky_relu(self.norm(x).to(x.dtype), SLOPE)  # CUDA autocast would go on in fp32.
+        return F.leaky_relu(self.norm(x).to(x.dtype), LEAKY_SLOPE)  # CUDA autocast would stay in fp32.
 
 
 class Residual(nn.Module):
+    """A residual block. With `step_width`, it adds the diffusion step's embedding between its halves."""
+
     checkpointable = True
 
     def __init__(self, inputs: int, outputs: int, step_width: int | None = None) -> None:
         super().__init__()
-        self.first, self.second = Unit(inputs, outputs), Unit(outputs, outputs)
+        self.first, self.second = ConvNormAct(inputs, outputs), ConvNormAct(outputs, outputs)
         self.step = nn.Linear(step_width, outputs) if step_width else None
         self.shortcut = nn.Conv2d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor, embedding: Tensor | None = None) -> Tensor:
         hidden = self.first(x)
         if self.step is not None and embedding is not None:
-            hidden = hidden + self.step(F.leaky_relu(embedding, SLOPE))[..., None, None]
+            hidden = hidden + self.step(F.leaky_relu(embedding, LEAKY_SLOPE))[..., None, None]
         return self.second(hidden) + self.shortcut(x)
 
 
 class LinearAttention(nn.Module):
+    """Self-attention whose cost is linear in the number of pixels, with a residual connection."""
+
     checkpointable = True
 
     def __init__(self, width: int) -> None:
@@ -64,6 +62,8 @@ class LinearAttention(nn.Module):
 
 
 class ConvGRU(nn.Module):
+    """A gated recurrent unit whose gates are convolutions."""
+
     checkpointable = True
 
     def __init__(self, width: int) -> None:
@@ -72,7 +72,7 @@ class ConvGRU(nn.Module):
         self.candidate = nn.Conv2d(2 * width, width, 3, padding=1)
 
     def forward(self, clip: Tensor, state: Tensor | None) -> Tensor:
-        """The state after each frame. Clips are (B, T, C, H, W)."""
+        """Return the state after each frame of a clip. Both are (B, T, C, H, W)."""
         state = torch.zeros_like(clip[:, 0]) if state is None else state
         states = []
         for x in clip.unbind(dim=1):

@@ -1,4 +1,8 @@
-"""The checkpoints of buggyyang/RVD, translated to ours. They hold no config, but their names tell some."""
+"""Reads the checkpoints of buggyyang/RVD, and translates their tensor names.
+
+They hold no config. The sizes are inferred from the tensors, and the loss and `pred_mode` from the file's
+name.
+"""
 
 import itertools
 import re
@@ -49,33 +53,35 @@ _RENAMES = {
 
 @FORMATS.register_module()
 class RVDCheckpoint(Format):
+    """A training checkpoint of the original project, or either of its state dicts, plain or EMA."""
+
     def read(self, file: ForeignFile) -> ImportedModel | None:
-        """Their training file, or one of its two state dicts. Anything else gives None."""
         content = file.content
         state = content["model"] if "model" in list(content) else content
         if not isinstance(state, Mapping) or not any("history_fn.downs." in str(name) for name in state):
             return None
-        original = ImportedModel({"diffusion": translated(state)})
+        imported = ImportedModel({"diffusion": translated(state)})
         if state is not content and isinstance(content.get("ema"), Mapping):
-            original.ema["diffusion"] = translated(content["ema"])
+            imported.ema["diffusion"] = translated(content["ema"])
         try:
-            model = _sizes(original.nets["diffusion"])
+            model = _model_arguments(imported.nets["diffusion"])
             model["timesteps"] = len(state["betas" if "betas" in list(state) else "module.betas"])
         except (IndexError, KeyError):
             raise UserError(
                 "this RVD lacks some tensors of the resnet backbone. The ConvNeXt backbone is not supported."
             ) from None
-        if not (named := re.search(r"-(noise|pred_true)-(l1|l2)-", file.name)):
-            original.assumed = "what its U-Net predicts, so the published pred_mode='noise' is assumed"
-        model["pred_mode"], loss = named.groups() if named else ("noise", "l1")
-        original.task = {"type": "VideoDiffusion", "model": {"type": "RVD", **model}, "loss_type": loss}
-        original.predict_options = {
-            "size": 64 if len(model["dim_mults"]) <= 4 else 128
-        }  # As in the published recipes.
-        return original
+        if not (in_name := re.search(r"-(noise|pred_true)-(l1|l2)-", file.name)):
+            imported.assumed = "what its U-Net predicts, so the published pred_mode='noise' is assumed"
+        model["pred_mode"], loss = in_name.groups() if in_name else ("noise", "l1")
+        imported.task = {"type": "VideoDiffusion", "model": {"type": "RVD", **model}, "loss_type": loss}
+        # The frame size is that of the published recipe with this many levels.
+        imported.predict_options = {"size": 64 if len(model["dim_mults"]) <= 4 else 128}
+        return imported
 
 
-def _sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
+def _model_arguments(weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Infer `RVD`'s sizes from a state dict that has our names."""
+
     def widths(blocks: str) -> list[int]:
         names = (f"{blocks.format(level)}.first.conv.weight" for level in itertools.count())
         return [len(weights[name]) for name in itertools.takewhile(weights.__contains__, names)]
@@ -93,10 +99,11 @@ def _sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def translated(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Translate the original's state dict to `RVD`'s."""
     weights = {}
     for name, tensor in renamed(state, _RENAMES).items():
         if "attention." in name:  # Their 1x1 convolutions are linear layers here.
             tensor = tensor.flatten() if ".norm." in name or tensor.ndim == 1 else tensor.flatten(1)
-        if "." in name:  # The rest is the noise schedule, which is computed here.
+        if "." in name:  # Names without a dot are the noise schedule, which is computed here.
             weights[name] = tensor
     return weights

@@ -1,4 +1,4 @@
-"""Continues a user's clip."""
+"""Implements `ds-train predict` for video diffusion: it extends a user's video with forecast frames."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -22,23 +22,24 @@ from ds_train.models.diffusion.rvd import FIRST_TARGET
 def continue_clip(
     source: Path,
     destination: Path,
-    *,
     forecaster: Forecaster,
     framing: Framing,
     given: Sampling,
     frames: int,
+    *,
     assume_bt709: bool,
 ) -> None:
-    """Write the clip as the model sees it, and then the forecast from its last `given.num_frames`."""
+    """Write the video at the model's size and frame rate, followed by `frames` forecast frames.
+
+    The forecast starts from the video's last `given.num_frames` frames.
+    """
     recording = open_recording(source, assume_bt709=assume_bt709)
     numbers, fps = given.up_to_the_end(recording)
     if len(numbers) < (needed := min(FIRST_TARGET, given.num_frames)):
-        raise Unreadable(
-            source,
-            f"is too short: it gives {len(numbers)} frame at the model's rate, and a forecast takes {needed}",
-        )
+        reason = f"it gives {len(numbers)} frame at the model's rate, and a forecast takes {needed}"
+        raise Unreadable(source, f"is too short: {reason}")
 
-    def shown() -> Iterator[Tensor]:
+    def output_frames() -> Iterator[Tensor]:
         latest: deque[Tensor] = deque(maxlen=given.num_frames)
         for frame in framing.stream(recording, numbers):
             latest.append(frame)
@@ -46,8 +47,8 @@ def continue_clip(
         clip = torch.stack(list(latest))[None].to(next(forecaster.model.parameters()).device)
         yield from to_frames(forecaster(clip, frames)[0, 0])
 
-    # A model with a rate of its own is given what is on display at even intervals.
+    # With a fixed `fps` the frames were picked at even intervals, so the output needs no frame times.
     times = None if given.fps else shown_times(recording, numbers, given.stride)
     if times is not None:
         times = np.append(times, times[-1] + np.arange(1, frames + 1) / fps)
-    write_video(destination, shown(), fps, times=times)
+    write_video(destination, output_frames(), fps, times=times)

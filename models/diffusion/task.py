@@ -1,7 +1,6 @@
-"""Training and validation of a video diffusion model."""
+"""Defines the task that trains a video diffusion model, and scores its forecasts."""
 
 import dataclasses
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -27,10 +26,12 @@ from ds_train.task import Batch, Loss, Record, Task
 
 @TASKS.register_module()
 class VideoDiffusion(Task):
-    """Batches are `{"video": uint8 (B, T, H, W, C)}`. docs/diffusion.md explains the arguments."""
+    """Trains RVD to forecast frames.
+
+    Batches are `{"video": uint8 (B, T, H, W, C)}`. docs/diffusion.md explains the arguments.
+    """
 
     options_from_data = ("size", "resize", "stride", "fps", "assume_bt709")
-
     unused_in_predict = ("lpips_metric",)
 
     def __init__(
@@ -57,6 +58,7 @@ class VideoDiffusion(Task):
         return Loss(self.distance(denoised.output, denoised.target))
 
     def evaluate(self, batch: Batch) -> list[Record]:
+        """Score an ensemble of forecasts of each clip, and a baseline that repeats the last given frame."""
         video, given = to_model_input(batch["video"], channel_axis=2), self.context_frames
         truth = video[:, given:]
         forecasts = self.forecaster(batch["video"][:, :given], truth.shape[1], self.ensemble)
@@ -65,13 +67,16 @@ class VideoDiffusion(Task):
         return scoring.per_clip(scores)
 
     def _scores(self, truth: Tensor, ensemble: Tensor) -> dict[str, Tensor]:
-        """The picture metrics are means over the members, not those of their blurred mean."""
+        """Return each clip's CRPS, and its picture metrics averaged over the ensemble's members.
+
+        Each member is scored on its own, since the mean of the members is blurred.
+        """
         members = [
             scoring.picture_scores(truth.transpose(1, 2), member.transpose(1, 2), self.lpips)
             for member in ensemble.unbind(dim=1)
         ]
-        scores = {name: torch.stack([each[name] for each in members]).mean(dim=0) for name in members[0]}
-        return scores | {"crps": crps(truth, ensemble) / 2}  # For frames in [0, 1], like the others.
+        scores = {name: torch.stack([member[name] for member in members]).mean(dim=0) for name in members[0]}
+        return scores | {"crps": crps(truth, ensemble) / 2}  # Halving puts it on frames in [0, 1].
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
         video, given = batch["video"], self.context_frames
@@ -83,9 +88,9 @@ class VideoDiffusion(Task):
         frames, height, width = clip_size(batch, self.model.channels)
         self.model.check_size(height, width)
         if frames <= (given := FIRST_TARGET if training else self.context_frames):
-            why = f"training starts from {given}" if training else f"task.context_frames is {given}"
+            reason = f"training starts from {given}" if training else f"task.context_frames is {given}"
             raise UserError(
-                f"clips of {frames} frames leave none to predict, since {why}. "
+                f"clips of {frames} frames leave none to predict, since {reason}. "
                 f"Use num_frames={given + 1} or more."
             )
         if not training:
@@ -115,12 +120,8 @@ class VideoDiffusion(Task):
             seed=seed,
         )
         given = Sampling(context_frames or self.context_frames, stride, fps)
-        convert = partial(
-            continue_clip,
-            forecaster=forecaster,
-            framing=framing,
-            given=given,
-            frames=frames,
-            assume_bt709=assume_bt709,
-        )
+
+        def convert(path: Path, output: Path) -> None:
+            continue_clip(path, output, forecaster, framing, given, frames, assume_bt709=assume_bt709)
+
         convert_each(source, destination, convert)

@@ -1,4 +1,7 @@
-"""The tokenizer. Clips are (B, T, 3, H, W) in [-1, 1], and a frame depends on no later one."""
+"""Defines the tokenizer, an autoencoder that turns each patch of each frame into one integer id.
+
+Clips are (B, T, 3, H, W) in [-1, 1], and no frame's result depends on a later frame.
+"""
 
 from typing import Annotated, NamedTuple
 
@@ -14,17 +17,25 @@ from ds_train.models.tokenizer.transformer import Transformer
 from ds_train.registry import MODELS
 
 ID_BITS = 31
+"""Ids must fit in this many bits, since token files store them as int32."""
 
 
 class Tokenized(NamedTuple):
+    """The result of encoding and decoding a clip."""
+
     video: Tensor
     """The reconstruction, which is not clamped."""
     ids: Tensor
-    """int64 (B, T, H / patch_size, W / patch_size)."""
+    """The token ids, as int64 (B, T, H / patch_size, W / patch_size)."""
 
 
 @MODELS.register_module()
 class FSQTokenizer(nn.Module):
+    """A transformer encoder and decoder, with finite scalar quantisation (FSQ) between them.
+
+    Each patch becomes `latent_dim` numbers, and each number is rounded to one of `num_bins` levels.
+    """
+
     def __init__(
         self,
         patch_size: PositiveInt = 4,
@@ -51,28 +62,31 @@ class FSQTokenizer(nn.Module):
 
     @property
     def vocabulary(self) -> int:
+        """The number of distinct ids."""
         return self.quantizer.vocabulary
 
     def forward(self, video: Tensor) -> Tokenized:
         levels, ids = self.quantizer.quantize(self.latents(video))
-        return Tokenized(self._render(levels), ids)
+        return Tokenized(self._decode_levels(levels), ids)
 
     def encode(self, video: Tensor) -> Tensor:
+        """Return a clip's token ids, (B, T, H / patch_size, W / patch_size)."""
         return self.quantizer.quantize(self.latents(video))[1]
 
     def decode(self, ids: Tensor) -> Tensor:
-        return self._render(self.quantizer.levels(ids))
+        """Return the clip that token ids stand for. It is not clamped."""
+        return self._decode_levels(self.quantizer.levels(ids))
 
     def latents(self, video: Tensor) -> Tensor:
+        """Return the encoder's output before quantisation, (B, T, rows, columns, latent_dim)."""
         if video.ndim != 5 or video.shape[2] != 3:
             raise UserError(f"FSQTokenizer takes clips (B, T, 3, H, W), and got {tuple(video.shape)}.")
         self.check_size(*video.shape[3:])
-        patches = rearrange(
-            video, "b t c (h i) (w j) -> b t h w (c i j)", i=self.patch_size, j=self.patch_size
-        )
+        size = self.patch_size
+        patches = rearrange(video, "b t c (h i) (w j) -> b t h w (c i j)", i=size, j=size)
         return self.to_latent(self.latent_norm(self.encoder(patches)))
 
-    def _render(self, levels: Tensor) -> Tensor:
+    def _decode_levels(self, levels: Tensor) -> Tensor:
         patches = self.to_pixels(self.decoder(levels))
         return rearrange(patches, "b t h w (c i j) -> b t c (h i) (w j)", c=3, i=self.patch_size).float()
 

@@ -1,4 +1,4 @@
-"""The checkpoints of AlmondGod/tinyworlds' video tokenizer, translated to ours."""
+"""Reads the checkpoints of AlmondGod/tinyworlds' video tokenizer, and translates their tensor names."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from ds_train.errors import UserError
 from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
 from ds_train.registry import FORMATS
 
-_HEADS_IF_ABSENT = 8
+_DEFAULT_HEADS = 8
 _RENAMES = {
     r"^(module\.|_orig_mod\.)+": "",
     r"\.transformer\.": ".",
@@ -31,41 +31,45 @@ _RENAMES = {
 
 @FORMATS.register_module()
 class TinyWorldsCheckpoint(Format):
+    """A TinyWorlds checkpoint: a single file, or model_state_dict.pt with state.pt beside it."""
+
     def read(self, file: ForeignFile) -> ImportedModel | None:
-        """Their single file, or model_state_dict.pt with state.pt beside it. Anything else gives None."""
         is_single = "model" in list(file.content)
         state = file.content["model"] if is_single else file.content
-        if not isinstance(state, Mapping) or not any(
-            "decoder.frame_head.to_pixels." in str(name) for name in state
-        ):
+        names = state if isinstance(state, Mapping) else ()
+        if not any("decoder.frame_head.to_pixels." in str(name) for name in names):
             return None
-        original = ImportedModel({"tokenizer": translated(state)})
+        imported = ImportedModel({"tokenizer": translated(state)})
         config = (file.content if is_single else file.read_sibling("state.pt")).get("config")
         config = config if isinstance(config, Mapping) else {}
         try:
-            arguments = _sizes(original.nets["tokenizer"], state, config)
+            arguments = _model_arguments(imported.nets["tokenizer"], state, config)
         except (KeyError, StopIteration):
             raise UserError("this TinyWorlds tokenizer lacks some of its tensors.") from None
-        if config:  # The weights tell all but the number of heads.
-            arguments["num_heads"] = config.get("num_heads", _HEADS_IF_ABSENT)
-            original.task = {"type": "VideoTokenizer", "model": {"type": "FSQTokenizer", **arguments}}
-            original.predict_options = {
+        if config:  # The number of heads cannot be inferred from the weights, so the task needs the config.
+            arguments["num_heads"] = config.get("num_heads", _DEFAULT_HEADS)
+            imported.task = {"type": "VideoTokenizer", "model": {"type": "FSQTokenizer", **arguments}}
+            imported.predict_options = {
                 "size": config.get("frame_size", 128),
                 "num_frames": config.get("context_length", 4),
             }
-        return original
+        return imported
 
 
-def _sizes(
+def _model_arguments(
     weights: Mapping[str, Tensor], state: Mapping[str, Tensor], config: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Infer `FSQTokenizer`'s arguments, other than `num_heads`, from the tensors and the stored config.
+
+    `weights` has our names, and `state` has the original's. Its `basis` holds the powers of `num_bins`.
+    """
     width, pixels = weights["encoder.embed.weight"].shape
     basis = state[next(name for name in state if name.endswith("quantizer.basis"))].tolist()
-    inner = len(weights["encoder.blocks.0.feed_forward.gate.weight"])
+    gate_width = len(weights["encoder.blocks.0.feed_forward.gate.weight"])
     return {
         "patch_size": math.isqrt(pixels // 3),
         "embed_dim": width,
-        "hidden_dim": config.get("hidden_dim", math.ceil(inner * 3 / 2)),
+        "hidden_dim": config.get("hidden_dim", math.ceil(gate_width * 3 / 2)),
         "num_blocks": len({name.split(".")[2] for name in weights if name.startswith("encoder.blocks.")}),
         "latent_dim": len(basis),
         "num_bins": basis[1] if basis[1:] else config.get("num_bins", 4),
@@ -73,6 +77,7 @@ def _sizes(
 
 
 def translated(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Translate the original's state dict to `FSQTokenizer`'s, where convolutions are linear layers."""
     weights = renamed(state, _RENAMES)
     weights.pop("quantizer.basis", None)  # Our quantizer computes it.
     return {name: tensor.flatten(1) if tensor.ndim == 4 else tensor for name, tensor in weights.items()}

@@ -1,4 +1,4 @@
-"""Turns whole videos into token files and back, a few clips at a time."""
+"""Implements `ds-train predict` for the tokenizer: videos to token files and back, a few clips at a time."""
 
 import itertools
 import math
@@ -22,22 +22,27 @@ from ds_train.models.tokenizer.network import FSQTokenizer
 from ds_train.storage.tensor_files import Layout, TensorFile, blocks, header
 
 TOKENS_PER_CALL = 2**15
+"""Clips are batched up to this many tokens for each call of the model. A batch has at least one clip."""
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """A video's token ids, whose batches are computed or read only as they are consumed."""
+
     shape: tuple[int, ...]
-    """Frames, rows and columns."""
+    """The numbers of frames, and of rows and columns of patches."""
     fps: float
     window: int
-    """The frames that were encoded as one clip. Longer clips than in training would be out of its range."""
+    """How many frames form one clip. Longer clips than in training would be out of the model's range."""
     batches: Iterator[Tensor]
-    """(B, T, rows, columns), in the order of time."""
+    """The ids as batches of clips (B, T, rows, columns), in the order of time."""
     times: np.ndarray | None
-    """For a variable frame rate, the second at which each frame appears, and then the end."""
+    """The second at which each frame appears, and then the video's end. None at a constant frame rate."""
 
 
 class Codec:
+    """Converts between video files and token files. It uses every `stride`-th frame, in clips of `window`."""
+
     def __init__(
         self, model: FSQTokenizer, size: Sides, resize: Resize, window: int, stride: int, assume_bt709: bool
     ) -> None:
@@ -47,6 +52,7 @@ class Codec:
         model.check_size(*self.framing.size)
 
     def convert(self, source: Path, destination: Path) -> None:
+        """Read a video or a token file, and write either kind. The extensions say which."""
         tokens = self.read(source) if holds_codes(source) else self.encode(source)
         if holds_codes(destination):
             self.write(destination, tokens)
@@ -61,58 +67,57 @@ class Codec:
         shape = len(numbers), *(side // self.model.patch_size for side in self.framing.size)
         frames = self.framing.stream(recording, numbers)
 
-        def encoded(rows: range, length: int) -> Tensor:
+        def encode_batch(rows: range, length: int) -> Tensor:
             clips = torch.stack(list(itertools.islice(frames, len(rows)))).unflatten(0, (-1, length))
             return self.model.encode(to_model_input(clips.to(self.device), channel_axis=2))
 
-        batches = itertools.starmap(encoded, _batches(shape, self.window))
+        batches = itertools.starmap(encode_batch, _batches(shape, self.window))
         fps = (recording.info.fps or DEFAULT_FPS) / self.stride
         return Tokens(shape, fps, self.window, batches, shown_times(recording, numbers, self.stride))
 
     def write(self, path: Path, tokens: Tokens) -> None:
-        about = {"fps": tokens.fps, "num_frames": tokens.window, "vocabulary": self.model.vocabulary}
-        timing = {} if tokens.times is None else {"times": torch.from_numpy(tokens.times).double()}
-        layouts = {name: Layout.of(tensor) for name, tensor in timing.items()}
-        layouts["tokens"] = Layout(tokens.shape, torch.int32)
+        """Write the ids to a safetensors file, a batch at a time."""
+        metadata = {"fps": tokens.fps, "num_frames": tokens.window, "vocabulary": self.model.vocabulary}
+        layouts = {"tokens": Layout(tokens.shape, torch.int32)}
+        if tokens.times is not None:
+            layouts["times"] = Layout(tokens.times.shape, torch.float64)
         with path.open("wb") as file:
-            file.write(header(layouts, {key: str(value) for key, value in about.items()}))
-            for tensor in timing.values():  # The wider type comes first.
-                file.writelines(blocks(tensor))
+            file.write(header(layouts, {key: str(value) for key, value in metadata.items()}))
+            if tokens.times is not None:  # The header puts float64 tensors before int32 ones.
+                file.writelines(blocks(torch.from_numpy(tokens.times).double()))
             for ids in tokens.batches:
                 file.writelines(blocks(ids.int()))
 
     def read(self, path: Path) -> Tokens:
-        """Tokens from elsewhere need no metadata."""
+        """Open and check a token file. Its metadata is optional, so other programs' files work too."""
         file, vocabulary = TensorFile(path), self.model.vocabulary
         layout = file.layouts.get("tokens")
         if not layout or len(layout.shape) != 3 or not layout.elements or layout.dtype.is_floating_point:
             raise Unreadable(path, 'must hold an integer tensor "tokens" of shape (frames, rows, columns)')
         check_limits(path, layout.shape[0], *(side * self.model.patch_size for side in layout.shape[:0:-1]))
-        if (written := file.metadata.get("vocabulary", str(vocabulary))) != str(vocabulary):
-            raise Unreadable(path, f"is from a tokenizer with {written} ids, and this one has {vocabulary}")
+        if (stored := file.metadata.get("vocabulary", str(vocabulary))) != str(vocabulary):
+            raise Unreadable(path, f"is from a tokenizer with {stored} ids, and this one has {vocabulary}")
         try:
-            fps, window = (
-                float(file.metadata.get("fps", DEFAULT_FPS)),
-                int(file.metadata.get("num_frames", self.window)),
-            )
+            fps = float(file.metadata.get("fps", DEFAULT_FPS))
+            window = int(file.metadata.get("num_frames", self.window))
         except ValueError:
             fps = window = 0
         if not (0 < fps < math.inf and window > 0):
             raise Unreadable(path, "has an fps or num_frames in its metadata that is no number above 0")
 
-        def checked(rows: range, length: int) -> Tensor:
+        def read_batch(rows: range, length: int) -> Tensor:
             ids = file.read("tokens", rows).long()
-            if len(wrong := ids[(ids < 0) | (ids >= vocabulary)]):
-                raise Unreadable(
-                    path, f"holds the id {int(wrong[0])}, and this model has 0 to {vocabulary - 1}"
-                )
+            if len(invalid := ids[(ids < 0) | (ids >= vocabulary)]):
+                reason = f"holds the id {int(invalid[0])}, and this model has 0 to {vocabulary - 1}"
+                raise Unreadable(path, reason)
             return ids.unflatten(0, (-1, length)).to(self.device)
 
-        batches = itertools.starmap(checked, _batches(layout.shape, window))
+        batches = itertools.starmap(read_batch, _batches(layout.shape, window))
         return Tokens(layout.shape, fps, window, batches, _read_times(file, layout.shape[0]))
 
 
 def _read_times(file: TensorFile, frames: int) -> np.ndarray | None:
+    """Return a token file's frame times, counted from 0, or None if it has none."""
     if (layout := file.layouts.get("times")) is None:
         return None
     if layout.shape == (frames + 1,) and layout.dtype.is_floating_point:
@@ -125,9 +130,10 @@ def _read_times(file: TensorFile, frames: int) -> np.ndarray | None:
 
 
 def _batches(shape: tuple[int, ...], window: int) -> Iterator[tuple[range, int]]:
-    """The frames of each batch, and the length of its clips. The last clip may be shorter."""
-    frames, step = range(shape[0]), window * max(1, TOKENS_PER_CALL // (window * math.prod(shape[1:])))
-    whole = frames[: len(frames) // window * window]
+    """Yield each batch's range of frames, and the length of its clips. The last clip may be shorter."""
+    frames = range(shape[0])
+    step = window * max(1, TOKENS_PER_CALL // (window * math.prod(shape[1:])))
+    whole = frames[: len(frames) // window * window]  # These frames fill whole clips.
     yield from ((whole[first : first + step], window) for first in whole[::step])
     if rest := frames[len(whole) :]:
         yield rest, len(rest)

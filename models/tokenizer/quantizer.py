@@ -1,4 +1,8 @@
-"""Finite scalar quantisation. Digits are found in fp32 and ids in integers, whatever the precision."""
+"""Implements finite scalar quantisation (FSQ), which rounds each coordinate of a latent to a few levels.
+
+The index of a coordinate's level is its digit, and a token's id is the number that its digits spell in base
+`bins`. Digits are computed in fp32 and ids in integers, whatever the precision of training.
+"""
 
 from dataclasses import dataclass
 
@@ -8,7 +12,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Quantizer:
-    """Each of `dimensions` coordinates takes one of `bins` levels, evenly spaced from -1 to 1."""
+    """Rounds each of `dimensions` coordinates to one of `bins` levels, evenly spaced from -1 to 1."""
 
     dimensions: int
     bins: int
@@ -18,16 +22,20 @@ class Quantizer:
         return self.bins**self.dimensions
 
     def quantize(self, latents: Tensor) -> tuple[Tensor, Tensor]:
-        """The levels (..., L), through whose rounding gradients pass unchanged, and the ids (...)."""
+        """Return the rounded latents (..., dimensions) and their ids (...).
+
+        Gradients pass through the rounding unchanged, which is the straight-through estimator.
+        """
         bounded = latents.float().tanh()
         digits = ((bounded.detach() + 1) * (self.bins - 1) / 2).round().long()
         ids = (digits * self._place_values(digits.device)).sum(dim=-1)
-        return self._of_digits(digits) + (bounded - bounded.detach()), ids
+        return self._digits_to_levels(digits) + (bounded - bounded.detach()), ids
 
     def levels(self, ids: Tensor) -> Tensor:
-        return self._of_digits(ids[..., None] // self._place_values(ids.device) % self.bins)
+        """Return the rounded latents (..., dimensions) that ids stand for."""
+        return self._digits_to_levels(ids[..., None] // self._place_values(ids.device) % self.bins)
 
-    def _of_digits(self, digits: Tensor) -> Tensor:
+    def _digits_to_levels(self, digits: Tensor) -> Tensor:
         return 2 * digits.float() / (self.bins - 1) - 1
 
     def _place_values(self, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Training and validation of a video tokenizer."""
+"""Defines the task that trains a video tokenizer to reconstruct clips."""
 
 import math
 from collections import Counter
@@ -22,10 +22,9 @@ from ds_train.task import Batch, Loss, Metrics, Record, Task
 
 @TASKS.register_module()
 class VideoTokenizer(Task):
-    """Batches are `{"video": uint8 (B, T, H, W, 3)}`."""
+    """Trains a tokenizer with a smooth L1 loss. Batches are `{"video": uint8 (B, T, H, W, 3)}`."""
 
     options_from_data = ("size", "resize", "num_frames", "assume_bt709")
-
     unused_in_predict = ("lpips_metric",)
 
     def __init__(self, model: FSQTokenizer, lpips_metric: nn.Module | None = None) -> None:
@@ -39,20 +38,21 @@ class VideoTokenizer(Task):
         video = to_model_input(batch["video"], channel_axis=2)
         reconstruction, ids = self.model(video)
         distinct = 1 + ids.flatten().sort().values.diff().count_nonzero()  # `unique` would wait for the GPU.
-        return Loss(
-            F.smooth_l1_loss(reconstruction, video), {"codebook_usage": distinct / self.model.vocabulary}
-        )
+        terms = {"codebook_usage": distinct / self.model.vocabulary}
+        return Loss(F.smooth_l1_loss(reconstruction, video), terms)
 
     def evaluate(self, batch: Batch) -> list[Record]:
+        """Score each clip's reconstruction, and record how often it uses each id, for `summarize`."""
         video = to_model_input(batch["video"], channel_axis=2)
         reconstruction, ids = self.model(video)
         pair = video.transpose(1, 2), reconstruction.clamp(-1, 1).transpose(1, 2)
         records = scoring.per_clip(scoring.picture_scores(*pair, self.lpips))
-        for record, own in zip(records, ids.cpu(), strict=True):
-            record["ids"], record["counts"] = own.unique(return_counts=True)
+        for record, clip_ids in zip(records, ids.cpu(), strict=True):
+            record["ids"], record["counts"] = clip_ids.unique(return_counts=True)
         return records
 
     def summarize(self, records: list[Record]) -> Metrics:
+        """Average the scores, and add the share of ids in use and their perplexity over all clips."""
         counts: Counter[int] = Counter()
         for record in records:
             counts.update(dict(zip(record["ids"], record["counts"], strict=True)))
@@ -82,10 +82,8 @@ class VideoTokenizer(Task):
         suffix: Literal[".mp4", ".safetensors"] | None = None,
         assume_bt709: bool = True,
     ) -> None:
-        convert_each(
-            source,
-            destination,
-            Codec(self.model, size, resize, num_frames, stride, assume_bt709).convert,
-            codes=True,
-            suffix=lambda path: suffix or (".mp4" if holds_codes(path) else CODES),
-        )
+        def output_suffix(path: Path) -> str:
+            return suffix or (".mp4" if holds_codes(path) else CODES)
+
+        codec = Codec(self.model, size, resize, num_frames, stride, assume_bt709)
+        convert_each(source, destination, codec.convert, codes=True, suffix=output_suffix)

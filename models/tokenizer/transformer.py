@@ -1,4 +1,7 @@
-"""A transformer on tokens (B, T, P, E) that attends within each frame, and then back in time."""
+"""Defines a space-time transformer, which attends within each frame and then to earlier frames.
+
+Tokens are (B, T, P, E): clips, frames, the patches of a frame, and channels.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -7,40 +10,44 @@ from torch import Tensor, nn
 
 from ds_train.models.common.recompute import recomputed
 
-MOST_HEADS = 65_535  # What CUDA's attention kernels take in one call.
+MOST_HEADS = 65_535  # CUDA's attention kernels take no more heads in one call.
 FEW_FRAMES, SMALL_HEAD = 8, 8
+"""Up to this many frames and channels per head, attention over time does not use a fused kernel."""
 
 
 def sinusoids(count: int, width: int, device: torch.device) -> Tensor:
-    """(count, width) in fp32, with sines and cosines in turn."""
+    """Return sinusoidal position embeddings (count, width) in fp32, with sines and cosines alternating."""
     rates = 10000 ** -(torch.arange(0, width, 2, device=device) / width)
     angles = torch.arange(count, device=device)[:, None] * rates
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)
 
 
-def _widths(width: int) -> tuple[int, int, int]:
-    """The channels that tell the column, the row and the time."""
+def _position_widths(width: int) -> tuple[int, int, int]:
+    """Return how many of the channels encode the column, the row and the frame."""
     time = width // 3 // 2 * 2
     column = (width - time) // 2 // 2 * 2
     return column, width - time - column, time
 
 
 def spatial_table(rows: int, columns: int, width: int, device: torch.device) -> Tensor:
-    """(P, E), with the patches row by row."""
-    for_column, for_row, for_time = _widths(width)
-    across = sinusoids(columns, for_column, device).repeat(rows, 1)
-    down = sinusoids(rows, for_row, device).repeat_interleave(columns, dim=0)
-    return F.pad(torch.cat([across, down], dim=1), (0, for_time))
+    """Return the position embeddings (P, E) of the patches, row by row. The frame's channels are 0."""
+    column_width, row_width, time_width = _position_widths(width)
+    across = sinusoids(columns, column_width, device).repeat(rows, 1)
+    down = sinusoids(rows, row_width, device).repeat_interleave(columns, dim=0)
+    return F.pad(torch.cat([across, down], dim=1), (0, time_width))
 
 
 def temporal_table(frames: int, width: int, device: torch.device) -> Tensor:
-    """(T, 1, E)."""
-    for_time = _widths(width)[2]
-    return F.pad(sinusoids(frames, for_time, device), (width - for_time, 0))[:, None]
+    """Return the position embeddings (T, 1, E) of the frames. The column's and row's channels are 0."""
+    time_width = _position_widths(width)[2]
+    return F.pad(sinusoids(frames, time_width, device), (width - time_width, 0))[:, None]
 
 
 class AddAndNorm(nn.Module):
-    """The residual stream has the weights' dtype, so autocast leaves it in fp32."""
+    """Adds a branch to the residual stream, and applies RMS norm.
+
+    The result has the weight's dtype, so under autocast the residual stream stays in fp32.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -51,15 +58,20 @@ class AddAndNorm(nn.Module):
             return F.rms_norm((x + branch).to(self.weight.dtype), x.shape[-1:], self.weight, eps=1e-5)
 
 
-def _attend_briefly(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Causal attention on (T, size, heads). A fused kernel would spend a whole tile on each tiny head."""
+def _attend_unfused(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Compute causal attention on (T, channels, heads) with elementwise operations.
+
+    This is for few frames and small heads, where a fused kernel would spend a whole tile on each head.
+    """
     frames, size, _ = query.shape
-    later = query.new_full((frames, frames), -torch.inf).triu(1)[..., None]
-    weights = ((query[:, None] * key).sum(dim=2) * size**-0.5 + later).softmax(dim=1).to(value.dtype)
+    causal_mask = query.new_full((frames, frames), -torch.inf).triu(1)[..., None]
+    weights = ((query[:, None] * key).sum(dim=2) * size**-0.5 + causal_mask).softmax(dim=1).to(value.dtype)
     return (weights[:, :, None] * value).sum(dim=1).to(value.dtype)
 
 
 class Attention(nn.Module):
+    """Self-attention among a frame's patches or, if `temporal`, causally over each patch's frames."""
+
     def __init__(self, width: int, heads: int, *, temporal: bool) -> None:
         super().__init__()
         self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
@@ -67,10 +79,10 @@ class Attention(nn.Module):
         self.heads, self.temporal = heads, temporal
 
     def forward(self, x: Tensor) -> Tensor:
-        # In time, each patch counts as further heads. The fused kernels then get views, without a copy.
+        # For attention over time, the patches are folded into the heads, which needs no copy.
         layout, attend = "b (p a) t d" if self.temporal else "(b t) a p d", self._attend
         if self.temporal and x.shape[1] <= FEW_FRAMES and x.shape[3] <= SMALL_HEAD * self.heads:
-            layout, attend = "t d (b p a)", _attend_briefly
+            layout, attend = "t d (b p a)", _attend_unfused
         sizes = {"b": len(x), "t": x.shape[1], "a": self.heads}
         parts = (
             rearrange(project(x), f"b t p (a d) -> {layout}", **sizes)
@@ -80,13 +92,16 @@ class Attention(nn.Module):
         return self.norm(x, self.out(mixed))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Call the fused attention kernel, on `MOST_HEADS` heads at a time."""
         if query.shape[1] <= MOST_HEADS:
             return F.scaled_dot_product_attention(query, key, value, is_causal=self.temporal)
-        parts = zip(*(each.split(MOST_HEADS, dim=1) for each in (query, key, value)), strict=True)
+        parts = zip(*(tensor.split(MOST_HEADS, dim=1) for tensor in (query, key, value)), strict=True)
         return torch.cat([self._attend(*part) for part in parts], dim=1)
 
 
 class FeedForward(nn.Module):
+    """A gated feed-forward layer (SwiGLU), followed by the residual connection and norm."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.gate, self.value = nn.Linear(width, hidden), nn.Linear(width, hidden)
@@ -102,6 +117,8 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """Spatial attention, temporal attention and a feed-forward layer."""
+
     checkpointable = True
 
     def __init__(self, width: int, heads: int, hidden: int) -> None:
@@ -115,13 +132,15 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """Embeds a grid of patches, adds position embeddings, and applies the blocks."""
+
     def __init__(self, inputs: int, width: int, heads: int, hidden: int, blocks: int) -> None:
         super().__init__()
         self.embed = nn.Linear(inputs, width)
         self.blocks = nn.Sequential(*(Block(width, heads, hidden) for _ in range(blocks)))
 
     def forward(self, grid: Tensor) -> Tensor:
-        """(B, T, rows, columns, inputs) to (B, T, rows, columns, E)."""
+        """Map (B, T, rows, columns, inputs) to (B, T, rows, columns, E)."""
         _, frames, rows, columns, _ = grid.shape
         width, dtype = self.embed.out_features, self.embed.weight.dtype
         table = spatial_table(rows, columns, width, grid.device) + temporal_table(frames, width, grid.device)
