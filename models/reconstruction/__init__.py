@@ -1,4 +1,4 @@
-"""Multi-view metric 3D reconstruction after Robo3R."""
+"""Robo3R: multi-view 3D reconstruction of a robot's table, in metres."""
 
 from ds_train.models.reconstruction.data.dataset import RobotScenes
 from ds_train.models.reconstruction.generated.scenes import write_scenes

@@ -1,4 +1,4 @@
-"""Coloured point clouds as binary PLY files."""
+"""Writes coloured point clouds as binary PLY files."""
 
 from pathlib import Path
 
@@ -10,8 +10,8 @@ _TYPES = {"float": "<f4", "uchar": "u1"}
 
 
 def write_cloud(path: Path, points: Tensor, colours: Tensor, parts: Tensor) -> None:
-    """(n, 3) in metres, (n, 3) as uint8, and (n,) with the values of a mask file."""
-    columns = [each.cpu().numpy() for each in (*points.T, *colours.T, parts)]
+    """Write points (n, 3) in metres, with uint8 colours (n, 3) and the parts' mask codes (n,)."""
+    columns = [column.cpu().numpy() for column in (*points.T, *colours.T, parts)]
     rows = np.rec.fromarrays(columns, dtype=[(name, _TYPES[kind]) for name, kind in _FIELDS.items()])
     header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(rows)}"]
     header += [f"property {kind} {name}" for name, kind in _FIELDS.items()]

@@ -1,4 +1,8 @@
-"""Robo3R's loss. Every term is computed for every batch, and is 0 where the batch has nothing for it."""
+"""Computes Robo3R's loss terms, which docs/reconstruction.md lists.
+
+Every term is computed for every batch, and is 0 if the batch has no labels for it. Points and relative poses
+are predicted only up to scale, so they are compared after each sample is aligned with the truth.
+"""
 
 import itertools
 import math
@@ -10,18 +14,20 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
+from ds_train.models.reconstruction import geometry
 from ds_train.models.reconstruction.alignment import alignment_scale, masked_mean, pixel_weights
-from ds_train.models.reconstruction.geometry import angle_between, inverse, moved, product, relative, scaled
 from ds_train.models.reconstruction.networks.robo3r import Outputs
 from ds_train.models.reconstruction.targets import Targets
 
 Terms = dict[str, Tensor]
-EDGE = 0.03
-"""A pixel lies on an edge if the depths around it differ by more than this share of its own."""
+EDGE_THRESHOLD = 0.03
+"""A pixel lies on an edge if the depths around it differ by more than this fraction of its own depth."""
 
 
 @dataclass(frozen=True)
 class Weights:
+    """The weight of each loss term, under the term's name."""
+
     local_pts: NonNegativeFloat = 1.0
     robot_point: NonNegativeFloat = 1.0
     object_point: NonNegativeFloat = 1.0
@@ -43,33 +49,36 @@ class Weights:
     keypoint: NonNegativeFloat = 0.0003
 
     def total(self, terms: Terms) -> Tensor:
-        return torch.stack(
-            [weight * terms[name] for name, weight in vars(self).items() if name in terms]
-        ).sum()
+        """Return the weighted sum of the terms. A term that has no weight here is only logged."""
+        weighted = [weight * terms[name] for name, weight in vars(self).items() if name in terms]
+        return torch.stack(weighted).sum()
 
 
 class Scales(NamedTuple):
-    """Each is (B,), and 1 for a sample without a valid pixel."""
+    """The factors that relate predicted to true points. Each is (B,), and 1 without a valid pixel."""
 
     true_norm: Tensor
     """The mean distance of the true points from the first camera."""
     predicted_norm: Tensor
-    """That of the predicted points from their own cameras. The gradient flows through it."""
+    """The mean distance of the predicted points from their own cameras. Gradients flow through it."""
     alignment: Tensor
-    """Between the two, once both are normalised."""
+    """The factor that best fits the predicted to the true points, once each is divided by its norm."""
 
     @property
     def to_metres(self) -> Tensor:
+        """The factor from predicted points to metres, which is the target of the model's `scale` output."""
         return (self.alignment * self.true_norm / self.predicted_norm).detach()
 
 
 def find_scales(predicted: Tensor, targets: Targets) -> Scales:
+    """Fit each sample's scale factors to its predicted points (B, N, H, W, 3)."""
+
     def norm(points: Tensor) -> Tensor:
         mean = masked_mean(points.norm(dim=-1), targets.valid, (1, 2, 3))
         return mean.where(targets.valid.flatten(1).any(1), 1)
 
-    from_first = moved(targets.points, product(inverse(targets.poses[:, :1]), targets.poses))
-    true_norm, predicted_norm = norm(from_first), norm(predicted)
+    to_first_camera = geometry.matmul(geometry.inverse(targets.poses[:, :1]), targets.poses)
+    true_norm, predicted_norm = norm(geometry.moved(targets.points, to_first_camera)), norm(predicted)
     normalised = predicted / _per_sample(predicted_norm), targets.points / _per_sample(true_norm)
     return Scales(true_norm, predicted_norm, alignment_scale(*normalised, targets.valid))
 
@@ -79,45 +88,51 @@ def _per_sample(factor: Tensor) -> Tensor:
 
 
 def loss_terms(outputs: Outputs, targets: Targets) -> Terms:
+    """Return the unweighted loss terms by name."""
     scales = find_scales(outputs["local_points"], targets)
     terms = _point_terms(outputs, targets, scales) | _camera_terms(outputs, targets, scales)
     for part, mask in targets.masks.items():
         # torch's own cross-entropy raises on NaN, where the loop should skip the step.
-        right = torch.where(mask, outputs[f"{part}_mask"], 1 - outputs[f"{part}_mask"])
-        terms[f"{part}_mask"] = masked_mean(-right.clamp(min=1e-12).log(), targets.has_masks)
+        likelihood = torch.where(mask, outputs[f"{part}_mask"], 1 - outputs[f"{part}_mask"])
+        terms[f"{part}_mask"] = masked_mean(-likelihood.clamp(min=1e-12).log(), targets.has_masks)
     return terms | (_keypoint_terms(outputs, targets) if "keypoint" in outputs else {})
 
 
 def _point_terms(outputs: Outputs, targets: Targets, scales: Scales) -> Terms:
+    """Return the errors of points and surface normals, for the whole scene and for each part."""
     true, valid = targets.points / _per_sample(scales.true_norm), targets.valid
     factor, depth = _per_sample(scales.alignment / scales.predicted_norm), true[..., 2]
     highest, lowest = (sign * F.max_pool2d(sign * depth, 3, stride=1, padding=1) for sign in (1, -1))
-    smooth, true_normals = valid & (highest - lowest <= EDGE * depth), _normals(true)
+    off_edges, true_normals = valid & (highest - lowest <= EDGE_THRESHOLD * depth), _normals(true)
 
     aligned = factor * outputs["local_points"]
     terms = {
         "local_pts": masked_mean((aligned - true).abs() * pixel_weights(depth, valid).unsqueeze(-1), valid),
-        "normal": _normal_cost(_normals(aligned), true_normals, smooth),
+        "normal": _normal_loss(_normals(aligned), true_normals, off_edges),
     }
     for part, mask in targets.masks.items():
         aligned = factor * outputs[f"{part}_point"]
         terms[f"{part}_point"] = masked_mean((aligned - true).abs(), mask & valid)
-        terms[f"{part}_normal"] = _normal_cost(_normals(aligned), true_normals, mask & smooth)
+        terms[f"{part}_normal"] = _normal_loss(_normals(aligned), true_normals, mask & off_edges)
     return terms
 
 
 def _at_corners(down: Tensor, across: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """For each corner of all 2x2 cells, the two edges that meet there."""
-    return list(
-        itertools.product([down[:, :, :, :-1], down[:, :, :, 1:]], [across[:, :, :-1], across[:, :, 1:]])
-    )
+    """Return the two edges that meet at each of the four corners of every 2x2 cell of pixels.
+
+    `down` has a value for each edge between vertical neighbours, and `across` for horizontal ones.
+    """
+    left_and_right = down[:, :, :, :-1], down[:, :, :, 1:]
+    return list(itertools.product(left_and_right, (across[:, :, :-1], across[:, :, 1:])))
 
 
 def _normals(points: Tensor) -> list[Tensor]:
+    """Return the unnormalised surface normals at each of the four corners of every 2x2 cell of pixels."""
     return [torch.linalg.cross(*edges) for edges in _at_corners(points.diff(dim=2), points.diff(dim=3))]
 
 
-def _normal_cost(normals: list[Tensor], true_normals: list[Tensor], mask: Tensor) -> Tensor:
+def _normal_loss(normals: list[Tensor], true_normals: list[Tensor], mask: Tensor) -> Tensor:
+    """Return a Huber loss on the angle between predicted and true normals, within `mask`."""
     corners = _at_corners(mask[:, :, 1:] & mask[:, :, :-1], mask[..., 1:] & mask[..., :-1])
     costs = []
     for normal, true, (down, across) in zip(normals, true_normals, corners, strict=True):
@@ -132,28 +147,32 @@ def _huber(error: Tensor, delta: float) -> Tensor:
 
 
 def _camera_terms(outputs: Outputs, targets: Targets, scales: Scales) -> Terms:
-    """One view has no pairs. Its two relative terms are then means of nothing."""
-    pairs = relative(scaled(outputs["camera_poses"], scales.alignment / scales.predicted_norm))
-    true_pairs = relative(scaled(targets.poses, 1 / scales.true_norm))
+    """Return the errors of the relative poses, absolute poses, intrinsics and scale.
+
+    A single view has no pairs, so its two relative terms are 0.
+    """
+    poses = geometry.scale_translations(outputs["camera_poses"], scales.alignment / scales.predicted_norm)
+    true_poses = geometry.scale_translations(targets.poses, 1 / scales.true_norm)
+    pairs, true_pairs = geometry.relative_poses(poses), geometry.relative_poses(true_poses)
     has_scale, (height, width) = targets.valid.flatten(1).any(1), targets.valid.shape[2:]
-    shares = torch.stack(
-        [each / side for each, side in zip(targets.intrinsics.unbind(-1), [width, height] * 2, strict=True)],
-        dim=-1,
-    )
+    pixels_and_sides = zip(targets.intrinsics.unbind(-1), [width, height] * 2, strict=True)
+    normalised_intrinsics = torch.stack([pixels / side for pixels, side in pixels_and_sides], dim=-1)
     return {
         "trans": masked_mean(_huber((pairs - true_pairs)[..., :3, 3], 0.1), has_scale),
-        "rot": masked_mean(angle_between(pairs, true_pairs), torch.ones_like(has_scale)),
+        "rot": masked_mean(geometry.angle_between(pairs, true_pairs), torch.ones_like(has_scale)),
         "abs_trans": (outputs["abs_pose"] - targets.poses)[..., :3, 3].abs().mean(),
-        "abs_rot": angle_between(outputs["abs_pose"], targets.poses).mean(),
-        "fxfycxcy": (outputs["camera_fxfycxcy"] - shares).abs().mean(),
+        "abs_rot": geometry.angle_between(outputs["abs_pose"], targets.poses).mean(),
+        "fxfycxcy": (outputs["camera_fxfycxcy"] - normalised_intrinsics).abs().mean(),
         "scale": masked_mean(_huber(outputs["scale"].flatten() - scales.to_metres, 1.0), has_scale),
     }
 
 
 def _keypoint_terms(outputs: Outputs, targets: Targets) -> Terms:
+    """Return the errors of the heat maps, and of the keypoints' positions in pixels."""
+
     def pixel_error(keypoints: Tensor) -> Tensor:
-        shown = targets.keypoints.sum(-1, keepdim=True) > 0
-        return masked_mean((keypoints - targets.keypoints).abs() * shown, targets.has_keypoints)
+        visible = targets.keypoints.sum(-1, keepdim=True) > 0
+        return masked_mean((keypoints - targets.keypoints).abs() * visible, targets.has_keypoints)
 
     maps = outputs["keypoint_map"]
     peaks, width = maps.flatten(2, 3).argmax(2), maps.shape[3]

@@ -1,9 +1,9 @@
-"""Errors in metres and radians, for each sample alone."""
+"""Computes the validation metrics of each sample, with distances in metres and angles in radians."""
 
 from torch import Tensor
 
 from ds_train.models.reconstruction.alignment import alignment_scale, masked_mean
-from ds_train.models.reconstruction.geometry import angle_between, relative, scaled
+from ds_train.models.reconstruction.geometry import angle_between, relative_poses, scale_translations
 from ds_train.models.reconstruction.networks.robo3r import Outputs
 from ds_train.models.reconstruction.parts import merged_points
 from ds_train.models.reconstruction.targets import Targets
@@ -14,7 +14,11 @@ THRESHOLDS = {"acc_001": 0.01, "acc_003": 0.03, "acc_005": 0.05}
 
 
 def score(outputs: Outputs, targets: Targets) -> list[Record]:
-    """A sample has no record of what it cannot show: one view has no pairs, and no depth no scale."""
+    """Return a record of errors and accuracies for each sample.
+
+    A metric that a sample cannot give is left out. A single view has no relative poses, and a sample without
+    valid depth has no point, scale or relative translation errors.
+    """
     points = merged_points(outputs, targets.masks)
     scale = alignment_scale(points, targets.points, targets.valid)
     errors = (scale.view(-1, 1, 1, 1, 1) * points - targets.points).abs()
@@ -22,22 +26,24 @@ def score(outputs: Outputs, targets: Targets) -> list[Record]:
         "point_error": masked_mean(errors, targets.valid, (1, 2, 3, 4)),
         "scale_error": (outputs["scale"].flatten() - scale).abs(),
     }
-    always = _summary("abs_trans", _distance(outputs["abs_pose"], targets.poses))
-    always |= _summary("abs_rot", angle_between(outputs["abs_pose"], targets.poses))
+    always = _error_and_accuracies("abs_trans", _translation_error(outputs["abs_pose"], targets.poses))
+    always |= _error_and_accuracies("abs_rot", angle_between(outputs["abs_pose"], targets.poses))
     if targets.poses.shape[1] > 1:
-        pairs = relative(scaled(outputs["camera_poses"], scale)), relative(targets.poses)
-        need_depth |= _summary("trans", _distance(*pairs))
-        always |= _summary("rot", angle_between(*pairs))
+        poses = scale_translations(outputs["camera_poses"], scale)
+        pairs = relative_poses(poses), relative_poses(targets.poses)
+        need_depth |= _error_and_accuracies("trans", _translation_error(*pairs))
+        always |= _error_and_accuracies("rot", angle_between(*pairs))
     return [
         {name: values[sample] for name, values in (need_depth | always if has_depth else always).items()}
         for sample, has_depth in enumerate(targets.valid.flatten(1).any(1).tolist())
     ]
 
 
-def _distance(poses: Tensor, others: Tensor) -> Tensor:
+def _translation_error(poses: Tensor, others: Tensor) -> Tensor:
     return (poses - others)[..., :3, 3].norm(dim=-1)
 
 
-def _summary(name: str, errors: Tensor) -> dict[str, Tensor]:
-    shares = {f"{name}_{label}": (errors < limit).float().mean(1) for label, limit in THRESHOLDS.items()}
-    return {f"{name}_error": errors.mean(1), **shares}
+def _error_and_accuracies(name: str, errors: Tensor) -> dict[str, Tensor]:
+    """Reduce errors (B, n) to each sample's mean, and its fraction below each of the `THRESHOLDS`."""
+    accuracies = {f"{name}_{label}": (errors < limit).float().mean(1) for label, limit in THRESHOLDS.items()}
+    return {f"{name}_error": errors.mean(1), **accuracies}

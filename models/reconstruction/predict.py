@@ -1,4 +1,4 @@
-"""`ds-train predict`: from the pictures of one moment to point clouds and cameras."""
+"""Implements `ds-train predict` for Robo3R: from pictures of one moment to point clouds and cameras."""
 
 import json
 import logging
@@ -18,131 +18,149 @@ from ds_train.data.media.recording import Size
 from ds_train.errors import RunError, UserError
 from ds_train.models.reconstruction.clouds import write_cloud
 from ds_train.models.reconstruction.data.crop import Crop
-from ds_train.models.reconstruction.geometry import TURN, inverse, moved, product, scaled
+from ds_train.models.reconstruction.geometry import TURN, inverse, matmul, moved, scale_translations
 from ds_train.models.reconstruction.inputs import find_views, read_joints
 from ds_train.models.reconstruction.networks.robo3r import Outputs, Robo3R
-from ds_train.models.reconstruction.parts import coded, merged_points, predicted_masks
-from ds_train.models.reconstruction.pictures import depth_picture, keypoint_picture, mask_picture, sheet
+from ds_train.models.reconstruction.parts import masks_to_codes, merged_points, predicted_masks
+from ds_train.models.reconstruction.pictures import depth_picture, keypoint_picture, mask_picture, tile
 from ds_train.storage.staging import staged_output
 
 log = logging.getLogger(__name__)
 
-CAMERAS, PICTURE, VIEWS = "cameras.json", "views.png", "views"
-JOINED = {"camera_to_robot": "robot.ply", "camera_to_first": "first_camera.ply"}
-"""The clouds of all views, by the poses that join them."""
+CAMERAS_FILE, OVERVIEW_FILE, VIEWS_FOLDER = "cameras.json", "views.png", "views"
+MERGED_CLOUDS = {"camera_to_robot": "robot.ply", "camera_to_first": "first_camera.ply"}
+"""The files that hold all views in one cloud, by the name of the poses that bring the views together."""
 
 
 @dataclass(frozen=True)
-class Learnt:
-    """What the training data had. A head that saw no label gives noise."""
+class TrainedWith:
+    """The picture sizes and the kinds of labels that the model was trained with.
+
+    A head that saw no labels outputs noise, so its results are left out.
+    """
 
     sizes: list[Size]
     masks: bool
     keypoints: bool
     joints: bool
     robot_frame: bool
+    """Whether the loss included the cameras' poses relative to the robot."""
 
 
 def reconstruct(
-    model: Robo3R, source: Path, destination: Path, learnt: Learnt, *, joints: str | None, frame: int | None
+    model: Robo3R,
+    source: Path,
+    destination: Path,
+    trained_with: TrainedWith,
+    *,
+    joints: str | None,
+    frame: int | None,
 ) -> None:
-    _check_free(destination)
-    paths, stored = find_views(source, frame)
-    state = _state(model, learnt, stored, joints)
-    crops, images = _framed(paths, learnt.sizes)
-    device = model.image_mean.device
-    batched = model(images.to(device).movedim(-1, 1)[None] / 255, None if state is None else state.to(device))
-    outputs = {name: each[0].cpu() for name, each in batched.items()}
-    if not all(each.isfinite().all() for each in outputs.values()):
+    """Run the model on the views in `source`, and write the results to the folder `destination`.
+
+    They are a cloud for each view, clouds of all views together, the cameras as JSON, and an overview
+    picture.
+    """
+    _check_destination(destination)
+    paths, scene_joints = find_views(source, frame)
+    joint_values = _joint_input(model, trained_with, scene_joints, joints)
+    crops, images = _read_cropped(paths, trained_with.sizes)
+    batched = model(images.to(model.image_mean.device).movedim(-1, 1)[None] / 255, joint_values)
+    outputs = {name: tensor[0].cpu() for name, tensor in batched.items()}
+    if not all(tensor.isfinite().all() for tensor in outputs.values()):
         raise RunError("The model's output is not finite. Try --precision fp32, or an earlier checkpoint.")
     if outputs["scale"].item() <= 0:
-        log.warning(
-            "The model's scale is negative, so the clouds lie behind the cameras. Train it for longer."
-        )
-    if not learnt.keypoints:
+        log.warning("The model's scale is negative, so the clouds lie behind the cameras. Train it longer.")
+    if not trained_with.keypoints:
         outputs.pop("keypoint", None)
 
-    masks = predicted_masks(outputs) if learnt.masks else {}
+    masks = predicted_masks(outputs) if trained_with.masks else {}
     points = merged_points(outputs, masks) * outputs["scale"]
-    codes = coded(masks, images.shape[:3])
+    codes = masks_to_codes(masks, images.shape[:3])
     kept = codes > 0 if masks else torch.ones_like(codes, dtype=torch.bool)
     if not kept.any():
         log.warning("The model sees no robot, object or table. --options masks=False keeps every pixel.")
-    shared = scaled(outputs["camera_poses"][None], outputs["scale"])[0]
+    metric_poses = scale_translations(outputs["camera_poses"][None], outputs["scale"])[0]
     poses = {
-        "camera_to_robot": product(TURN.T, outputs["abs_pose"]),
-        "camera_to_first": product(inverse(shared[:1]), shared),
+        "camera_to_robot": matmul(TURN.T, outputs["abs_pose"]),
+        "camera_to_first": matmul(inverse(metric_poses[:1]), metric_poses),
     }
-    if not learnt.robot_frame:
+    if not trained_with.robot_frame:
         del poses["camera_to_robot"]
 
     cameras = []
-    with staged_output(
-        destination
-    ) as folder:  # Half a result would also keep the same command from running again.
+    # The folder appears only once complete, since half a result would stop the command from being rerun.
+    with staged_output(destination) as folder:
         for view, (path, crop) in enumerate(zip(paths, crops, strict=True)):
-            cloud = f"{VIEWS}/{view:02}_{path.stem}.ply"
-            write_cloud(folder / cloud, *(each[view][kept[view]] for each in (points, images, codes)))
-            own = {name: each[view].tolist() for name, each in poses.items()}
-            cameras.append(
-                {"image": path.name, "cloud": cloud} | _in_source_pixels(outputs, view, crop) | own
-            )
+            cloud = f"{VIEWS_FOLDER}/{view:02}_{path.stem}.ply"
+            write_cloud(folder / cloud, *(values[view][kept[view]] for values in (points, images, codes)))
+            camera = {"image": path.name, "cloud": cloud} | _in_source_pixels(outputs, view, crop)
+            cameras.append(camera | {name: pose[view].tolist() for name, pose in poses.items()})
         for name, pose in poses.items():
-            write_cloud(folder / JOINED[name], moved(points, pose)[kept], images[kept], codes[kept])
+            write_cloud(folder / MERGED_CLOUDS[name], moved(points, pose)[kept], images[kept], codes[kept])
         depth = depth_picture(points[..., 2], kept, points[kept][:, 2])
-        _draw(folder / PICTURE, images, depth, masks, outputs)
-        (folder / CAMERAS).write_text(json.dumps({"views": cameras}, indent=1) + "\n", encoding="utf-8")
+        _write_overview(folder / OVERVIEW_FILE, images, depth, masks, outputs)
+        (folder / CAMERAS_FILE).write_text(json.dumps({"views": cameras}, indent=1) + "\n", encoding="utf-8")
     log.info("Wrote %s: %s points from %d views", destination, f"{int(kept.sum()):,}", len(paths))
 
 
-def _check_free(destination: Path) -> None:
+def _check_destination(destination: Path) -> None:
+    """Raise `UserError` unless `destination` can be a folder and holds none of the files to be written."""
     if destination.is_file() or destination.suffix.lower() in (".ply", ".json", ".png"):
         raise UserError(f"There are several files to write, so -o must name a folder, and not {destination}.")
-    for name in (CAMERAS, PICTURE, VIEWS, *JOINED.values()):
+    for name in (CAMERAS_FILE, OVERVIEW_FILE, VIEWS_FOLDER, *MERGED_CLOUDS.values()):
         if os.path.lexists(destination / name):
             raise UserError(f"{destination / name} exists, and would be replaced. Name a new folder.")
 
 
-def _state(model: Robo3R, learnt: Learnt, stored: np.ndarray | None, joints: str | None) -> Tensor | None:
-    values = stored if joints is None else read_joints(joints)
-    if not (model.joints and learnt.joints):
+def _joint_input(
+    model: Robo3R, trained_with: TrainedWith, scene_joints: np.ndarray | None, joints: str | None
+) -> Tensor | None:
+    """Return the joint values (1, J) for the model, or None if it takes none or there are none.
+
+    The option `joints` takes precedence over the scene's own values.
+    """
+    values = scene_joints if joints is None else read_joints(joints)
+    if not (model.joints and trained_with.joints):
         if joints is not None:
             log.warning("The joint values are not used: this model was trained without any.")
         return None
     if values is None:
-        log.warning(
-            "This model was trained with joint values, and does worse without. Give --options joints=..."
-        )
+        log.warning("This model expects joint values, and does worse without. Give --options joints=...")
         return None
     if len(values) != model.joints:
         raise UserError(
             f"The model takes {model.joints} joint values, and got {len(values)}: {values.tolist()[:20]}."
         )
-    return torch.from_numpy(values).float()[None]
+    return torch.from_numpy(values).float()[None].to(model.image_mean.device)
 
 
-def _framed(paths: list[Path], sizes: list[Size]) -> tuple[list[Crop], Tensor]:
-    """All at the size whose shape is nearest to the first picture's."""
+def _read_cropped(paths: list[Path], sizes: list[Size]) -> tuple[list[Crop], Tensor]:
+    """Read and crop the pictures, all to the size whose aspect ratio is nearest to the first picture's."""
     crops: list[Crop] = []
     images = []
     for image in map(read_picture, paths):
-        misfits = {size: abs(math.log(size[0] * image.width / size[1] / image.height)) for size in sizes}
-        size = crops[0].size if crops else min(sorted(sizes, reverse=True), key=misfits.__getitem__)
+        mismatch = {size: abs(math.log(size[0] * image.width / size[1] / image.height)) for size in sizes}
+        size = crops[0].size if crops else min(sorted(sizes, reverse=True), key=mismatch.__getitem__)
         crops.append(Crop.covering(image, size))
         images.append(np.asarray(crops[-1].picture(image)))
     return crops, torch.from_numpy(np.stack(images))
 
 
 def _in_source_pixels(outputs: Outputs, view: int, crop: Crop) -> dict[str, Any]:
-    back, shares = crop.undone(), outputs["camera_fxfycxcy"][view].numpy()
-    intrinsics = back.intrinsics(shares * np.tile(crop.size[::-1], 2))
-    found = dict(zip(("fx", "fy", "cx", "cy"), intrinsics.tolist(), strict=True))
+    """Return one view's intrinsics and keypoints, in the pixels of the picture before it was cropped."""
+    to_source, normalised = crop.undone(), outputs["camera_fxfycxcy"][view].numpy()
+    intrinsics = to_source.intrinsics(normalised * np.tile(crop.size[::-1], 2))
+    camera = dict(zip(("fx", "fy", "cx", "cy"), intrinsics.tolist(), strict=True))
     if "keypoint" in outputs:
-        found["keypoints"] = back.pixels(outputs["keypoint"][view].numpy()).tolist()
-    return found
+        camera["keypoints"] = to_source.pixels(outputs["keypoint"][view].numpy()).tolist()
+    return camera
 
 
-def _draw(path: Path, images: Tensor, depth: Tensor, masks: dict[str, Tensor], outputs: Outputs) -> None:
+def _write_overview(
+    path: Path, images: Tensor, depth: Tensor, masks: dict[str, Tensor], outputs: Outputs
+) -> None:
+    """Save a picture with a row for each view: keypoints, depth and masks."""
     marked = keypoint_picture(images, outputs["keypoint"]) if "keypoint" in outputs else images
     columns = [marked, depth, mask_picture(images, masks)] if masks else [marked, depth]
-    Image.fromarray(sheet(columns).contiguous().numpy()).save(path)
+    Image.fromarray(tile(columns).contiguous().numpy()).save(path)

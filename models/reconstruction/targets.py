@@ -1,4 +1,7 @@
-"""What a batch of scenes should give. The dense maps are made on the device, which spares the loaders."""
+"""Turns a batch of scenes into the targets of the loss and the metrics.
+
+Point maps and heat maps are computed here, on the training device, to spare the data loaders.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -13,27 +16,33 @@ from ds_train.task import Batch
 
 @dataclass(frozen=True)
 class Targets:
+    """The ground truth for B samples of N views each."""
+
     points: Tensor
-    """(B, N, H, W, 3) in metres, in each view's own camera. 0 where they are not valid."""
+    """(B, N, H, W, 3) in metres, in each view's camera coordinates. They are 0 where not `valid`."""
     valid: Tensor
+    """(B, N, H, W): whether a pixel has a depth."""
     poses: Tensor
+    """(B, N, 4, 4), from each camera to the robot's frame."""
     intrinsics: Tensor
     """(B, N, 4): fx, fy, cx and cy in pixels."""
     masks: dict[str, Tensor]
+    """A boolean mask (B, N, H, W) for each part."""
     has_masks: Tensor
-    """(B,). A sample without them has empty ones."""
+    """(B,): whether a sample has mask labels. If not, its masks are empty."""
     keypoints: Tensor
     """(B, N, K, 2): column and row, or -1 for one that is out of the picture."""
     heat_maps: Tensor
-    """(B, N, H, W, K)."""
+    """(B, N, H, W, K), with a Gaussian around each keypoint."""
     has_keypoints: Tensor
 
     @classmethod
     def of(cls, batch: Batch, parts: tuple[str, ...], keypoints: int, radius: int) -> Self:
-        depth, given = batch["depth"], batch["keypoints"]
-        if given.shape[2] != keypoints:  # The data or the model has none.
-            given = depth.new_full((*depth.shape[:2], keypoints, 2), torch.nan)
-        shown, maps = heat_maps(given, depth.shape[2], depth.shape[3], radius)
+        """Build the targets for a model with these parts and this number of keypoints."""
+        depth, labelled = batch["depth"], batch["keypoints"]
+        if labelled.shape[2] != keypoints:  # The data or the model has none.
+            labelled = depth.new_full((*depth.shape[:2], keypoints, 2), torch.nan)
+        visible, maps = heat_maps(labelled, depth.shape[2], depth.shape[3], radius)
         return cls(
             points=unprojected(depth, batch["intrinsics"]),
             valid=depth > 0,
@@ -41,21 +50,25 @@ class Targets:
             intrinsics=batch["intrinsics"],
             masks={part: batch["mask"] == CODES[part] for part in parts},
             has_masks=batch["has_mask"],
-            keypoints=shown,
+            keypoints=visible,
             heat_maps=maps,
             has_keypoints=batch["has_keypoints"],
         )
 
 
 def heat_maps(keypoints: Tensor, height: int, width: int, radius: int) -> tuple[Tensor, Tensor]:
-    """A bell around each keypoint's pixel. One that the border would cut counts as out of the picture."""
+    """Return the keypoints, and a map for each with a Gaussian of this `radius` around its pixel.
+
+    A keypoint whose Gaussian the border would cut counts as out of the picture: it becomes -1, and its map is
+    0.
+    """
     x, y = keypoints.trunc().unbind(-1)
     inside = (radius <= x) & (x < width - radius - 1) & (radius <= y) & (y < height - radius - 1)
 
-    def bell(centres: Tensor, side: int) -> Tensor:
+    def gaussian(centres: Tensor, side: int) -> Tensor:
         distance = torch.arange(side, device=centres.device)[:, None] - centres.unsqueeze(-2)
         near = (distance.abs() <= radius) & inside.unsqueeze(-2)
         return (-2 * (distance / radius).square()).exp().where(near, 0)
 
-    maps = bell(y, height).unsqueeze(-2) * bell(x, width).unsqueeze(-3)
+    maps = gaussian(y, height).unsqueeze(-2) * gaussian(x, width).unsqueeze(-3)
     return keypoints.where(inside.unsqueeze(-1), -1), maps

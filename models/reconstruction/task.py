@@ -1,4 +1,7 @@
-"""Trains Robo3R on posed RGB-D, with masks, keypoints and joint values where the data has them."""
+"""Defines the task that trains Robo3R on pictures with depth and camera poses.
+
+Masks, keypoints and joint values are also used where the data has them.
+"""
 
 from collections.abc import Mapping, Sequence, Set
 from functools import partial
@@ -12,14 +15,14 @@ from torch import Tensor
 from ds_train.errors import UserError
 from ds_train.models.common.sizes import check_sides
 from ds_train.models.reconstruction import original, starting
-from ds_train.models.reconstruction.data.crop import Sizes, listed
+from ds_train.models.reconstruction.data.crop import Sizes, as_size_list
 from ds_train.models.reconstruction.data.dataset import RobotScenes
 from ds_train.models.reconstruction.losses import Weights, loss_terms
 from ds_train.models.reconstruction.metrics import POSE_ERRORS, THRESHOLDS, score
 from ds_train.models.reconstruction.networks.robo3r import Outputs, Robo3R
 from ds_train.models.reconstruction.parts import merged_points, predicted_masks
-from ds_train.models.reconstruction.pictures import depth_picture, keypoint_picture, mask_picture, sheet
-from ds_train.models.reconstruction.predict import Learnt, reconstruct
+from ds_train.models.reconstruction.pictures import depth_picture, keypoint_picture, mask_picture, tile
+from ds_train.models.reconstruction.predict import TrainedWith, reconstruct
 from ds_train.models.reconstruction.targets import Targets
 from ds_train.registry import TASKS
 from ds_train.task import Batch, Loss, Pretrained, Record, Task
@@ -32,6 +35,8 @@ _METRICS |= {f"{name}_{threshold}": "max" for name in POSE_ERRORS for threshold 
 
 @TASKS.register_module()
 class Reconstruction(Task):
+    """Trains Robo3R on the samples of `RobotScenes`. docs/reconstruction.md explains the arguments."""
+
     metrics = _METRICS
     options_from_data = ("size", "masks", "keypoints", "expects_joints")
 
@@ -47,11 +52,12 @@ class Reconstruction(Task):
         self.learns_masks = True
 
     def _run(self, batch: Batch) -> tuple[Outputs, Targets]:
+        """Return the model's outputs for a batch, and the targets to compare them with."""
         joints = batch["joints"]
         if joints.shape[1] != self.model.joints:  # The data or the model has none.
             joints = joints.new_full((len(joints), self.model.joints), torch.nan)
         outputs = self.model(batch["images"].movedim(-1, 2) / 255, joints)
-        # Without masks in training, the parts' own heads give noise.
+        # If the training data has no masks, the parts' heads output noise, so evaluation ignores them.
         parts = self.model.parts if self.learns_masks or self.model.training else ()
         return outputs, Targets.of(batch, parts, self.model.keypoints, self.keypoint_radius)
 
@@ -63,20 +69,19 @@ class Reconstruction(Task):
         return score(*self._run(batch))
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
-        """Each shows the truth, and to its right the prediction."""
+        """Draw depth, masks and keypoints, with the truth on the left and the prediction on the right."""
         outputs, targets = self._run(batch)
         images, valid, depth = batch["images"][0], targets.valid[0], batch["depth"][0]
         predicted = merged_points(outputs, targets.masks)[0, ..., 2] * outputs["scale"][0]
-        depths = [depth_picture(each, valid, among=depth[valid]) for each in (depth, predicted)]
-        previews = {"depth": sheet([images, *depths])}
+        depths = [depth_picture(values, valid, reference=depth[valid]) for values in (depth, predicted)]
+        previews = {"depth": tile([images, *depths])}
         if targets.masks and targets.has_masks[0]:
             both = targets.masks, predicted_masks(outputs)
-            previews["masks"] = sheet(
-                [mask_picture(images, {part: each[part][0] for part in each}) for each in both]
-            )
+            pictures = [mask_picture(images, {part: masks[part][0] for part in masks}) for masks in both]
+            previews["masks"] = tile(pictures)
         if self.model.keypoints and targets.has_keypoints[0]:
-            places = targets.keypoints[0], outputs["keypoint"][0]
-            previews["keypoints"] = sheet([keypoint_picture(images, each) for each in places])
+            keypoints = targets.keypoints[0], outputs["keypoint"][0]
+            previews["keypoints"] = tile([keypoint_picture(images, points) for points in keypoints])
         return previews
 
     def check(self, batch: Batch, *, training: bool) -> None:
@@ -88,10 +93,10 @@ class Reconstruction(Task):
             "state_dim": ("joint values", batch["joints"].shape[1], self.model.joints),
             "num_keypoints": ("keypoints", batch["keypoints"].shape[2], self.model.keypoints),
         }
-        for key, (what, given, taken) in counts.items():
-            if given and taken and given != taken:
+        for key, (what, in_data, in_model) in counts.items():
+            if in_data and in_model and in_data != in_model:
                 raise UserError(
-                    f"it has {given} {what}, and the model {taken}. Set task.model.{key}={given}."
+                    f"it has {in_data} {what}, and the model {in_model}. Set task.model.{key}={in_data}."
                 )
         side = min(height, width)
         if batch["keypoints"].shape[2] and self.model.keypoints and side < 3 * self.keypoint_radius:
@@ -103,6 +108,7 @@ class Reconstruction(Task):
     def survey_data(
         self, datasets: Mapping[str, Any], *, score: bool, known: Mapping[str, Any]
     ) -> dict[str, Any]:
+        """Check every training size, and return which kinds of labels the training data has."""
         if not isinstance(scenes := datasets.get("train"), RobotScenes):
             self.learns_masks = known.get("masks", True)
             return {}
@@ -125,7 +131,7 @@ class Reconstruction(Task):
         return [Pretrained("task.encoder_weights", self.encoder_weights, self.model.encoder, translate)]
 
     def finish_initial_weights(self, loaded: Set[Tensor]) -> None:
-        starting.finish(self.model, loaded)
+        starting.finish_initial_weights(self.model, loaded)
 
     def predict(
         self,
@@ -138,7 +144,6 @@ class Reconstruction(Task):
         keypoints: bool = True,
         expects_joints: bool = True,
     ) -> None:
-        learnt = Learnt(
-            listed(size), masks, keypoints, expects_joints, robot_frame=self.weights.abs_trans > 0
-        )
-        reconstruct(self.model, source, destination, learnt, joints=joints, frame=frame)
+        robot_frame = self.weights.abs_trans > 0
+        trained_with = TrainedWith(as_size_list(size), masks, keypoints, expects_joints, robot_frame)
+        reconstruct(self.model, source, destination, trained_with, joints=joints, frame=frame)

@@ -1,4 +1,4 @@
-"""Finds the scenes of a folder, and what they have to offer."""
+"""Lists the scenes in a folder, and checks some of them for missing files and for the labels they have."""
 
 import logging
 import os
@@ -20,121 +20,123 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-SURVEYED = 1000
-"""Scenes of a folder that are checked at the start. All 100,000 would take each job of a cluster minutes."""
+MAX_SCENES_CHECKED = 1000
+"""At most this many scenes of a folder are checked at the start.
+
+Checking all 100,000 would take each job of a cluster minutes.
+"""
 LINES_SHOWN = 8
-AT_ONCE = 16
-"""A network file system answers many questions in the time of one."""
+THREADS = 16
+"""Scenes are read in threads, since a network file system answers many requests in the time of one."""
 
 
-class Offer(NamedTuple):
-    """What one scene has. A count is 0 if it has none."""
+class SceneContents(NamedTuple):
+    """The cameras and labels that one scene has. A count is 0 for labels that it lacks."""
 
     cameras: int
     masks: bool
     keypoints: int
     joints: int
-    strays: tuple[str, ...]
+    ignored_files: tuple[str, ...]
     """The files in rgb/ that are not used."""
 
 
 @dataclass(frozen=True)
 class Collection:
+    """The scenes of one folder."""
+
     root: Path
     frames: dict[str, tuple[int, ...]]
-    """Of each scene, by the name of its folder."""
-    offers: dict[str, Offer]
-    """Of the surveyed scenes that are whole."""
+    """The frame numbers of each scene, by the name of the scene's folder."""
+    contents: dict[str, SceneContents]
+    """The contents of each scene that was checked and has all its files."""
 
 
 def find_scenes(root: Path, max_samples: int | None) -> Collection:
-    """A scene that lacks only some files keeps its place, so mending it does not change the order."""
+    """List the scenes in `root`, or `root` itself if it is a scene, up to `max_samples` frames in all.
+
+    A scene that lacks only some files stays in the list, so that repairing it does not change the order of
+    samples.
+    """
     with os_errors_explained(root):
-        names = sorted(each.name for each in os.scandir(root) if each.is_dir() and each.name[0] != ".")
+        names = sorted(entry.name for entry in os.scandir(root) if entry.is_dir() and entry.name[0] != ".")
     names = ["."] if (root / CAMERAS).exists() else names
     frames: dict[str, tuple[int, ...]] = {}
-    shared: dict[tuple[int, ...], tuple[int, ...]] = {}  # Most scenes have the same frames.
-    problems, room = [], max_samples
-    with closing(_each(Scene.frames, root, names)) as listed:
-        for name, found in with_progress(listed, len(names), f"Listing {root}"):
-            if isinstance(found, Unreadable):
-                problems.append(f"{found} It is left out.")
+    shared: dict[tuple[int, ...], tuple[int, ...]] = {}  # Scenes with equal frames share one tuple.
+    errors, remaining = [], max_samples
+    with closing(_map_scenes(Scene.frames, root, names)) as results:
+        for name, result in with_progress(results, len(names), f"Listing {root}"):
+            if isinstance(result, Unreadable):
+                errors.append(str(result))
                 continue
-            frames[name] = shared.setdefault(found[:room], found[:room])
-            if room and not (room := room - len(frames[name])):
+            frames[name] = shared.setdefault(result[:remaining], result[:remaining])
+            if remaining and not (remaining := remaining - len(frames[name])):
                 break
     if not frames:
-        raise UserError(
-            " ".join(
-                [
-                    f"{root} holds no scene, which is a folder with {CAMERAS} and {file_name('rgb', 0, 0)}.",
-                    *problems[:1],
-                ]
-            ).removesuffix(" It is left out.")
-        )
+        message = f"{root} holds no scene, which is a folder with {CAMERAS} and {file_name('rgb', 0, 0)}."
+        raise UserError(" ".join([message, *errors[:1]]))
     names = list(frames)
-    surveyed = dict(_each(_offer, root, [names[number] for number in evenly_spaced(SURVEYED, len(names))]))
-    offers = {name: each for name, each in surveyed.items() if isinstance(each, Offer)}
-    problems += [str(each) for each in surveyed.values() if isinstance(each, Unreadable)]
-    if not offers:
+    chosen = [names[number] for number in evenly_spaced(MAX_SCENES_CHECKED, len(names))]
+    surveyed = dict(_map_scenes(_inspect, root, chosen))
+    contents = {name: survey for name, survey in surveyed.items() if isinstance(survey, SceneContents)}
+    problems = [f"{error} It is left out." for error in errors]
+    problems += [str(survey) for survey in surveyed.values() if isinstance(survey, Unreadable)]
+    if not contents:
         raise UserError("\n  ".join([f"No scene of {root} is whole:", *problems[:LINES_SHOWN]]))
-    _report(root, problems, offers)
-    return Collection(root, frames, offers)
+    _warn_of_problems(root, problems, contents)
+    return Collection(root, frames, contents)
 
 
-def _each(
+def _map_scenes(
     work: Callable[[Scene], Result], root: Path, names: Sequence[str]
 ) -> Generator[tuple[str, Result | Unreadable], None, None]:
+    """Run `work` on the scenes in threads. Yield each name with its result, or with its `Unreadable`."""
+
     def attempt(name: str) -> tuple[str, Result | Unreadable]:
         try:
             return name, work(Scene(root / name))
         except Unreadable as error:
             return name, error
 
-    with ThreadPoolExecutor(AT_ONCE) as threads:
-        for first in range(0, len(names), 16 * AT_ONCE):  # In parts, since the caller may have enough.
-            yield from threads.map(attempt, names[first : first + 16 * AT_ONCE])
+    with ThreadPoolExecutor(THREADS) as threads:
+        for first in range(0, len(names), 16 * THREADS):  # In batches, as the caller may stop early.
+            yield from threads.map(attempt, names[first : first + 16 * THREADS])
 
 
-def _offer(scene: Scene) -> Offer:
+def _inspect(scene: Scene) -> SceneContents:
+    """Check that a scene has all its files, and return what it contains."""
     scene.check_files()
     frame = scene.frames()[0]
-    keypoints, joints = (
-        0 if each is None else len(each) for each in (scene.keypoints(frame, 0), scene.joints(frame))
-    )
-    return Offer(len(scene.cameras), scene.has("mask"), keypoints, joints, scene.stray_pictures())
+    labels = scene.keypoints(frame, 0), scene.joints(frame)
+    keypoints, joints = (0 if values is None else len(values) for values in labels)
+    return SceneContents(len(scene.cameras), scene.has("mask"), keypoints, joints, scene.stray_pictures())
 
 
-def _report(root: Path, problems: list[str], offers: dict[str, Offer]) -> None:
+def _warn_of_problems(root: Path, problems: list[str], contents: dict[str, SceneContents]) -> None:
+    """Warn of broken scenes, of ignored files, and of scenes that lack labels which others have."""
     for problem in problems[:LINES_SHOWN]:
         log.warning("%s", problem)
     if more := problems[LINES_SHOWN:]:
         log.warning("%d more scenes of %s have a fault.", len(more), root)
-    if strays := [f"{name}/rgb/{stray}" for name, offer in offers.items() for stray in offer.strays]:
-        log.warning(
-            "In %s, %s are ignored: views have names like %s.",
-            root,
-            first_few(strays),
-            file_name("rgb", 0, 0),
-        )
+    if ignored := [f"{name}/rgb/{file}" for name, scene in contents.items() for file in scene.ignored_files]:
+        example = file_name("rgb", 0, 0)
+        log.warning("In %s, %s are ignored: views have names like %s.", root, first_few(ignored), example)
     for field, folder in {"masks": "mask", "keypoints": "keypoint_2d", "joints": "qpos"}.items():
-        without = [name for name, offer in offers.items() if not getattr(offer, field)]
-        if 0 < len(without) < len(offers):
-            log.warning(
-                "In %s, %s go without %s: unlike the others they have no %s/.",
-                root,
-                first_few(without),
-                field,
-                folder,
-            )
+        without = [name for name, scene in contents.items() if not getattr(scene, field)]
+        if 0 < len(without) < len(contents):
+            message = "In %s, %s go without %s: unlike the others they have no %s/."
+            log.warning(message, root, first_few(without), field, folder)
 
 
 def usual_count(collections: Sequence[Collection], field: str) -> int:
-    """Of joints or keypoints, or 0 if no scene has any. The folders must agree."""
+    """Return the scenes' most common number of "joints" or "keypoints", or 0 if no scene has any.
+
+    Raise `UserError` if that number differs between the folders.
+    """
     usual = {}
-    for each in collections:
-        if counts := Counter(filter(None, (getattr(offer, field) for offer in each.offers.values()))):
-            usual[each.root] = counts.most_common(1)[0][0]
+    for collection in collections:
+        if counts := Counter(filter(None, (getattr(scene, field) for scene in collection.contents.values()))):
+            usual[collection.root] = counts.most_common(1)[0][0]
     if len(set(usual.values())) > 1:
         listed = ", ".join(f"{root} has {count}" for root, count in usual.items())
         raise UserError(f"the folders differ in their number of {field}: {listed}. A model is for one robot.")

@@ -1,4 +1,4 @@
-"""Resizing and cropping as one map of pixels, which pictures, intrinsics and keypoints all follow."""
+"""Resizes and crops a view, so that its picture, depth, mask, intrinsics and keypoints stay aligned."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,34 +10,38 @@ from ds_train.data.framing import Side, Sides
 from ds_train.data.media.recording import Size
 
 Sizes = Sides | list[tuple[Side, Side]]
-"""In a config: a side, a height and a width, or several such pairs."""
+"""A config's `size`: one side of a square, a height and a width, or a list of such pairs."""
 
 
-def listed(size: Sizes) -> list[Size]:
+def as_size_list(size: Sizes) -> list[Size]:
+    """Return a config's `size` as a list of (height, width)."""
     return size if isinstance(size, list) else [(size, size) if isinstance(size, int) else size]
 
 
 @dataclass(frozen=True)
 class Crop:
+    """A map from a source picture's pixels to the output's: subtract `corner`, then multiply by `zoom`."""
+
     size: Size
     zoom: float
     corner: np.ndarray
-    """Left and top of what is kept, in the source's pixels from its edge. They need not be whole."""
+    """The left and top of the kept region, in source pixels from the edge. They may be fractions."""
 
     @classmethod
     def covering(cls, image: Image.Image, size: Size, margin: int = 0) -> Self:
-        """The centre of the picture, after it is scaled to cover `size` and `margin` more pixels."""
+        """Return the centre crop to `size`, after scaling to cover `size` plus `margin` pixels."""
         source, target = np.array(image.size), np.array(size[::-1])
         zoom = float(((target + margin) / source).max())
         return cls(size, zoom, np.maximum(0, (source - target / zoom) / 2))
 
     def picture(self, image: Image.Image) -> Image.Image:
+        """Resize and crop a colour picture."""
         end = np.minimum(image.size, self.corner + np.array(self.size[::-1]) / self.zoom)
         kernel = Image.Resampling.LANCZOS if self.zoom < 1 else Image.Resampling.BICUBIC
         return image.resize(self.size[::-1], kernel, box=(*self.corner, *end))
 
     def nearest(self, values: np.ndarray) -> np.ndarray:
-        """For depth and masks, whose values must not be mixed across an edge."""
+        """Resize and crop depth or a mask by nearest neighbour, so that no values mix across an edge."""
         rows, columns = (
             (start + (np.arange(side) + 0.5) / self.zoom).astype(int)
             for start, side in zip(self.corner[::-1], self.size, strict=True)
@@ -45,13 +49,13 @@ class Crop:
         return values[np.ix_(rows, columns)]
 
     def pixels(self, source: np.ndarray) -> np.ndarray:
-        """Columns and rows (..., 2), with the centres of pixels at whole numbers."""
+        """Map source columns and rows (..., 2) to the output's. Pixel centres lie at whole numbers."""
         return (source + 0.5 - self.corner) * self.zoom - 0.5
 
     def intrinsics(self, source: np.ndarray) -> np.ndarray:
-        """fx, fy, cx and cy."""
+        """Map the source's fx, fy, cx and cy to the output's."""
         return np.concatenate([source[:2] * self.zoom, self.pixels(source[2:])])
 
     def undone(self) -> "Crop":
-        """Its `pixels` and `intrinsics` lead back to the source."""
+        """Return the inverse map, whose `pixels` and `intrinsics` lead from the output to the source."""
         return Crop(self.size, 1 / self.zoom, -self.corner * self.zoom)

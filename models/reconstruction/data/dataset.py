@@ -1,7 +1,6 @@
-"""The data set: a sample is one frame of a scene, as some of its cameras see it."""
+"""Defines the data set, in which a sample is one frame of a scene as several of its cameras see it."""
 
 import bisect
-import itertools
 import logging
 import random
 from collections.abc import Iterator
@@ -17,8 +16,8 @@ from torch import Tensor
 from ds_train.data.media.recording import Size
 from ds_train.errors import Unreadable, UserError, first_few
 from ds_train.models.reconstruction.data.collection import find_scenes, usual_count
-from ds_train.models.reconstruction.data.crop import Crop, Sizes, listed
-from ds_train.models.reconstruction.data.plausibility import look_over
+from ds_train.models.reconstruction.data.crop import Crop, Sizes, as_size_list
+from ds_train.models.reconstruction.data.plausibility import check_plausibility
 from ds_train.models.reconstruction.data.scene import DEPTH_UNIT, Scene
 from ds_train.registry import DATASETS
 
@@ -31,12 +30,20 @@ Views = Annotated[int, Field(gt=0, le=MAX_VIEWS)]
 
 
 class Shape(NamedTuple):
+    """The number of views and the picture size that all samples of a micro-batch share."""
+
     views: int
     size: Size
 
 
 @DATASETS.register_module()
 class RobotScenes:
+    """The frames of all scenes in the folders `root`. docs/reconstruction.md explains the arguments.
+
+    For training it draws each sample's cameras at random, and augments the zoom and the colours. A held-out
+    set takes the first cameras, without augmentation.
+    """
+
     def __init__(
         self,
         root: list[Path],
@@ -49,42 +56,47 @@ class RobotScenes:
         training: bool = False,
     ) -> None:
         fewest, most = (views, views) if isinstance(views, int) else views
-        self.shapes = [Shape(count, each) for each in listed(size) for count in range(most, fewest - 1, -1)]
+        view_counts = range(most, fewest - 1, -1)
+        self.shapes = [Shape(count, pair) for pair in as_size_list(size) for count in view_counts]
         if not self.shapes or not root:
             raise UserError(
-                "root and size must not be empty, and views is a count, or the fewest and the most."
+                "root and size must not be empty, and views must be a count, or the fewest and the most."
             )
         if not training and self.shapes[1:]:
             raise UserError(
                 f"a held-out set has one count of views and one size, and got {views=} and {size=}."
             )
         self.training, self.max_zoom, self.colour = training, max_zoom, colour
-        self.units = _for_each(root, "depth_unit", depth_unit or [DEPTH_UNIT])
-        caps = _for_each(root, "max_samples", max_samples) if max_samples else [None] * len(root)
+        self.depth_units = _one_per_root(root, "depth_unit", depth_unit or [DEPTH_UNIT])
+        caps = _one_per_root(root, "max_samples", max_samples) if max_samples else [None] * len(root)
         self.collections = [find_scenes(folder, cap) for folder, cap in zip(root, caps, strict=True)]
-        self.scenes = [(number, name) for number, each in enumerate(self.collections) for name in each.frames]
-        counts = (len(frames) for each in self.collections for frames in each.frames.values())
-        self.starts = [0, *itertools.accumulate(counts)]
-        self.keypoints, self.joints = (
-            usual_count(self.collections, each) for each in ("keypoints", "joints")
-        )
-        self.has_masks = any(offer.masks for each in self.collections for offer in each.offers.values())
+        self.scenes: list[tuple[int, str]] = []
+        """Each scene's index in `root`, and its name."""
+        self.starts = [0]
+        """The index of each scene's first sample, and then the number of samples."""
+        self.has_masks = False
+        for number, collection in enumerate(self.collections):
+            self.has_masks |= any(scene.masks for scene in collection.contents.values())
+            for name, frames in collection.frames.items():
+                self.scenes.append((number, name))
+                self.starts.append(self.starts[-1] + len(frames))
+        self.keypoints = usual_count(self.collections, "keypoints")
+        self.joints = usual_count(self.collections, "joints")
         self._check_cameras(most)
-        for collection, unit in zip(self.collections, self.units, strict=True):
-            look_over(collection, unit)
+        for collection, unit in zip(self.collections, self.depth_units, strict=True):
+            check_plausibility(collection, unit)
 
     def _check_cameras(self, views: int) -> None:
-        for each in self.collections:
-            few = [name for name, offer in each.offers.items() if offer.cameras < views]
-            if len(few) == len(each.offers) and not self.training:
-                most = max(offer.cameras for offer in each.offers.values())
-                raise UserError(
-                    f"{views=}, but no scene of {each.root} has that many cameras. Set views={most}."
-                )
+        """Refuse a held-out folder in which no scene has enough cameras. For training, warn of any such."""
+        for collection in self.collections:
+            root, contents = collection.root, collection.contents
+            few = [name for name, scene in contents.items() if scene.cameras < views]
+            if len(few) == len(contents) and not self.training:
+                most = max(scene.cameras for scene in contents.values())
+                raise UserError(f"{views=}, but no scene of {root} has that many cameras. Set views={most}.")
             if few and self.training:
-                log.warning(
-                    "In %s, %s have fewer than %d cameras, and repeat some.", each.root, first_few(few), views
-                )
+                message = "In %s, %s have fewer than %d cameras, and repeat some."
+                log.warning(message, root, first_few(few), views)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -104,39 +116,41 @@ class RobotScenes:
         return f"{path}, frame {frame}"
 
     def _locate(self, index: int) -> tuple[int, Path, int]:
-        """The number of its root, its scene, and its frame."""
-        place = bisect.bisect_right(self.starts, index) - 1
-        number, name = self.scenes[place]
+        """Return a sample's index in `root`, its scene's folder, and its frame number."""
+        scene_index = bisect.bisect_right(self.starts, index) - 1
+        number, name = self.scenes[scene_index]
         collection = self.collections[number]
-        return number, collection.root / name, collection.frames[name][index - self.starts[place]]
+        return number, collection.root / name, collection.frames[name][index - self.starts[scene_index]]
 
     def micro_batch_shapes(self, micro_batch_size: int) -> list[tuple[Shape, int]]:
-        """`micro_batch_size` is a budget of pictures."""
+        """Pair each shape with its number of samples. `micro_batch_size` counts pictures, not samples."""
         return [(shape, max(1, micro_batch_size // shape.views)) for shape in self.shapes]
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         return self.read(index, self.shapes[0])
 
     def read(self, index: int, shape: Shape) -> dict[str, Tensor]:
-        """What a scene lacks is NaN or 0, in the same shape, so that any samples can share a batch."""
+        """Read a sample with the views and the size of `shape`.
+
+        Labels that its scene lacks are filled with NaN or 0, so that any samples can share a batch.
+        """
         number, path, frame = self._locate(index)
         scene = Scene(path)
         views = [
-            self._view(scene, frame, camera, shape.size, self.units[number])
-            for camera in self._cameras(scene, shape.views)
+            self._load(scene, frame, camera, shape.size, self.depth_units[number])
+            for camera in self._choose_cameras(scene, shape.views)
         ]
         sample = {key: np.stack([view[key] for view in views]) for key in views[0]}
-        sample["joints"] = _counted(scene, "joint values", scene.joints(frame), (self.joints,))
-        sample |= {
-            "has_mask": np.array(scene.has("mask")),
-            "has_keypoints": np.array(scene.has("keypoint_2d")),
-        }
+        sample["joints"] = _labels_or_nan(scene, "joint values", scene.joints(frame), (self.joints,))
+        sample["has_mask"] = np.array(scene.has("mask"))
+        sample["has_keypoints"] = np.array(scene.has("keypoint_2d"))
         return {
-            key: torch.from_numpy(each.astype(np.float32) if each.dtype == np.float64 else each)
-            for key, each in sample.items()
+            key: torch.from_numpy(array.astype(np.float32) if array.dtype == np.float64 else array)
+            for key, array in sample.items()
         }
 
-    def _cameras(self, scene: Scene, views: int) -> list[int]:
+    def _choose_cameras(self, scene: Scene, views: int) -> list[int]:
+        """Choose the cameras of a sample. Training repeats some if the scene has too few."""
         cameras = list(range(len(scene.cameras)))
         if self.training:
             random.shuffle(cameras)
@@ -144,34 +158,38 @@ class RobotScenes:
             raise Unreadable(scene.path, f"has fewer cameras than {views=}")
         return (cameras * views)[:views]
 
-    def _view(self, scene: Scene, frame: int, camera: int, size: Size, unit: float) -> dict[str, np.ndarray]:
+    def _load(self, scene: Scene, frame: int, camera: int, size: Size, unit: float) -> dict[str, np.ndarray]:
+        """Read and crop one camera's view. `unit` is the metres per step of its depth file."""
         view = scene.view(frame, camera)
         crop = Crop.covering(view.image, size, random.randint(0, self.max_zoom) if self.training else 0)
         image = crop.picture(view.image)
         return {
-            "images": np.asarray(_recoloured(image) if self.training and self.colour else image),
+            "images": np.asarray(_augment_colours(image) if self.training and self.colour else image),
             "depth": crop.nearest(view.depth) * unit,
             "mask": np.zeros(size, np.uint8) if view.mask is None else crop.nearest(view.mask),
-            "keypoints": crop.pixels(_counted(scene, "keypoints", view.keypoints, (self.keypoints, 2))),
+            "keypoints": crop.pixels(_labels_or_nan(scene, "keypoints", view.keypoints, (self.keypoints, 2))),
             "intrinsics": crop.intrinsics(view.intrinsics),
             "poses": view.pose,
         }
 
 
-def _for_each(roots: list[Path], key: str, values: list[Value]) -> list[Value]:
+def _one_per_root(roots: list[Path], key: str, values: list[Value]) -> list[Value]:
+    """Return one value for each root, from the config's single value or list."""
     if len(values) not in (1, len(roots)):
         raise UserError(f"{key} has {len(values)} values, and root {len(roots)}. Give one, or one for each.")
     return values * (len(roots) // len(values))
 
 
-def _counted(scene: Scene, what: str, values: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
+def _labels_or_nan(scene: Scene, what: str, values: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the labels, or NaN of this shape if there are none. Raise `Unreadable` for another shape."""
     if values is not None and values.shape != shape:
         raise Unreadable(scene.path, f"has {len(values)} {what}, where the set's scenes have {shape[0]}")
     return np.full(shape, np.nan) if values is None else values
 
 
-def _recoloured(image: Image.Image) -> Image.Image:
-    from torchvision.transforms import v2  # It takes seconds.
+def _augment_colours(image: Image.Image) -> Image.Image:
+    """Augment a picture with random colour jitter, greying and blur."""
+    from torchvision.transforms import v2  # Importing it takes seconds.
 
     changes = [
         v2.RandomApply([v2.ColorJitter(brightness=0.3, contrast=0.4, saturation=0.2, hue=0.1)], p=0.75),

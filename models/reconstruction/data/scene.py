@@ -1,4 +1,9 @@
-"""Reads one scene's folder, and says what is wrong with it."""
+"""Reads and checks the files of one scene.
+
+A scene is a folder with the parameters of its fixed cameras, and a subfolder for each kind of data.
+`rgb/0003_01.jpg` is frame 3 from camera 1, and `qpos/` holds the robot's joint values. Any fault raises
+`Unreadable`.
+"""
 
 import os
 import re
@@ -16,19 +21,22 @@ from ds_train.models.reconstruction.geometry import TURN
 from ds_train.models.reconstruction.parts import CODES
 
 CAMERAS = "cam_param.npy"
-ENDINGS = {"rgb": ".jpg", "depth": ".png", "mask": ".png", "keypoint_2d": ".npy", "qpos": ".npy"}
+SUFFIXES = {"rgb": ".jpg", "depth": ".png", "mask": ".png", "keypoint_2d": ".npy", "qpos": ".npy"}
 OPTIONAL = ("mask", "keypoint_2d", "qpos")
 DEPTH_UNIT = 10 / 65536
+"""The default number of metres per step of a 16-bit depth file."""
 
 Numbers = tuple[int, ...]
-"""Of a frame and a camera. A file of joint values has only the first."""
+"""The frame and camera numbers in a file's name. A file of joint values has only the frame."""
 
 
 @dataclass(frozen=True)
 class View:
+    """One frame as one camera sees it, with its labels."""
+
     image: Image.Image
     depth: np.ndarray
-    """In the file's steps, and 0 where there is none."""
+    """The depth in the file's integer steps, and 0 where there is none."""
     mask: np.ndarray | None
     keypoints: np.ndarray | None
     intrinsics: np.ndarray
@@ -37,11 +45,13 @@ class View:
 
 
 def file_name(folder: str, *numbers: int) -> str:
+    """Return the usual name of a file within a scene, such as rgb/0003_01.jpg for ("rgb", 3, 1)."""
     stem = "_".join(f"{number:0{digits}}" for number, digits in zip(numbers, (4, 2), strict=False))
-    return f"{folder}/{stem}{ENDINGS[folder]}"
+    return f"{folder}/{stem}{SUFFIXES[folder]}"
 
 
 def read_array(path: Path) -> np.ndarray:
+    """Read a .npy file as float64."""
     with os_errors_explained(path):
         try:
             return np.array(np.lib.format.open_memmap(path, mode="r"), dtype=np.float64)
@@ -50,61 +60,59 @@ def read_array(path: Path) -> np.ndarray:
 
 
 class Scene:
-    """It remembers its folders' contents, so make one for each use."""
+    """A scene's folder. It caches the listings of its subfolders, so make a new one for each use."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._listed: dict[str, dict[Numbers, Path]] = {}
+        self._listings: dict[str, dict[Numbers, Path]] = {}
 
     def has(self, folder: str) -> bool:
         return bool(self.files(folder))
 
     def files(self, folder: str) -> dict[Numbers, Path]:
-        if folder not in self._listed:
+        """Return a subfolder's files by their numbers. Files with other kinds of names are ignored."""
+        if folder not in self._listings:
             path, found = self.path / folder, dict[Numbers, Path]()
             with os_errors_explained(path):
                 names = os.listdir(path) if path.is_dir() else []  # noqa: PTH208 (it is much quicker)
             pattern = r"([0-9]+)\.\w+" if folder == "qpos" else r"([0-9]+)_([0-9]+)\.\w+"
             for name in names:
-                fits = name.lower().endswith(".npy") if ENDINGS[folder] == ".npy" else is_picture(name)
-                if fits and (match := re.fullmatch(pattern, name)):
+                is_usable = name.lower().endswith(".npy") if SUFFIXES[folder] == ".npy" else is_picture(name)
+                if is_usable and (match := re.fullmatch(pattern, name)):
                     if other := found.get(numbers := tuple(map(int, match.groups()))):
-                        raise Unreadable(
-                            path, f"holds both {' and '.join(sorted([other.name, name]))}. Remove one"
-                        )
+                        both = " and ".join(sorted([other.name, name]))
+                        raise Unreadable(path, f"holds both {both}. Remove one")
                     found[numbers] = path / name
-            self._listed[folder] = found
-        return self._listed[folder]
+            self._listings[folder] = found
+        return self._listings[folder]
 
     def frames(self) -> tuple[int, ...]:
+        """Return the sorted numbers of the frames that have a picture."""
         if not self.has("rgb"):
             raise Unreadable(self.path, f"has no pictures such as {file_name('rgb', 0, 0)}")
         return tuple(sorted({frame for frame, _ in self.files("rgb")}))
 
     def stray_pictures(self) -> tuple[str, ...]:
-        """Return the files in rgb/ that are no view of a frame."""
+        """Return the names of the files in rgb/ that are ignored, since they are not named as views."""
         views = set(self.files("rgb").values())
         return tuple(sorted(path.name for path in (self.path / "rgb").glob("[!.]*") if path not in views))
 
     def check_files(self) -> None:
-        """Whether each frame has every camera in every folder. An optional folder may be absent."""
-        if (beyond := max(camera for _, camera in self.files("rgb"))) >= len(self.cameras):
-            raise Unreadable(
-                self.path,
-                f"has pictures of camera {beyond}, and {CAMERAS} ends at camera {len(self.cameras) - 1}",
-            )
-        views: list[Numbers] = [
-            (frame, camera) for frame in self.frames() for camera in range(len(self.cameras))
-        ]
-        lacking = [
+        """Raise `Unreadable` unless each frame has all its files. An optional subfolder may be absent."""
+        highest, count = max(camera for _, camera in self.files("rgb")), len(self.cameras)
+        if highest >= count:
+            reason = f"has pictures of camera {highest}, and {CAMERAS} ends at camera {count - 1}"
+            raise Unreadable(self.path, reason)
+        views: list[Numbers] = [(frame, camera) for frame in self.frames() for camera in range(count)]
+        missing = [
             file_name(folder, *numbers)
-            for folder in ENDINGS
+            for folder in SUFFIXES
             if folder not in OPTIONAL or self.has(folder)
             for numbers in ([(frame,) for frame in self.frames()] if folder == "qpos" else views)
             if numbers not in self.files(folder)
         ]
-        if lacking:
-            raise Unreadable(self.path, f"lacks {first_few(lacking)}")
+        if missing:
+            raise Unreadable(self.path, f"lacks {first_few(missing)}")
         for folder in (folder for folder in OPTIONAL if not self.has(folder)):
             if misnamed := min((self.path / folder).glob("[!.]*"), default=None):
                 example = file_name(folder, *views[0][: 1 if folder == "qpos" else 2])
@@ -117,7 +125,7 @@ class Scene:
 
     @cached_property
     def cameras(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The intrinsics of each, and its pose in the model's axes."""
+        """Each camera's fx, fy, cx and cy, and its pose converted from the robot's axes to the model's."""
         values, turn = read_array(path := self.path / CAMERAS), TURN.numpy()
         if values.ndim != 4 or not values.size or (len(values), *values.shape[2:]) != (2, 4, 4):
             raise Unreadable(path, f"has the shape {values.shape}, and not (2, cameras, 4, 4)")
@@ -129,10 +137,8 @@ class Scene:
                     path, f"has no intrinsics [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] at [0, {number}]"
                 )
             rotation = pose[:3, :3]
-            is_rotation = (
-                np.allclose(rotation @ rotation.T, np.eye(3), atol=0.01) and np.linalg.det(rotation) > 0
-            )
-            if not is_rotation or not np.allclose(pose[3], [0, 0, 0, 1]):
+            is_orthogonal = np.allclose(rotation @ rotation.T, np.eye(3), atol=0.01)
+            if not (is_orthogonal and np.linalg.det(rotation) > 0 and np.allclose(pose[3], [0, 0, 0, 1])):
                 raise Unreadable(path, f"has no rotation and translation at [1, {number}]")
         return [
             (matrix[[0, 1, 0, 1], [0, 1, 2, 2]], turn @ pose @ turn.T)
@@ -140,6 +146,7 @@ class Scene:
         ]
 
     def joints(self, frame: int) -> np.ndarray | None:
+        """Return a frame's joint values, or None if the scene has none."""
         if not self.has("qpos"):
             return None
         if not np.isfinite(values := read_array(path := self._file("qpos", frame))).all():
@@ -147,6 +154,7 @@ class Scene:
         return values.ravel()
 
     def keypoints(self, frame: int, camera: int) -> np.ndarray | None:
+        """Return a view's keypoints (K, 2) as column and row, or None if the scene has none."""
         if not self.has("keypoint_2d"):
             return None
         if (values := read_array(path := self._file("keypoint_2d", frame, camera))).shape[-1:] != (2,):
@@ -154,45 +162,44 @@ class Scene:
         return values.reshape(-1, 2)
 
     def view(self, frame: int, camera: int) -> View:
-        image, (intrinsics, pose) = (
-            read_picture(path := self._file("rgb", frame, camera)),
-            self.cameras[camera],
-        )
-        # Intrinsics for a picture of half or twice the size fall outside this.
+        """Read one view. Where its mask shows background, its depth is set to 0."""
+        path = self._file("rgb", frame, camera)
+        image = read_picture(path)
+        intrinsics, pose = self.cameras[camera]
+        # The principal point must be near the centre, which catches intrinsics for half or twice the size.
         if (abs(intrinsics[2:] / image.size - 0.5) > 0.24).any():
             raise Unreadable(
                 path,
                 f"is {image.width}x{image.height}, which does not fit the centre ({intrinsics[2]:g}, "
                 f"{intrinsics[3]:g}) in {CAMERAS}. Give the intrinsics in this picture's pixels",
             )
-        depth, mask = self._depth(self._file("depth", frame, camera), image), None
+        depth, mask = self._read_depth(self._file("depth", frame, camera), image), None
         if self.has("mask"):
-            mask = self._mask(self._file("mask", frame, camera), image)
+            mask = self._read_mask(self._file("mask", frame, camera), image)
             depth = depth * (mask > 0)
         return View(image, depth, mask, self.keypoints(frame, camera), intrinsics, pose)
 
-    def _depth(self, path: Path, image: Image.Image) -> np.ndarray:
+    def _read_depth(self, path: Path, image: Image.Image) -> np.ndarray:
         with opened_picture(path) as stored:
             _check_size(path, stored, image)
             if not stored.mode.startswith("I"):
                 raise Unreadable(path, "is not a 16-bit grey picture")
             steps = np.asarray(stored)
-        return steps * (steps < 2**16 - 1)  # Sensors mark "no reading" so, and renderers "too far".
+        # Sensors use the largest value for "no reading", and renderers for "too far".
+        return steps * (steps < 2**16 - 1)
 
-    def _mask(self, path: Path, image: Image.Image) -> np.ndarray:
+    def _read_mask(self, path: Path, image: Image.Image) -> np.ndarray:
         with opened_picture(path) as stored:
             _check_size(path, stored, image)
             mask = np.asarray(stored if stored.mode.startswith("I") else stored.convert("L"))
-        known = [0, *sorted(CODES.values())]
-        if (others := mask[~np.isin(mask, known)]).size:
-            raise Unreadable(
-                path, f"has the value {others[0]}, and a mask holds only {joined_with_or(known)}"
-            )
+        valid_codes = [0, *sorted(CODES.values())]
+        if (invalid := mask[~np.isin(mask, valid_codes)]).size:
+            reason = f"has the value {invalid[0]}, and a mask holds only {joined_with_or(valid_codes)}"
+            raise Unreadable(path, reason)
         return mask.astype(np.uint8)
 
 
-def _check_size(path: Path, own: Image.Image, image: Image.Image) -> None:
-    if own.size != image.size:
-        raise Unreadable(
-            path, f"is {own.width}x{own.height}, and its picture is {image.width}x{image.height}"
-        )
+def _check_size(path: Path, stored: Image.Image, image: Image.Image) -> None:
+    if stored.size != image.size:
+        reason = f"is {stored.width}x{stored.height}, and its picture is {image.width}x{image.height}"
+        raise Unreadable(path, reason)

@@ -1,1 +1,1 @@
-"""Small tabletop scenes with exact labels."""
+"""Generates small tabletop scenes with exact labels, for the tiny config and for trying things out."""

@@ -1,4 +1,4 @@
-"""Casts a ray through the centre of each pixel, so depth and masks are exact."""
+"""Renders boxes and ellipsoids by casting a ray through each pixel's centre, so depth and masks are exact."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,35 +8,41 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Solid:
-    """A cube or a ball of radius 1, stretched, turned and moved."""
+    """A box or, if `is_round`, an ellipsoid: the cube or ball of radius 1, stretched, rotated and moved."""
 
     code: int
+    """The solid's pixel value in a mask file."""
     colour: np.ndarray
     centre: np.ndarray
     axes: np.ndarray
-    """(3, 3), whose columns are its half axes."""
+    """A matrix (3, 3) whose columns are the solid's half axes."""
     is_round: bool
 
     def hit(self, origin: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For rays (3, pixels): how many of its lengths each goes, or inf, and the unit normal there."""
-        back = np.linalg.inv(self.axes)
-        start, way = (back @ (origin - self.centre))[:, None], back @ rays
+        """Intersect rays (3, pixels) from `origin` with the solid.
+
+        Return the distance to the hit in multiples of the ray's length, or inf for a miss, and the unit
+        normal there.
+        """
+        to_unit = np.linalg.inv(self.axes)
+        start, direction = (to_unit @ (origin - self.centre))[:, None], to_unit @ rays
         with np.errstate(divide="ignore", invalid="ignore"):
             if self.is_round:
-                a, b = (way * way).sum(0), (way * start).sum(0)
-                reach = (-b - np.sqrt(b * b - a * ((start * start).sum() - 1))) / a
-                normal = start + reach * way
+                a, b = (direction * direction).sum(0), (direction * start).sum(0)
+                distance = (-b - np.sqrt(b * b - a * ((start * start).sum() - 1))) / a
+                normal = start + distance * direction
             else:
-                enter, leave = (-np.sign(way) - start) / way, (np.sign(way) - start) / way
-                reach = np.where(enter.max(0) < leave.min(0), enter.max(0), np.nan)
-                normal = -np.sign(way) * (enter == reach)
-            normal = back.T @ normal
-            return np.where(reach > 0, reach, np.inf), normal / np.linalg.norm(normal, axis=0)
+                enter = (-np.sign(direction) - start) / direction
+                leave = (np.sign(direction) - start) / direction
+                distance = np.where(enter.max(0) < leave.min(0), enter.max(0), np.nan)
+                normal = -np.sign(direction) * (enter == distance)
+            normal = to_unit.T @ normal
+            return np.where(distance > 0, distance, np.inf), normal / np.linalg.norm(normal, axis=0)
 
 
 @dataclass(frozen=True)
 class Camera:
-    """In the robot's axes: it looks along its x, with y to the left and z up."""
+    """A pinhole camera in the robot's axes: it looks along its x, with y to the left and z up."""
 
     pose: np.ndarray
     focal: float
@@ -48,22 +54,23 @@ class Camera:
         return (np.array([self.width, self.height]) - 1) / 2
 
     def project(self, points: np.ndarray) -> np.ndarray:
-        own = (points - self.pose[:3, 3]) @ self.pose[:3, :3]
-        return self.centre - self.focal * own[:, 1:] / own[:, :1]
+        """Return the column and row (n, 2) at which points (n, 3) of the world appear."""
+        in_camera = (points - self.pose[:3, 3]) @ self.pose[:3, :3]
+        return self.centre - self.focal * in_camera[:, 1:] / in_camera[:, :1]
 
     def render(
         self, solids: Sequence[Solid], light: np.ndarray, background: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Colours in 0..1, depth in metres, and each pixel's code. The last two are 0 in the background."""
+        """Return colours in [0, 1], depth in metres, and the mask. The last two are 0 in the background."""
         pixels = np.indices((self.height, self.width)).reshape(2, -1)[::-1]
         sideways = (self.centre[:, None] - pixels) / self.focal
         rays = self.pose[:3, :3] @ np.vstack([np.ones(pixels.shape[1]), sideways])
         depth, codes = np.full(pixels.shape[1], np.inf), np.zeros(pixels.shape[1], np.uint8)
         colours = np.tile(background, (len(depth), 1))
         for solid in solids:
-            reach, normals = solid.hit(self.pose[:3, 3], rays)
-            nearer = reach < depth
-            depth[nearer], codes[nearer] = reach[nearer], solid.code
+            distance, normals = solid.hit(self.pose[:3, 3], rays)
+            nearer = distance < depth
+            depth[nearer], codes[nearer] = distance[nearer], solid.code
             colours[nearer] = solid.colour * (0.6 + 0.4 * light @ normals[:, nearer])[:, None]
         size = self.height, self.width
         return colours.reshape(*size, 3), np.where(codes, depth, 0).reshape(size), codes.reshape(size)

@@ -1,4 +1,7 @@
-"""An arm of seven joints and two fingers, on a table with a few things, in the Robo3R-4M format."""
+"""Writes random scenes in the Robo3R-4M format: a robot arm on a table with a few objects.
+
+The arm has seven joints and two fingers.
+"""
 
 import itertools
 from pathlib import Path
@@ -12,16 +15,17 @@ from ds_train.models.reconstruction.generated.render import Camera, Solid
 from ds_train.models.reconstruction.parts import CODES
 
 VERSION = 2
-"""Raise it when the data changes."""
+"""Part of the cached folder's name. Raise it when the generated data changes."""
 
-LINKS = (0.14, 0.14, 0.14, 0.12, 0.12, 0.06, 0.05)
-"""In metres. The joints before them turn in turn about the link and across it."""
+LINK_LENGTHS = (0.14, 0.14, 0.14, 0.12, 0.12, 0.06, 0.05)
+"""The links' lengths in metres. Their joints alternate between twisting and bending the arm."""
 LOWEST = (-0.9, 0.0, -0.6, 0.7, -0.8, 0.3, -1.5, 0.0, 0.0)
 HIGHEST = (0.9, 0.7, 0.6, 1.4, 0.8, 1.0, 1.5, 0.04, 0.04)
+"""The range of each joint value: seven angles in radians, then two finger openings in metres."""
 
 
 def generated_scenes() -> str:
-    """The tiny config's data: a folder with the sets train and val."""
+    """Return the tiny config's data folder, with the sets train and val. It is generated on first use."""
 
     def write(folder: Path) -> None:
         write_scenes(folder / "train", 192, frames=1, cameras=3)
@@ -39,11 +43,14 @@ def write_scenes(
     size: tuple[int, int] = (60, 80),
     seed: int = 0,
 ) -> None:
-    """`size` is the height and the width. A scene that exists already raises `FileExistsError`."""
+    """Write `scenes` random scenes into `folder`, with pictures of `size`, the height and the width.
+
+    Raise `FileExistsError` if one of them exists already.
+    """
     for number in range(scenes):
         (path := Path(folder, f"scene_{number:08}")).mkdir(parents=True)
         random = np.random.default_rng([seed, number])
-        _write_scene(path, random, frames, [_camera(random, *size) for _ in range(cameras)])
+        _write_scene(path, random, frames, [_random_camera(random, *size) for _ in range(cameras)])
 
 
 def _write_scene(path: Path, random: np.random.Generator, frames: int, cameras: list[Camera]) -> None:
@@ -53,15 +60,15 @@ def _write_scene(path: Path, random: np.random.Generator, frames: int, cameras: 
     for matrix, camera in zip(matrices, cameras, strict=True):
         matrix[[0, 1, 0, 1], [0, 1, 2, 2]] = camera.focal, camera.focal, *camera.centre
     np.save(path / CAMERAS, np.stack([matrices, np.stack([camera.pose for camera in cameras])]))
-    things, background = _table(random), random.uniform(0.05, 0.3, 3)
-    light = _unit(random.normal((0.3, 0, 1), 0.3))
+    table_solids, background = _random_table(random), random.uniform(0.05, 0.3, 3)
+    light = _normalised(random.normal((0.3, 0, 1), 0.3))
     for frame in range(frames):
         joints = random.uniform(LOWEST, HIGHEST)
         arm, keypoints, hand = _arm(joints)
         for name, values in {"qpos": joints, "keypoint_3d": keypoints, "ee_pose": hand}.items():
             np.save(path / name / f"{frame:04}.npy", values)
         for number, camera in enumerate(cameras):
-            colours, depth, mask = camera.render(things + arm, light, background)
+            colours, depth, mask = camera.render(table_solids + arm, light, background)
             image = Image.fromarray((255 * colours).round().astype(np.uint8))
             image.save(path / file_name("rgb", frame, number), quality=95, subsampling=0)
             steps = (depth / DEPTH_UNIT).round().astype(np.uint16)
@@ -70,52 +77,51 @@ def _write_scene(path: Path, random: np.random.Generator, frames: int, cameras: 
             np.save(path / file_name("keypoint_2d", frame, number), camera.project(keypoints))
 
 
-def _unit(vector: np.ndarray) -> np.ndarray:
+def _normalised(vector: np.ndarray) -> np.ndarray:
     return vector / np.linalg.norm(vector)
 
 
-def _turn(axis: int, angle: float) -> np.ndarray:
-    across = np.cross(np.eye(3), np.eye(3)[axis])
-    return np.eye(3) + np.sin(angle) * across + (1 - np.cos(angle)) * across @ across
+def _rotation(axis: int, angle: float) -> np.ndarray:
+    """Return the matrix that rotates by `angle` about the x, y or z axis, numbered 0 to 2."""
+    skew = np.cross(np.eye(3), np.eye(3)[axis])
+    return np.eye(3) + np.sin(angle) * skew + (1 - np.cos(angle)) * skew @ skew
 
 
-def _camera(random: np.random.Generator, height: int, width: int) -> Camera:
-    """It faces the robot from above the table's far side."""
-    rotation = _turn(2, np.pi + random.uniform(-1.0, 1.0)) @ _turn(1, random.uniform(0.3, 1.3))
-    rotation = rotation @ _turn(0, random.uniform(-0.4, 0.4))
+def _random_camera(random: np.random.Generator, height: int, width: int) -> Camera:
+    """Draw a camera that faces the robot from above the table's far side."""
+    rotation = _rotation(2, np.pi + random.uniform(-1.0, 1.0)) @ _rotation(1, random.uniform(0.3, 1.3))
+    rotation = rotation @ _rotation(0, random.uniform(-0.4, 0.4))
     target = random.normal((0.25, 0, 0.15), 0.03)
     pose = np.eye(4)
     pose[:3, :3], pose[:3, 3] = rotation, target - random.uniform(0.9, 1.2) * rotation[:, 0]
     return Camera(pose, width * random.uniform(0.9, 1.05), height, width)
 
 
-def _table(random: np.random.Generator) -> list[Solid]:
-    """Its top is the plane z = 0."""
+def _random_table(random: np.random.Generator) -> list[Solid]:
+    """Draw a table, whose top is the plane z = 0, with two to four objects on it."""
     wood = random.uniform(0.7, 1) * np.array([0.7, 0.55, 0.35])
     solids = [Solid(CODES["table"], wood, np.array([0.3, 0, -0.02]), np.diag([0.5, 0.6, 0.02]), False)]
     for _ in range(random.integers(2, 5)):
-        half = random.uniform(0.04, 0.08, 3)
-        centre = np.append(random.uniform((0.25, -0.35), (0.6, 0.35)), half[2])
-        colour, axes = (
-            random.permutation([0.95, random.uniform(0.1, 0.5), 0.1]),
-            _turn(2, random.uniform(0, 3)) * half,
-        )
+        half_sizes = random.uniform(0.04, 0.08, 3)
+        centre = np.append(random.uniform((0.25, -0.35), (0.6, 0.35)), half_sizes[2])
+        colour = random.permutation([0.95, random.uniform(0.1, 0.5), 0.1])
+        axes = _rotation(2, random.uniform(0, 3)) * half_sizes
         solids.append(Solid(CODES["object"], colour, centre, axes, is_round=random.random() < 0.5))
     return solids
 
 
 def _arm(joints: np.ndarray) -> tuple[list[Solid], np.ndarray, np.ndarray]:
-    """Its solids, the base and the links' ends as keypoints, and the hand's pose."""
+    """Return the arm's solids, its keypoints (the base and each link's end), and the hand's pose."""
     rotation, ends, solids = np.eye(3), [np.zeros(3)], []
 
-    def add(centre: np.ndarray, half: tuple[float, float, float], grey: float) -> None:
-        solids.append(Solid(CODES["robot"], np.full(3, grey), centre, rotation * half, False))
+    def add(centre: np.ndarray, half_sizes: tuple[float, float, float], grey: float) -> None:
+        solids.append(Solid(CODES["robot"], np.full(3, grey), centre, rotation * half_sizes, False))
 
-    for axis, angle, length in zip(itertools.cycle([2, 1]), joints, LINKS, strict=False):
-        rotation = rotation @ _turn(axis, angle)
+    for axis, angle, length in zip(itertools.cycle([2, 1]), joints, LINK_LENGTHS, strict=False):
+        rotation = rotation @ _rotation(axis, angle)
         add(ends[-1] + length / 2 * rotation[:, 2], (0.04, 0.04, length / 2), 0.95 if axis == 2 else 0.7)
         ends.append(ends[-1] + length * rotation[:, 2])
-    for side, opening in zip((1, -1), joints[len(LINKS) :], strict=True):
+    for side, opening in zip((1, -1), joints[len(LINK_LENGTHS) :], strict=True):
         add(ends[-1] + rotation @ [0, side * (opening + 0.01), 0.03], (0.015, 0.01, 0.03), 0.45)
     hand = np.eye(4)
     hand[:3, :3], hand[:3, 3] = rotation, ends[-1]

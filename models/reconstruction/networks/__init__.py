@@ -1,1 +1,1 @@
-"""The layers of Robo3R, under the names that its checkpoints use."""
+"""Defines the layers of Robo3R. Their attributes have the names that the original's checkpoints use."""

@@ -1,4 +1,4 @@
-"""The transformer block that the encoder, the trunk and the branches share."""
+"""Defines the transformer block that all of Robo3R uses, and its 2D rotary position embedding (RoPE)."""
 
 from collections import OrderedDict
 
@@ -10,23 +10,29 @@ from torch import Tensor, nn
 from ds_train.models.common.norm import LayerNorm
 
 
-def patch_angles(rows: int, columns: int, head_size: int, base: float, device: torch.device) -> Tensor:
-    """(patches, 2, head_size / 4): a head's first half turns with the row, and its second with the column."""
-    places = torch.cartesian_prod(*(torch.arange(1, side + 1, device=device) for side in (rows, columns)))
-    return places.unsqueeze(-1) * base ** (-torch.arange(0, head_size, 4, device=device) / head_size)
+def rope_angles(rows: int, columns: int, head_size: int, base: float, device: torch.device) -> Tensor:
+    """Return the rotary embedding's angles for a grid of patches, as (patches, 2, head_size / 4).
+
+    The first half of a head's channels is rotated by the patch's row, and the second half by its column.
+    """
+    positions = torch.cartesian_prod(*(torch.arange(1, side + 1, device=device) for side in (rows, columns)))
+    return positions.unsqueeze(-1) * base ** (-torch.arange(0, head_size, 4, device=device) / head_size)
 
 
-def with_unturned(tokens: int, angles: Tensor) -> Tensor:
-    """The angles of a sequence that starts with this many tokens which are no patches."""
+def prepend_zero_angles(tokens: int, angles: Tensor) -> Tensor:
+    """Prepend zero angles for this many leading tokens, which are not patches and have no position."""
     return F.pad(angles, (0, 0, 0, 0, tokens, 0))
 
 
-def _turned(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+def _rotate_pairs(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """Rotate pairs of channels, given the cosines of their angles and the sines as (-sin, sin)."""
     pairs = x.unflatten(-1, (2, 2, -1))
     return (pairs * cos).addcmul(pairs.flip(-2), signed_sin).flatten(-3).to(x.dtype)
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention, with optional norms on queries and keys, and RoPE if given `angles`."""
+
     def __init__(self, width: int, heads: int, qk_norm: bool) -> None:
         super().__init__()
         self.heads = heads
@@ -39,11 +45,13 @@ class Attention(nn.Module):
         query, key = self.q_norm(query), self.k_norm(key)
         if angles is not None:
             cos, signed_sin = angles.cos().unsqueeze(-2), torch.stack([-angles, angles], dim=-2).sin()
-            query, key = _turned(query, cos, signed_sin), _turned(key, cos, signed_sin)
+            query, key = _rotate_pairs(query, cos, signed_sin), _rotate_pairs(key, cos, signed_sin)
         return self.proj(rearrange(F.scaled_dot_product_attention(query, key, value), "b h l d -> b l (h d)"))
 
 
-class Gain(nn.Module):
+class LayerScale(nn.Module):
+    """Multiplies each channel by a learnt factor, which starts at `start`."""
+
     def __init__(self, width: int, start: float) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.full((width,), start))
@@ -53,6 +61,8 @@ class Gain(nn.Module):
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block. With `gain`, each branch has a `LayerScale` that starts at that value."""
+
     checkpointable = True
 
     def __init__(
@@ -66,9 +76,9 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(
             OrderedDict(fc1=nn.Linear(width, hidden), act=nn.GELU(), fc2=nn.Linear(hidden, width))
         )
-        self.ls1, self.ls2 = (nn.Identity() if gain is None else Gain(width, gain) for _ in range(2))
+        self.ls1, self.ls2 = (nn.Identity() if gain is None else LayerScale(width, gain) for _ in range(2))
 
     def forward(self, x: Tensor, angles: Tensor | None = None) -> Tensor:
-        """`x` is (B, L, width) in fp32: half precision would round away what a small gain adds."""
+        """Transform tokens (B, L, width). They must be fp32, or what a small gain adds would round away."""
         x = x + self.ls1(self.attn(self.norm1(x), angles))
         return x + self.ls2(self.mlp(self.norm2(x)))

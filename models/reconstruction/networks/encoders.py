@@ -1,4 +1,4 @@
-"""What turns pictures and joint values into tokens."""
+"""Defines the encoders that turn pictures and the robot's joint values into tokens."""
 
 import itertools
 from collections import OrderedDict
@@ -14,7 +14,7 @@ from ds_train.models.reconstruction.networks.blocks import Block
 
 
 class ImageEncoder(nn.Module):
-    """DINOv2. Its table of positions is for a square of `grid` patches a side."""
+    """DINOv2, a vision transformer. Its position embeddings are for `grid` x `grid` patches."""
 
     def __init__(
         self,
@@ -38,19 +38,23 @@ class ImageEncoder(nn.Module):
         self.norm = LayerNorm(width, eps=1e-6)
 
     def forward(self, images: Tensor) -> Tensor:
-        """Normalised (B, 3, H, W) to (B, patches, width), row by row."""
+        """Map normalised pictures (B, 3, H, W) to patch tokens (B, patches, width), row by row."""
         patches = self.patch_embed(images)
         patches = patches.flatten(2).mT + self._positions(*patches.shape[2:])
-        others = self.cls_token.float() + self.pos_embed[:, :1]
+        prefix = self.cls_token.float() + self.pos_embed[:, :1]
         if self.register_tokens is not None:
-            others = torch.cat([others, self.register_tokens.float()], dim=1)
-        x = torch.cat([others.expand(len(images), -1, -1), patches], dim=1)
+            prefix = torch.cat([prefix, self.register_tokens.float()], dim=1)
+        x = torch.cat([prefix.expand(len(images), -1, -1), patches], dim=1)
         for block in self.blocks:
             x = block(x)
-        return self.norm(x)[:, others.shape[1] :]
+        return self.norm(x)[:, prefix.shape[1] :]
 
     def _positions(self, rows: int, columns: int) -> Tensor:
-        """Bicubic resizing as two products: a GPU has no deterministic gradient for torch's own."""
+        """Resize the position embeddings to this grid of patches, as (patches, width).
+
+        The bicubic resizing is done as two matrix products, since torch's own has no deterministic gradient
+        on a GPU.
+        """
         table = rearrange(self.pos_embed[0, 1:].float(), "(r c) d -> d r c", r=self.grid)
         with torch.autocast(table.device.type, enabled=False):
             identity = torch.eye(self.grid, device=table.device)[None, None]
@@ -62,7 +66,11 @@ class ImageEncoder(nn.Module):
 
 
 class StateEncoder(nn.Sequential):
-    """It adds nothing at first, through its norm's gain. Linear layers that start at 0 would never learn."""
+    """An MLP with a final layer norm, which embeds the robot's joint values.
+
+    It outputs 0 at first, because the norm's weight starts at 0. If the linear layers started at 0 instead,
+    they would never learn.
+    """
 
     def __init__(self, sizes: Sequence[int]) -> None:
         layers: OrderedDict[str, nn.Module] = OrderedDict()
@@ -74,8 +82,11 @@ class StateEncoder(nn.Sequential):
         super().__init__(layers)
 
     @torch.no_grad()
-    def revive(self) -> bool:
-        """Robo3R's own training leaves these matrices at 0. They start anew, at the same output."""
+    def reinitialise_if_zero(self) -> bool:
+        """Reinitialise the linear layers if any is all zeros, and return whether that was so.
+
+        The original's training leaves them at 0. The norm is set so that the output stays the same.
+        """
         linears, norm = [layer for layer in self if isinstance(layer, nn.Linear)], self.get_submodule("norm")
         if all(layer.weight.any() for layer in linears):
             return False

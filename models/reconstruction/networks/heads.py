@@ -1,17 +1,18 @@
-"""What turns tokens into maps and poses, in fp32 under every precision."""
+"""Defines the heads that turn tokens into per-pixel maps and poses. They always compute in fp32."""
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ds_train.models.reconstruction.geometry import pose_of, rotation_from
+from ds_train.models.reconstruction.geometry import make_pose, rotation_from
 
 SMOOTHING = 7
+"""The side, in pixels, of the box filter that smooths a heat map before its peak is found."""
 
 
-class WideLinear(nn.Linear):
-    """Computes in fp32, also with half-precision weights."""
+class Fp32Linear(nn.Linear):
+    """A linear layer that computes in fp32, even under autocast or with half-precision weights."""
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
@@ -20,23 +21,27 @@ class WideLinear(nn.Linear):
 
 def small_mlp(width: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(
-        WideLinear(width, width), nn.ReLU(), WideLinear(width, width), nn.ReLU(), WideLinear(width, outputs)
+        Fp32Linear(width, width), nn.ReLU(), Fp32Linear(width, width), nn.ReLU(), Fp32Linear(width, outputs)
     )
 
 
 class DenseHead(nn.Module):
+    """Projects each patch's token to `channels` values for each of the patch's pixels."""
+
     def __init__(self, width: int, channels: int, patch_size: int) -> None:
         super().__init__()
         self.patch_size = patch_size
-        self.proj = WideLinear(width, channels * patch_size**2)
+        self.proj = Fp32Linear(width, channels * patch_size**2)
 
     def forward(self, patches: Tensor) -> Tensor:
-        """(B, N, rows, columns, width) to (B, N, H, W, channels)."""
+        """Map (B, N, rows, columns, width) to (B, N, H, W, channels)."""
         size = self.patch_size
         return rearrange(self.proj(patches), "b n r c (k y x) -> b n (r y) (c x) k", y=size, x=size)
 
 
 class PointHead(DenseHead):
+    """Predicts each pixel's 3D point in its camera's coordinates, from x / z, y / z and log z."""
+
     def __init__(self, width: int, patch_size: int) -> None:
         super().__init__(width, 3, patch_size)
 
@@ -46,40 +51,46 @@ class PointHead(DenseHead):
 
 
 class Residual(nn.Module):
+    """Three linear layers with ReLUs and a skip connection."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.res_conv1, self.res_conv2, self.res_conv3 = (WideLinear(width, width) for _ in range(3))
+        self.res_conv1, self.res_conv2, self.res_conv3 = (Fp32Linear(width, width) for _ in range(3))
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.res_conv3(self.res_conv2(self.res_conv1(x).relu()).relu()).relu()
 
 
 class CameraHead(nn.Module):
+    """Predicts each view's pose from the mean over its patches."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.res_conv = nn.Sequential(Residual(width), Residual(width))
         self.more_mlps = nn.Sequential(
-            WideLinear(width, width), nn.ReLU(), WideLinear(width, width), nn.ReLU()
+            Fp32Linear(width, width), nn.ReLU(), Fp32Linear(width, width), nn.ReLU()
         )
-        self.fc_t = WideLinear(width, 3)
-        self.fc_rot = WideLinear(width, 9)
+        self.fc_t = Fp32Linear(width, 3)
+        self.fc_rot = Fp32Linear(width, 9)
 
     def forward(self, patches: Tensor) -> Tensor:
-        """(B, N, rows, columns, width) to (B, N, 4, 4)."""
+        """Map (B, N, rows, columns, width) to poses (B, N, 4, 4)."""
         x = self.more_mlps(self.res_conv(patches).mean((2, 3)))
-        return pose_of(rotation_from(self.fc_rot(x)), self.fc_t(x))
+        return make_pose(rotation_from(self.fc_rot(x)), self.fc_t(x))
 
 
-class SoftPeak(nn.Module):
+class SoftArgmax(nn.Module):
+    """Finds the peak of each heat map differentiably, with a softmax of learnt sharpness `beta`."""
+
     def __init__(self, keypoints: int) -> None:
         super().__init__()
         self.beta = nn.Parameter(torch.full((keypoints,), 25.0))
 
     def forward(self, maps: Tensor) -> Tensor:
-        """Heat maps (B, N, H, W, K) to the expected column and row, (B, N, K, 2)."""
+        """Map heat maps (B, N, H, W, K) to the expected column and row, (B, N, K, 2)."""
         planes = rearrange(maps, "b n h w k -> (b n) k h w")
         smooth = F.avg_pool2d(planes, SMOOTHING, stride=1, padding=SMOOTHING // 2)
-        shares = (smooth.flatten(2) * self.beta.float()[:, None]).softmax(-1).view(planes.shape)
-        across, down = shares.sum(2), shares.sum(3)
-        place = [(each * torch.arange(each.shape[-1], device=maps.device)).sum(-1) for each in (across, down)]
-        return torch.stack(place, dim=-1).unflatten(0, maps.shape[:2])
+        softmax = (smooth.flatten(2) * self.beta.float()[:, None]).softmax(-1).view(planes.shape)
+        marginals = softmax.sum(2), softmax.sum(3)  # These are over the columns, and over the rows.
+        position = [(mass * torch.arange(mass.shape[-1], device=maps.device)).sum(-1) for mass in marginals]
+        return torch.stack(position, dim=-1).unflatten(0, maps.shape[:2])

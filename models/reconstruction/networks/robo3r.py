@@ -1,4 +1,4 @@
-"""Robo3R: metric points, poses, masks and keypoints from a few pictures of a robot's table."""
+"""Defines Robo3R, which predicts points in metres, poses, masks and keypoints from a few pictures."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from ds_train.errors import UserError
 from ds_train.models.common.sizes import check_sides
-from ds_train.models.reconstruction.geometry import moved, pose_of, rotation_from
-from ds_train.models.reconstruction.networks.blocks import Block, patch_angles, with_unturned
+from ds_train.models.reconstruction.geometry import make_pose, moved, rotation_from
+from ds_train.models.reconstruction.networks.blocks import Block, prepend_zero_angles, rope_angles
 from ds_train.models.reconstruction.networks.encoders import ImageEncoder, StateEncoder
 from ds_train.models.reconstruction.networks.heads import (
     CameraHead,
     DenseHead,
     PointHead,
-    SoftPeak,
+    SoftArgmax,
     small_mlp,
 )
 from ds_train.models.reconstruction.parts import PARTS
@@ -27,6 +27,8 @@ Outputs = dict[str, Tensor]
 
 
 class Branch(nn.Module):
+    """A short transformer that runs on each view, between the trunk and some of the heads."""
+
     def __init__(self, width: int, blocks: Iterable[Block], outputs: int) -> None:
         super().__init__()
         self.projects = nn.Linear(2 * width, width)
@@ -42,7 +44,11 @@ class Branch(nn.Module):
 
 @MODELS.register_module()
 class Robo3R(nn.Module):
-    """Every layer runs on every batch, whatever its views and labels, so ZeRO-3's ranks stay in step."""
+    """An image encoder, a transformer trunk that mixes the views, and branches with heads for each output.
+
+    Every layer runs on every batch, whatever its views and labels, so that ZeRO-3's ranks gather the same
+    parameters in the same order. docs/reconstruction.md explains the arguments and the outputs.
+    """
 
     image_mean: Tensor
     image_std: Tensor
@@ -89,7 +95,7 @@ class Robo3R(nn.Module):
             patch_size=patch_size,
             grid=encoder_image_size // patch_size,
             registers=encoder_registers,
-            # The DINOv2 models with registers were trained with it, and the others without.
+            # The DINOv2 models with registers were trained with antialiasing, and the others without.
             antialias=encoder_registers > 0 if encoder_antialias is None else encoder_antialias,
         )
         if self.joints:
@@ -110,10 +116,13 @@ class Robo3R(nn.Module):
             self.add_module(f"{part}_mask_head", DenseHead(width, 1, patch_size))
         if self.keypoints:
             self.keypoint_map_head = DenseHead(width, num_keypoints, patch_size)
-            self.robot_keypoint_spatial_softmax = SoftPeak(num_keypoints)
+            self.robot_keypoint_spatial_softmax = SoftArgmax(num_keypoints)
 
     def forward(self, images: Tensor, joints: Tensor | None = None) -> Outputs:
-        """RGB in 0..1, (B, N, 3, H, W). Joint values are (B, J) or (B, N, J), and NaN where unknown."""
+        """Return the outputs by name, for N views of B samples: RGB in [0, 1], as (B, N, 3, H, W).
+
+        Joint values are (B, J) or (B, N, J), and NaN where they are unknown.
+        """
         samples, views, _, height, width = images.shape
         check_sides("Robo3R", height, width, self.patch_size)
         rows, columns = height // self.patch_size, width // self.patch_size
@@ -125,50 +134,54 @@ class Robo3R(nn.Module):
             patches = patches + known * self.robot_qpos_encoder(joints.where(known, 0))
 
         registers, head_size = self.register_token.shape[2], patches.shape[-1] // self.num_heads
-        angles = with_unturned(
-            registers, patch_angles(rows, columns, head_size, self.rope_base, images.device)
-        )
+        angles = rope_angles(rows, columns, head_size, self.rope_base, images.device)
+        angles = prepend_zero_angles(registers, angles)
         trunk, camera_token, scale_token = self._trunk(patches, angles)
 
-        def through(branch: Branch) -> Tensor:
+        def run_branch(branch: Branch) -> Tensor:
             return branch(trunk, angles)[:, registers:].reshape(samples, views, rows, columns, -1)
 
-        for_points = through(self.point_decoder)
+        point_features = run_branch(self.point_decoder)
         translation, rotation = self.abs_pose_head(camera_token).split([3, 9], dim=-1)
         outputs = {
-            "local_points": self.point_head(for_points),
-            "camera_poses": self.camera_head(through(self.camera_decoder)),
+            "local_points": self.point_head(point_features),
+            "camera_poses": self.camera_head(run_branch(self.camera_decoder)),
             "scale": self.scale_head(scale_token),
-            "abs_pose": pose_of(rotation_from(rotation), translation),
+            "abs_pose": make_pose(rotation_from(rotation), translation),
             "camera_fxfycxcy": self.camera_intrinsics_head(camera_token),
         }
         outputs["points"] = moved(outputs["local_points"], outputs["camera_poses"])
         if self.parts or self.keypoints:
-            for_labels = through(self.keypoint_map_decoder)
+            label_features = run_branch(self.keypoint_map_decoder)
         for part in self.parts:
-            outputs[f"{part}_point"] = self.get_submodule(f"{part}_point_head")(for_points)
-            outputs[f"{part}_mask"] = self.get_submodule(f"{part}_mask_head")(for_labels)[..., 0].sigmoid()
+            outputs[f"{part}_point"] = self.get_submodule(f"{part}_point_head")(point_features)
+            mask_logits = self.get_submodule(f"{part}_mask_head")(label_features)
+            outputs[f"{part}_mask"] = mask_logits[..., 0].sigmoid()
         if self.keypoints:
-            outputs["keypoint_map"] = self.keypoint_map_head(for_labels).sigmoid()
+            outputs["keypoint_map"] = self.keypoint_map_head(label_features).sigmoid()
             outputs["keypoint"] = self.robot_keypoint_spatial_softmax(outputs["keypoint_map"])
         return outputs
 
     def _trunk(self, patches: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Attends in turn within each view, with its camera token, and over all, with the scale token."""
+        """Run the trunk, and return its features, each view's camera token and each sample's scale token.
+
+        The blocks alternate between attending within each view, joined by its camera token, and over all
+        views, joined by the scale token. The features are the last two blocks' outputs side by side.
+        """
         samples, views = patches.shape[:2]
         x = torch.cat([self.register_token.float().expand(samples, views, -1, -1), patches], dim=2)
-        x = before = x.flatten(0, 1)
+        x = previous = x.flatten(0, 1)
         camera = self.camera_token.float().expand(samples * views, -1, -1)
         scale = self.scale_token.float().expand(samples, -1, -1)
-        in_view, in_sample = with_unturned(1, angles), with_unturned(1, angles.repeat(views, 1, 1))
+        view_angles = prepend_zero_angles(1, angles)
+        sample_angles = prepend_zero_angles(1, angles.repeat(views, 1, 1))
         for number, block in enumerate(self.decoder):
-            before = x
+            previous = x
             if number % 2 == 0:
-                y = block(torch.cat([camera, x], dim=1), in_view)
+                y = block(torch.cat([camera, x], dim=1), view_angles)
                 camera, x = y[:, :1], y[:, 1:]
             else:
-                y = block(
-                    torch.cat([scale, rearrange(x, "(b n) l d -> b (n l) d", n=views)], dim=1), in_sample
-                )
+                all_views = rearrange(x, "(b n) l d -> b (n l) d", n=views)
+                y = block(torch.cat([scale, all_views], dim=1), sample_angles)
                 scale, x = y[:, :1], rearrange(y[:, 1:], "b (n l) d -> (b n) l d", n=views)
-        return torch.cat([before, x], dim=-1), camera.reshape(samples, views, -1), scale
+        return torch.cat([previous, x], dim=-1), camera.reshape(samples, views, -1), scale
