@@ -82,7 +82,7 @@ def find_scenes(root: Path, max_samples: int | None) -> Collection:
     problems = [f"{error} It is left out." for error in errors]
     problems += [str(survey) for survey in surveyed.values() if isinstance(survey, Unreadable)]
     if not contents:
-        raise UserError("\n  ".join([f"No scene of {root} is whole:", *problems[:LINES_SHOWN]]))
+        raise UserError("\n  ".join([f"No scene of {root} is complete:", *problems[:LINES_SHOWN]]))
     _warn_of_problems(root, problems, contents)
     return Collection(root, frames, contents)
 

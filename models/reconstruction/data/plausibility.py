@@ -53,7 +53,7 @@ def check_plausibility(collection: Collection, unit: float) -> None:
     keypoints = np.concatenate([[], *coordinates])
     if (keypoints > 0).any() and not (keypoints > 2).any():
         log.warning(
-            "In %s, the keypoints seem to be shares of the picture. They must be pixels.", collection.root
+            "In %s, the keypoints seem to be fractions of the picture. They must be pixels.", collection.root
         )
 
 
