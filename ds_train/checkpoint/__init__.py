@@ -1,1 +1,1 @@
-"""Our own checkpoint format, which any number of ranks can write and read, and resuming from it."""
+"""Saves, reads and resumes from ds-train's checkpoints, which any number of ranks can write and read."""

@@ -1,4 +1,7 @@
-"""Keeps the checkpoint with the best `evaluation.best` apart from those that are pruned."""
+"""Keeps the checkpoint with the best value of the metric `evaluation.best` in the run's best/ folder.
+
+There it is safe from `checkpoint.keep`, which prunes the regular checkpoints.
+"""
 
 import logging
 import math
@@ -14,19 +17,25 @@ log = logging.getLogger(__name__)
 
 
 class BestKeeper:
+    """Tracks the best score so far, and saves the checkpoint that reached it."""
+
     def __init__(self, workload: Workload, directory: CheckpointDir, saver: Saver, ranks: Ranks) -> None:
         self.metric = workload.config.evaluation.best
+        # A metric is named like "val/psnr". The sign turns it into a score for which higher is better.
         self.sign = -1 if self.metric and workload.task.metrics[self.metric.partition("/")[2]] == "min" else 1
         self.directory, self.saver, self.ranks = directory, saver, ranks
         self.best: Best | None = None
 
     def recall(self) -> None:
-        """Take over the best of earlier jobs. All ranks call it, once the folder has been rewound."""
-        kept = self.ranks.gather(self._kept() if self.ranks.is_first else None)[0]
-        self.best = Best(**kept) if kept else None
+        """Restore the best score of the run's earlier jobs. All ranks call this, after `rewind`."""
+        saved = self.ranks.gather(self._read_saved_best() if self.ranks.is_first else None)[0]
+        self.best = Best(**saved) if saved else None
 
-    def _kept(self) -> dict[str, object] | None:
-        """best/ may be ahead of the checkpoint that we resume from, so it has the last word."""
+    def _read_saved_best(self) -> dict[str, object] | None:
+        """Return the score of the newest checkpoint in best/, and discard the run's older ones there.
+
+        The resumed checkpoint also records a best score, but best/ may have been saved after it.
+        """
         for path in self.directory.own_newest_first() if self.metric else []:
             if best := read_manifest(path).progress.best:
                 self._keep_only(best.step)
@@ -34,22 +43,21 @@ class BestKeeper:
         return None
 
     def is_beaten(self, step: int, metrics: Metrics) -> bool:
-        """Takes note of a new best. The weights before the first step do not compete."""
-        split = f"{self.metric}".partition("/")[0]
+        """Return whether `metrics` beat the best so far, and if so record them. Step 0 never counts."""
+        if not self.metric:
+            return False
+        split = self.metric.partition("/")[0]
         if self.metric not in metrics and any(name.startswith(f"{split}/") for name in metrics):
             log.warning("This evaluation gives no %s, so it does not compete for best/.", self.metric)
-        # Rank 0 decides: a task's summary may round differently on another node.
+        # All ranks use rank 0's value, since a task's summary may round differently on another node.
         value = self.ranks.gather(metrics[self.metric])[0] if self.metric in metrics and step else math.nan
-        if (
-            self.metric
-            and math.isfinite(value)
-            and (not self.best or self.sign * (value - self.best.value) > 0)
-        ):
+        if math.isfinite(value) and (not self.best or self.sign * (value - self.best.value) > 0):
             self.best = Best(metric=self.metric, value=value, step=step)
             return True
         return False
 
     def save(self, snapshot: Snapshot) -> None:
+        """Save a new best checkpoint and discard the previous one. All ranks must call this."""
         log.info("Saved %s, the best by %s so far", self.saver.save(self.directory, snapshot), self.metric)
         if self.ranks.is_first:
             self._keep_only(snapshot.manifest.progress.step)

@@ -1,4 +1,8 @@
-"""Decides whether a job's scores can be compared with those of the best checkpoint so far."""
+"""Decides whether a job's scores can be compared with the score of the checkpoint in best/.
+
+They can if both come from the same metric on the same held-out data. The data is recognised by a digest (a
+hash) of its content, so it may move to another folder between jobs.
+"""
 
 from collections.abc import Iterator, Set
 from pathlib import Path
@@ -13,27 +17,28 @@ from ds_train.data.sampled_digest import sampled_digest_of
 
 
 def held_out_digest(workload: Workload) -> str | None:
-    """Hash the data that `evaluation.best` is scored on by its content, which a move does not change."""
+    """Hash the content of the data that `evaluation.best` is scored on, or return None if that is unset."""
     if (metric := workload.config.evaluation.best) is None:
         return None
-    split = _split(metric)
+    split = _split_of(metric)
     dataset, listing = workload.datasets[split], workload.listing(split)
-    places = list(_paths_in(to_json(getattr(workload.config.data, split))).values())
-    digests = [sampled_digest_of(_files_in_use(place, dataset, listing["names"])) for place in places]
+    paths = list(_paths_in(to_json(getattr(workload.config.data, split))).values())
+    digests = [sampled_digest_of(_files_in_use(path, dataset, listing["names"])) for path in paths]
     return f"{stable_hash(len(dataset), *(digests or listing['names'])):x}"
 
 
 def defaulted_arguments(config: Config) -> set[str]:
-    """Name the arguments of the held-out set for `evaluation.best` that are at their defaults."""
-    return getattr(config.data, _split(metric)).defaulted() if (metric := config.evaluation.best) else set()
+    """Return the arguments left at their defaults in the data set that `evaluation.best` is scored on."""
+    metric = config.evaluation.best
+    return getattr(config.data, _split_of(metric)).defaulted() if metric else set()
 
 
-def _files_in_use(place: Path, dataset: Any, names: list[str]) -> list[Path]:
-    """Narrow a folder or a list file down to the data set's own files, if it tells which those are."""
-    if place.is_dir() and hasattr(dataset, "paths"):
-        return [Path(path) for path in dataset.paths() if Path(path).is_relative_to(place)] or [place]
-    named = [(place if place.is_dir() else place.parent) / str(name) for name in names]
-    return named if named and all(map(_exists, named)) else [place]
+def _files_in_use(source: Path, dataset: Any, names: list[str]) -> list[Path]:
+    """Return the files that a data set uses from a folder or list file, or `[source]` if that is unknown."""
+    if source.is_dir() and hasattr(dataset, "paths"):
+        return [Path(path) for path in dataset.paths() if Path(path).is_relative_to(source)] or [source]
+    files = [(source if source.is_dir() else source.parent) / str(name) for name in names]
+    return files if files and all(map(_exists, files)) else [source]
 
 
 def compare(
@@ -43,54 +48,55 @@ def compare(
     new_digest: str | None,
     defaulted: Set[str] = frozenset(),
 ) -> Literal["same", "other", "unknown"]:
-    """Tell whether two JSON configs choose the best checkpoint by the same metric on the same data.
+    """Return whether two JSON configs choose the best checkpoint by the same metric on the same data.
 
-    `old_digest` is None if the run's record was missing. Then a difference in the `defaulted` arguments of
-    the data set may only be a default that its class has changed, and the answer is "unknown".
+    The digests are those of `held_out_digest`. `old_digest` is None if the run's record was missing, and the
+    data is then compared at the old config's paths. In that case the answer is "unknown" if those paths are
+    gone, or if only `defaulted` arguments differ, since the data set's class may have changed a default.
     """
     if (metric := new["evaluation"]["best"]) is None:
         return "same"
     if any(old["evaluation"][key] != new["evaluation"][key] for key in ("best", "max_samples")):
         return "other"
-    before, after = (config["data"][_split(metric)] for config in (old, new))
-    places = _paths_in(after)
+    before, after = (config["data"][_split_of(metric)] for config in (old, new))
+    new_paths = _paths_in(after)
     changed = {key.partition(".")[0] for key in differing_keys(before, after)}
-    if settings := changed - {name for name, _ in places}:
-        return "unknown" if not old_digest and settings <= defaulted else "other"
+    if changed_settings := changed - {name for name, _ in new_paths}:
+        return "unknown" if not old_digest and changed_settings <= defaulted else "other"
     if old_digest:
         return "same" if old_digest == new_digest else "other"
     if not changed:
         return "same"
-    if (earlier := _paths_in(before)).keys() != places.keys():
+    if (old_paths := _paths_in(before)).keys() != new_paths.keys():
         return "unknown"
-    digests = [sampled_digest_of(list(paths.values())) for paths in (earlier, places)]
+    digests = [sampled_digest_of(list(paths.values())) for paths in (old_paths, new_paths)]
     return "same" if digests[0] == digests[1] else "other"
 
 
-def _split(metric: str) -> str:
+def _split_of(metric: str) -> str:
     return "test" if metric.startswith("test") else "val"
 
 
 def _paths_in(section: dict[str, Any]) -> dict[tuple[str, int], Path]:
-    """Find the files and folders that a data set's arguments name, by argument and place in it."""
+    """Return the existing paths in a data set's arguments, keyed by argument and position within it."""
     return {
         (name, number): Path(text)
         for name, value in sorted(section.items())
-        for number, text in enumerate(_texts(value))
+        for number, text in enumerate(_strings_in(value))
         if (name == "root" or "/" in text) and _exists(Path(text))
     }
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from _strings_in(item)
 
 
 def _exists(path: Path) -> bool:
     try:
         return path.exists()
-    except OSError:  # A name that is too long to be a path, or a place where we may not look.
+    except OSError:  # The text is too long to be a path, or permission to look there is denied.
         return False

@@ -1,4 +1,7 @@
-"""manifest.json: what a checkpoint holds besides tensors. docs/checkpoints.md describes the format."""
+"""Defines and reads manifest.json, which has all that a checkpoint holds besides tensors.
+
+The fields of these models are the file's keys. docs/checkpoints.md describes the format.
+"""
 
 import json
 import zlib
@@ -19,28 +22,34 @@ DATA_FILE = "data.json"
 
 
 class Damaged(UserError):
-    """A checkpoint is not as it was written."""
+    """Raised when a checkpoint's files are missing, or differ from what was written."""
 
 
 class FileEntry(BaseModel):
+    """The size and checksum of one file of a checkpoint."""
+
     bytes: int
     crc32: int
 
 
 class TensorEntry(BaseModel):
+    """The shape and safetensors dtype of one whole tensor."""
+
     shape: tuple[int, ...]
     dtype: str
 
 
 class LateGroup(BaseModel):
-    """Parameters that joined the optimizer late, and count their own steps."""
+    """Parameters that were unfrozen during the run, and so count their own optimizer steps."""
 
     parameters: list[str]
     counters: dict[str, float] | None
-    """None before their first step."""
+    """The optimizer's step counters for them, or None before their first step."""
 
 
 class NetState(BaseModel):
+    """The training state of one network, apart from its tensors."""
+
     updates: int
     skipped: int
     skipped_in_a_row: int
@@ -49,56 +58,66 @@ class NetState(BaseModel):
     optimizer_counters: dict[str, float]
     late_groups: list[LateGroup] = []
     ema_bias: float = 0.0
-    """What the EMA's bias correction still divides out."""
+    """The share that the EMA's bias correction still divides out."""
     argument: str | None
-    """The task's argument that this network is, if the config builds it."""
+    """The argument of the task's constructor that received this network, if the config builds it."""
     aliases: dict[str, str]
-    """Further names of tied tensors, and the name under which each is stored."""
+    """Maps each additional name of a tied tensor to the name under which it is stored."""
 
 
 class Best(BaseModel):
+    """The best value of the metric `evaluation.best` so far, and the step that reached it."""
+
     metric: str
     value: float
     step: int
 
 
 class Progress(BaseModel):
+    """How far the training loop had come when the checkpoint was saved."""
+
     step: int
     reported: bool = True
-    """False if the job stopped in this step's evaluation, before its line of metrics.jsonl."""
+    """False if the job stopped during this step's evaluation, before writing its line of metrics.jsonl."""
     best: Best | None = None
     totals: dict[str, list[float]] = {}
-    """With `latest`, what training has measured since the last line of metrics.jsonl."""
+    """This and `latest` hold the training metrics gathered since the last line of metrics.jsonl."""
     latest: dict[str, int | float] = {}
 
 
 class Manifest(BaseModel):
+    """The content of manifest.json."""
+
     progress: Progress
     nets: dict[str, NetState]
     config: dict[str, Any]
     predict_options: dict[str, Any] = {}
+    """Defaults for `predict`, taken from the training data."""
     origin: InitialWeights | None = None
+    """Fingerprints of the weights that the run started from."""
     files: dict[str, FileEntry] = {}
     tensors: dict[str, TensorEntry] = {}
 
     def to_bytes(self) -> bytes:
         content = self.model_dump()
-        whole = {"format": FORMAT, "version": VERSION, "crc32": _checksum(content), **content}
-        return json.dumps(whole, indent=1).encode()
+        document = {"format": FORMAT, "version": VERSION, "crc32": _checksum(content), **content}
+        return json.dumps(document, indent=1).encode()
 
 
 def _checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
-def check_version(path: Path, version: object, known: int) -> None:
-    if isinstance(version, int) and version > known:
+def check_version(path: Path, version: object, supported: int) -> None:
+    """Raise `UserError` if a file's format version is newer than the `supported` one."""
+    if isinstance(version, int) and version > supported:
         raise UserError(
-            f"{path} has format version {version}, and this release reads {known}. Upgrade ds-train."
+            f"{path} has format version {version}, and this release reads {supported}. Upgrade ds-train."
         )
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and check a checkpoint's manifest. Raise `Damaged` if it is missing or corrupt."""
     try:
         content = parse_json_object((folder / NAME).read_bytes())
         check_version(folder, content.pop("version"), VERSION)

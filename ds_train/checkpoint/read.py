@@ -1,6 +1,11 @@
-"""Reads any range of any tensor of a checkpoint, whatever layout wrote it."""
+"""Verifies a checkpoint and reads its tensors, whatever number of ranks and ZeRO stage wrote it.
+
+Each rank's file holds ranges of flattened tensors. A read gathers its elements from the files that overlap
+it.
+"""
 
 import functools
+import logging
 import zlib
 from collections import defaultdict
 from pathlib import Path
@@ -9,21 +14,27 @@ import torch
 from torch import Tensor
 
 from ds_train.checkpoint.manifest import Damaged, read_manifest
+from ds_train.distributed.ranks import Ranks
 from ds_train.storage.tensor_files import BLOCK_BYTES, DTYPES, Layout, TensorFile
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
-    """Keys are `<net>/<kind>/<name>`. The kinds are `weights`, `ema` and `optimizer.<state>`."""
+    """A checkpoint that is open for reading.
+
+    A tensor's key is `<net>/<kind>/<name>`. The kinds are `weights`, `ema` and `optimizer.<state>`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = read_manifest(path)
         self.layouts = {
-            key: Layout(each.shape, DTYPES[each.dtype]) for key, each in self.manifest.tensors.items()
+            key: Layout(entry.shape, DTYPES[entry.dtype]) for key, entry in self.manifest.tensors.items()
         }
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
-        """Check this rank's share of the files against the manifest."""
+        """Raise `Damaged` unless this rank's share of the files have the manifest's sizes and checksums."""
         for name, entry in list(self.manifest.files.items())[rank::ranks]:
             if not (path := self.path / name).is_file():
                 raise Damaged(f"{self.path} is damaged: {name} is missing.")
@@ -39,7 +50,7 @@ class Checkpoint:
                 raise Damaged(f"{self.path} is damaged: {name} fails its checksum.")
 
     def keys(self, net: str, kind: str) -> dict[str, str]:
-        """The key of each name of a state dict, the further names of tied tensors included."""
+        """Map a network's state dict names to tensor keys. A tied tensor appears under all its names."""
         prefix = f"{net}/{kind}/"
         keys = {key.removeprefix(prefix): key for key in self.layouts if key.startswith(prefix)}
         return keys | {
@@ -50,9 +61,9 @@ class Checkpoint:
         return self.read(key, 0, self.layouts[key].elements).view(self.layouts[key].shape)
 
     def read(self, key: str, start: int, stop: int) -> Tensor:
-        """Elements `start` to `stop` of the flattened tensor."""
+        """Return the elements `start:stop` of the flattened tensor `key`."""
         values, filled = torch.empty(stop - start, dtype=self.layouts[key].dtype), 0
-        for file, offset in self._places[key]:
+        for file, offset in self._ranges[key]:
             first, end = max(start, offset), min(stop, offset + file.layouts[key].elements)
             if first < end:
                 file.read_into(values[first - start : end - start], key, first - offset)
@@ -62,11 +73,32 @@ class Checkpoint:
         return values
 
     @functools.cached_property
-    def _places(self) -> dict[str, list[tuple[TensorFile, int]]]:
-        places = defaultdict(list)
+    def _ranges(self) -> dict[str, list[tuple[TensorFile, int]]]:
+        """Map each key to the files that hold a range of it, each with the index where its range starts."""
+        ranges = defaultdict(list)
         for name in self.manifest.files:
             if name.endswith(".safetensors"):
                 file = TensorFile(self.path / name)
                 for key, start in file.metadata.items():
-                    places[key].append((file, int(start)))
-        return places
+                    ranges[key].append((file, int(start)))
+        return ranges
+
+
+def open_newest_undamaged(candidates: list[Path], ranks: Ranks, advice: str = "") -> Checkpoint:
+    """Open the first of `candidates`, which come newest first, that passes its checksums.
+
+    All `ranks` must call this, and each checks a share of the files. If every candidate is damaged, `advice`
+    ends the error's message.
+    """
+    for path in candidates:
+        damage = None
+        try:
+            checkpoint = Checkpoint(path)
+            checkpoint.verify(ranks.rank, ranks.size)
+        except Damaged as error:
+            damage = str(error)
+        if (damage := next(filter(None, ranks.gather(damage)), None)) is None:
+            return checkpoint
+        if path != candidates[-1]:
+            log.warning("%s Trying the one before.", damage)
+    raise Damaged(f"{damage} {advice}".rstrip())

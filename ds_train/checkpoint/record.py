@@ -1,4 +1,7 @@
-"""A run's record of what it has written in its folder. Nothing else there is ever removed or replaced."""
+"""Keeps a run's record: a hidden file that lists what the run has written in its folder.
+
+A job removes or replaces only what the record lists, so the files that a user puts there are safe.
+"""
 
 import hashlib
 import json
@@ -15,18 +18,18 @@ NAME = ".ds-train-run.json"
 
 
 class RunRecord(BaseModel):
-    """It lies in the run folder and names no file by that folder's path, so the run may move or be copied."""
+    """The record's content. It never holds the run folder's own path, so the run may move or be copied."""
 
     config_files: list[str] = []
     """The config files that have trained this run."""
     configs: list[str] = []
-    """Hashes of the texts that its jobs have written as config.json."""
+    """The `text_digest` of each config.json that the run's jobs have written."""
     checkpoints: dict[str, str] = {}
-    """The `fingerprint` of each checkpoint that it has saved and not yet removed, by its path in the run."""
+    """The `fingerprint` of each checkpoint that the run has saved and not yet removed, by relative path."""
     held_out: str | None = None
-    """A hash of the data that its best checkpoint was scored on."""
+    """A hash of the data that the best checkpoint was scored on."""
     doubtful: list[str] = []
-    """Best checkpoints whose data could not be compared with today's. A better one only moves them aside."""
+    """Best checkpoints that may have been scored on other data. When beaten, they move to set_aside/."""
 
 
 def read_record(run: Path) -> RunRecord | None:
@@ -39,14 +42,14 @@ def read_record(run: Path) -> RunRecord | None:
 
 @contextmanager
 def editing_record(run: Path) -> Iterator[RunRecord]:
-    """Yield the record, and then store it. Only the rank that holds the folder's lock may do this."""
+    """Yield the record for editing, then write it. Only the rank that holds the folder's lock may do this."""
     yield (record := read_record(run) or RunRecord())
     with atomic_write(run / NAME, known_as_ours=True) as partial:
         partial.write_text(json.dumps(record.model_dump(), indent=1) + "\n", encoding="utf-8")
 
 
 def fingerprint(manifest: Manifest) -> str:
-    """Hash what tells a checkpoint from any other, and stays when its progress is amended."""
+    """Hash a checkpoint's file list and config, which identify it even after `amend_progress`."""
     return text_digest(json.dumps(manifest.model_dump(include={"files", "config"}), sort_keys=True).encode())
 
 

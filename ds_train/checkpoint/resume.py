@@ -1,4 +1,7 @@
-"""Chooses the checkpoint that a job goes on from, and decides whether the config may go on from it."""
+"""Chooses the checkpoint that a job resumes from, and checks that the job's config is compatible with it.
+
+docs/checkpoints.md lists which changes to the config are accepted and which are refused.
+"""
 
 import json
 import logging
@@ -8,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.checkpoint.folder import RunFolder
-from ds_train.checkpoint.manifest import DATA_FILE, Damaged
-from ds_train.checkpoint.read import Checkpoint
+from ds_train.checkpoint.manifest import DATA_FILE
+from ds_train.checkpoint.read import Checkpoint, open_newest_undamaged
 from ds_train.config.changes import Change, changes_between, is_existing_path, with_new_defaults
 from ds_train.config.component import to_json
 from ds_train.config.schema import Resume
@@ -24,17 +27,19 @@ log = logging.getLogger(__name__)
 
 LINES_SHOWN = 8
 FIXED_KEYS = ("seed", "data.batch_size")
-"""The position in the sample order follows from these and the step."""
+"""Config keys that may not change, since they and the step determine which samples come next."""
 
 
 @dataclass(frozen=True)
 class Resumption:
+    """The checkpoint that a job resumes from, and what the job restores from it."""
+
     checkpoint: Checkpoint
     nets: list[str]
-    """The networks that are restored. The others start afresh."""
+    """The networks that are restored. The others are reset, and start as in a new run."""
     with_optimizer: bool
     old_config: dict[str, Any]
-    """The checkpoint's config, with today's defaults for the keys that it lacks."""
+    """The checkpoint's config, with the current defaults for the keys that it lacks."""
     changes: dict[str, Change]
     """How the config has changed since the checkpoint, by dotted key."""
 
@@ -48,7 +53,7 @@ class Resumption:
             )
 
     def announce(self, workload: Workload) -> None:
-        """Log the checkpoint, the changes to the config, and what starts afresh."""
+        """Log the checkpoint, the changes to the config, and which networks and optimizers are reset."""
         log.info("Resuming from %s", self.checkpoint.path)
         for key, change in self.changes.items():
             log.info("  changed %s: %s", key, change)
@@ -68,97 +73,88 @@ class Resumption:
 def find_resumption(
     workload: Workload, folder: RunFolder, chosen: list[Path] | None, ranks: Ranks
 ) -> Resumption | None:
-    """Open the newest undamaged one of the `chosen` checkpoints or, without any, of the run's own."""
+    """Open the newest undamaged checkpoint, or return None if there is no checkpoint at all.
+
+    `chosen` has the checkpoints that `--resume` names. Without it, those in the run's folder are tried. Raise
+    `UserError` if the config is not compatible with the checkpoint. All ranks must call this.
+    """
     names = ranks.gather([path.name for path in folder.checkpoints.newest_first()])[0]
-    own = [folder.checkpoints.root / name for name in names]
-    if not (candidates := chosen or own):
+    in_folder = [folder.checkpoints.root / name for name in names]
+    if not (candidates := chosen or in_folder):
         return None
-    own_folders = folder.checkpoints.root.resolve(), folder.best.root.resolve()
-    if own and candidates[0].resolve().parent not in own_folders:
+    our_folders = folder.checkpoints.root.resolve(), folder.best.root.resolve()
+    if in_folder and candidates[0].resolve().parent not in our_folders:
         raise UserError(
             f"--resume names another run's checkpoint, but {folder.root} has checkpoints of its own. Leave "
-            "--resume out to go on from those, or choose another --work-dir."
+            "--resume out to resume from those, or choose another --work-dir."
         )
-    checkpoint, config = _newest_whole(candidates, ranks), workload.config
-    old = with_new_defaults(checkpoint.manifest.config, config)
-    # The same command runs again after each preemption, so a reset must not be applied a second time.
-    wanted, done = config.resume, Resume() if chosen else Resume(**old["resume"])
-    nets = [net for net in workload.task.nets if net not in wanted.reset_nets or net in done.reset_nets]
-    with_optimizer = not wanted.reset_optimizer or done.reset_optimizer
-    resumption = Resumption(
-        checkpoint, nets, with_optimizer, old, dict(changes_between(old, to_json(config)))
-    )
+    advice = "There is no earlier one to try. Restore it, or start a new run in another --work-dir."
+    checkpoint, config = open_newest_undamaged(candidates, ranks, advice), workload.config
+    old_config = with_new_defaults(checkpoint.manifest.config, config)
+    # The same command runs again after each preemption, so a reset that the checkpoint's config already has
+    # is not applied a second time. With --resume it always applies.
+    resets, applied = config.resume, Resume() if chosen else Resume(**old_config["resume"])
+    nets = [net for net in workload.task.nets if net not in resets.reset_nets or net in applied.reset_nets]
+    with_optimizer = not resets.reset_optimizer or applied.reset_optimizer
+    changes = dict(changes_between(old_config, to_json(config)))
+    resumption = Resumption(checkpoint, nets, with_optimizer, old_config, changes)
     resumption.refuse(list(_refusals(workload, resumption)))
     return resumption
 
 
-def _newest_whole(candidates: list[Path], ranks: Ranks) -> Checkpoint:
-    """The ranks share the work of checking each."""
-    for path in candidates:
-        damage = None
-        try:
-            checkpoint = Checkpoint(path)
-            checkpoint.verify(ranks.rank, ranks.size)
-        except Damaged as error:
-            damage = str(error)
-        if (damage := next(filter(None, ranks.gather(damage)), None)) is None:
-            return checkpoint
-        if path != candidates[-1]:
-            log.warning("%s Trying the one before.", damage)
-    raise Damaged(
-        f"{damage} There is no earlier one to try. Restore it, or start anew in another --work-dir."
-    )
-
-
 def _refusals(workload: Workload, resumption: Resumption) -> Iterator[str]:
+    """Yield a line for each reason why the job cannot resume from the checkpoint."""
     checkpoint, changes = resumption.checkpoint, resumption.changes
     yield from (f"{key}: {changes[key]}" for key in ("task.type", *FIXED_KEYS) if key in changes)
-    if gone := [net for net in checkpoint.manifest.nets if net not in workload.task.nets]:
-        yield f"the task no longer has {', '.join(gone)}"
+    if removed := [net for net in checkpoint.manifest.nets if net not in workload.task.nets]:
+        yield f"the task no longer has {', '.join(removed)}"
     for net in resumption.nets:
         yield from _net_refusals(net, workload, resumption)
     if not workload.config.resume.allow_changed_data:
-        yield from _data_refusals(
-            json.loads((checkpoint.path / DATA_FILE).read_bytes()), workload.listing("train")
-        )
+        saved_listing = json.loads((checkpoint.path / DATA_FILE).read_bytes())
+        yield from _data_refusals(saved_listing, workload.listing("train"))
 
 
 def _net_refusals(net: str, workload: Workload, resumption: Resumption) -> Iterator[str]:
+    """Yield the changes to a network's arguments, tensor shapes and optimizer that prevent restoring it."""
     checkpoint = resumption.checkpoint
     if (saved := checkpoint.manifest.nets.get(net)) is None:
         yield f"the checkpoint has no {net}; resume.reset_nets=[{net}] starts it afresh"
         return
+    net_section = f"task.{workload.net_arguments.get(net)}."
     for key, change in resumption.changes.items():
-        if key.startswith(f"task.{workload.net_arguments.get(net)}.") and not _is_a_move(
-            workload.task, change
-        ):
+        if key.startswith(net_section) and not _is_moved_file(workload.task, change):
             yield f"{key}: {change} (resume.reset_nets=[{net}] starts that network afresh)"
     keys = checkpoint.keys(net, "weights")
-    old = {
+    old_shapes = {
         name: checkpoint.layouts[key].shape for name, key in keys.items() if not name.endswith(EXTRA_STATE)
     }
-    new = {
-        name: tuple(as_stored(tensor).shape)
-        for name, tensor in saved_tensors(workload.task.nets[net]).items()
-    }
-    yield from _first([f"{net}.{name}: {change}" for name, change in changes_between(old, new)], "tensors")
+    tensors = saved_tensors(workload.task.nets[net])
+    new_shapes = {name: tuple(as_stored(tensor).shape) for name, tensor in tensors.items()}
+    reshaped = [f"{net}.{name}: {change}" for name, change in changes_between(old_shapes, new_shapes)]
+    yield from _truncated(reshaped, "tensors")
     optimizer = workload.config.optim.of(net).optimizer.type
     if resumption.with_optimizer and optimizer != saved.optimizer:
         yield f"{net}'s optimizer: {saved.optimizer} -> {optimizer} (needs resume.reset_optimizer=True)"
 
 
-def _is_a_move(task: Task, change: Change) -> bool:
-    """Whether a setting went from one place of a file to another. `other_weights` compares what they hold."""
+def _is_moved_file(task: Task, change: Change) -> bool:
+    """Return whether a changed setting only points to a file's new location.
+
+    Whether a file of weights still has the same content is checked later, in weights/changed_on_resume.py.
+    """
     if not isinstance(change.old, str):
         return False
     if any(str(part.path) == change.new for part in task.pretrained_parts()):
         return True
-    if is_existing_path(change.new) and is_existing_path(change.old):  # It may hold settings, and no weights.
+    if is_existing_path(change.new) and is_existing_path(change.old):
+        # The file may hold settings instead of weights, so its content is compared here.
         return len({sampled_digest_of([Path(path).expanduser()]) for path in (change.old, change.new)}) == 1
     return is_existing_path(change.new)
 
 
 def _data_refusals(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    """Yield the differences between two listings of the training data, and then the way to accept them."""
     if old == new:
         return
     before, after = set(old["names"]), set(new["names"])
@@ -167,10 +163,13 @@ def _data_refusals(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
         yield f"data.train: {old['samples']} -> {new['samples']} samples{', in another order' * reordered}"
     if old.get("micro_batches") != new.get("micro_batches"):
         yield f"data.train: micro-batches of {old.get('micro_batches')} -> {new.get('micro_batches')} samples"
-    yield from _first([f"data.train: {name} was removed" for name in sorted(before - after)], "were removed")
-    yield from _first([f"data.train: {name} was added" for name in sorted(after - before)], "were added")
+    removed, added = sorted(before - after), sorted(after - before)
+    yield from _truncated([f"data.train: {name} was removed" for name in removed], "were removed")
+    yield from _truncated([f"data.train: {name} was added" for name in added], "were added")
     yield "(resume.allow_changed_data=True accepts other data, which then comes in another order)"
 
 
-def _first(lines: list[str], what: str) -> list[str]:
-    return lines[:LINES_SHOWN] + [f"and {len(lines) - LINES_SHOWN} more {what}"] * (len(lines) > LINES_SHOWN)
+def _truncated(lines: list[str], what: str) -> list[str]:
+    """Return the first lines, followed by one such as "and 3 more tensors" if any are left out."""
+    left_out = len(lines) - LINES_SHOWN
+    return [*lines[:LINES_SHOWN], f"and {left_out} more {what}"] if left_out > 0 else lines

@@ -1,4 +1,8 @@
-"""Brings a run's folder back to the step that a job starts from, without losing what cannot be made again."""
+"""Brings a run's folder back to the step that a job starts from.
+
+Later lines of metrics.jsonl are cut off. Checkpoints that no longer belong to the run's history are moved to
+set_aside/ and never deleted, since they may be impossible to make again.
+"""
 
 import logging
 import os
@@ -9,7 +13,7 @@ from ds_train.checkpoint.best_criterion import compare, defaulted_arguments, hel
 from ds_train.checkpoint.folder import RunFolder, step_of
 from ds_train.checkpoint.manifest import Progress, read_manifest
 from ds_train.checkpoint.record import RunRecord, editing_record, read_record, text_digest
-from ds_train.checkpoint.run_identity import config_text, names_of, owns_config, rebuild_record
+from ds_train.checkpoint.run_identity import config_file_names, config_text, owns_config, rebuild_record
 from ds_train.config.component import to_json
 from ds_train.config.workload import Workload
 from ds_train.monitor.history import cut_after
@@ -20,51 +24,59 @@ log = logging.getLogger(__name__)
 
 
 def effective_resume_path(folder: RunFolder, chosen: Path | None) -> Path | None:
-    """When a launcher repeats a command, its --resume must not undo what the job has done since."""
-    repeated = chosen and RESTARTED in os.environ and folder.resumed_from.exists()
-    obeyed = repeated and folder.resumed_from.read_bytes() == os.fsencode(chosen or "")
-    return None if obeyed and folder.checkpoints.newest_first() else chosen
+    """Return the `--resume` path `chosen`, or None if a restarted job has already resumed from it.
+
+    A launcher restarts a job with the same command, whose `--resume` must not undo the progress since then.
+    """
+    is_restart = chosen and RESTARTED in os.environ and folder.resumed_from.exists()
+    already_resumed = is_restart and folder.resumed_from.read_bytes() == os.fsencode(chosen or "")
+    return None if already_resumed and folder.checkpoints.newest_first() else chosen
 
 
 def first_unreported(progress: Progress | None) -> int:
-    """The first step whose line of metrics a job writes."""
+    """Return the first step for which a job that resumes from `progress` writes a line of metrics."""
     return progress.step + progress.reported if progress else 0
 
 
 def rewind(
     folder: RunFolder, progress: Progress | None, workload: Workload, config_file: Path, chosen: Path | None
 ) -> None:
-    """Make the folder this job's. If the user has `chosen` the checkpoint, what followed it is set aside."""
+    """Set aside outdated checkpoints, cut back metrics.jsonl, and update the record and config.json.
+
+    `progress` is that of the resumed checkpoint, or None in a new run. `chosen` is the path given to
+    `--resume`. A later checkpoint in best/ is set aside only with `--resume` or in a new run. Only rank 0
+    calls this.
+    """
     rebuild_record(folder, config_file)
-    config, held_out = to_json(workload.config), held_out_digest(workload)
+    config, new_digest = to_json(workload.config), held_out_digest(workload)
     step = progress.step if progress else -1
-    earlier = (read_record(folder.root) or RunRecord()).held_out
-    stale = [path for path in folder.checkpoints.newest_first() if step_of(path) > step]
-    doubtful = []
+    old_digest = (read_record(folder.root) or RunRecord()).held_out
+    outdated = [path for path in folder.checkpoints.newest_first() if step_of(path) > step]
+    doubtful = []  # These best checkpoints may have been scored on other data. See `RunRecord.doubtful`.
     for path in folder.best.own_newest_first():
-        contest = compare(
-            read_manifest(path).config, config, earlier, held_out, defaulted_arguments(workload.config)
-        )
-        if contest == "other":
-            log.info("%s was chosen by another measure or on other data, so the best is found anew.", path)
-        if contest == "other" or ((chosen or not progress) and step_of(path) > step):
-            stale.append(path)
-        elif contest == "unknown":
+        defaulted = defaulted_arguments(workload.config)
+        criterion = compare(read_manifest(path).config, config, old_digest, new_digest, defaulted)
+        if criterion == "other":
+            log.info("%s was chosen by another metric or on other data, so the best is chosen anew.", path)
+        if criterion == "other" or ((chosen or not progress) and step_of(path) > step):
+            outdated.append(path)
+        elif criterion == "unknown":
             doubtful.append(folder.best.key(path))
-    for path in stale:
+    for path in outdated:
         folder.set_aside(path)
-    if folder.metrics.exists() and (stale or not progress):
+    if folder.metrics.exists() and (outdated or not progress):
         folder.set_aside(folder.metrics, copy=True)
     with editing_record(folder.root) as record:
         directories = folder.checkpoints, folder.best
         present = {directory.key(path) for directory in directories for path in directory.newest_first()}
         record.checkpoints = {key: value for key, value in record.checkpoints.items() if key in present}
         record.doubtful = [key for key in dict.fromkeys(record.doubtful + doubtful) if key in present]
-        record.config_files = list(dict.fromkeys(record.config_files + names_of(config_file, folder)))
+        file_names = config_file_names(config_file, folder)
+        record.config_files = list(dict.fromkeys(record.config_files + file_names))
         record.configs = list(dict.fromkeys([*record.configs, text_digest(config_text(config))]))
-        record.held_out = held_out or earlier
-    folder.checkpoints.sweep()
-    folder.best.sweep()
+        record.held_out = new_digest or old_digest
+    folder.checkpoints.remove_unfinished()
+    folder.best.remove_unfinished()
     cut_after(folder.metrics, first_unreported(progress) - 1)
     _write_config(folder, config)
     if chosen:
@@ -74,10 +86,9 @@ def rewind(
 
 
 def _write_config(folder: RunFolder, config: dict[str, Any]) -> None:
+    """Write the resolved config to config.json, unless the user has edited that file."""
     if os.path.lexists(folder.config) and not owns_config(folder):
-        log.info(
-            "%s has been edited, and stays as it is. Checkpoints hold the resolved config.", folder.config
-        )
+        log.info("%s has been edited, so it is kept. Checkpoints hold the resolved config.", folder.config)
         return
     with atomic_write(folder.config, known_as_ours=True) as partial:
         partial.write_bytes(config_text(config))

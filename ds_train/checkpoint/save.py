@@ -1,4 +1,8 @@
-"""Saves a checkpoint: every rank stages its own file, and rank 0 commits them together."""
+"""Saves a checkpoint from all ranks.
+
+Each rank writes its own file into a hidden staging folder. Rank 0 then adds the manifest and commits the
+checkpoint by renaming that folder, so a job that is killed never leaves half a checkpoint in view.
+"""
 
 import json
 import secrets
@@ -25,25 +29,27 @@ class Snapshot:
     ranges: list[Range]
     """This rank's share of the tensors."""
     manifest: Manifest
-    """Saving adds the lists of files and tensors to it."""
+    """The manifest without its `files` and `tensors`, which saving fills in."""
 
 
 class Saver:
+    """Saves the checkpoints of one job. All ranks must construct it together."""
+
     def __init__(self, workload: Workload, ranks: Ranks) -> None:
         self.workload, self.ranks = workload, ranks
-        # Ranks of a killed job may still be writing, so each job stages under names of its own.
-        self.job = ranks.gather(secrets.token_hex(4))[0]
+        # Ranks of a killed job may still be writing, so each job's staging folders have a random suffix.
+        self.job_id = ranks.gather(secrets.token_hex(4))[0]
 
     def save(self, directory: CheckpointDir, snapshot: Snapshot) -> Path:
         """Write a checkpoint into `directory`, and return its path. All ranks must call it."""
         path = directory.path(snapshot.manifest.progress.step)
-        staging = path.with_name(f".{path.name}.{self.job}")
-        shares = self._together(path, staging, lambda: self._write_own(staging, snapshot.ranges))
-        self._together(path, staging, lambda: self._commit(staging, directory, snapshot.manifest, shares))
+        staging = path.with_name(f".{path.name}.{self.job_id}")
+        shares = self._on_all_ranks(path, staging, lambda: self._write_share(staging, snapshot.ranges))
+        self._on_all_ranks(path, staging, lambda: self._commit(staging, directory, snapshot.manifest, shares))
         return path
 
-    def _together(self, path: Path, staging: Path, write: Callable[[], Any]) -> list[Any]:
-        """Every rank's result. If one cannot write, all give up, and the space is freed again."""
+    def _on_all_ranks(self, path: Path, staging: Path, write: Callable[[], Any]) -> list[Any]:
+        """Call `write` and return every rank's result. If one fails, delete `staging` and raise on all."""
         try:
             outcome = [write(), None]
         except OSError as error:
@@ -55,28 +61,30 @@ class Saver:
             self.ranks.barrier()
             raise RunError(
                 f"{path} was not saved, because {next(filter(None, failures))}. The earlier checkpoints are "
-                "whole. Free some space or mend the disk, and run the same command to go on from the newest."
+                "intact. Free some space or repair the disk, and run the same command to resume."
             )
         return list(results)
 
-    def _write_own(self, staging: Path, ranges: list[Range]) -> list[Any]:
+    def _write_share(self, staging: Path, ranges: list[Range]) -> list[Any]:
+        """Write this rank's file, and return the manifest's entries for it and for its tensors."""
         staging.mkdir(parents=True, exist_ok=True)
-        entry = write_ranges(staging / _file_name(self.ranks.rank), ranges)
-        # One rank has the start of each tensor, and describes it.
-        tensors = {
-            each.key: [each.shape, DTYPE_NAMES[each.values.dtype]] for each in ranges if each.start == 0
-        }
-        return [entry.model_dump(), tensors]
+        file_entry = write_ranges(staging / _file_name(self.ranks.rank), ranges)
+        # Exactly one rank holds the first element of a tensor, so that rank describes it.
+        first_ranges = [part for part in ranges if part.start == 0]
+        layouts = {part.key: [part.shape, DTYPE_NAMES[part.values.dtype]] for part in first_ranges}
+        return [file_entry.model_dump(), layouts]
 
     def _commit(self, staging: Path, directory: CheckpointDir, content: Manifest, shares: list[Any]) -> None:
+        """Add data.json and the manifest, and move the checkpoint into `directory`. Only rank 0 acts."""
         if not self.ranks.is_first:
             return
-        files = {_file_name(rank): FileEntry(**entry) for rank, (entry, _) in enumerate(shares)}
-        data = json.dumps(self.workload.listing("train"), indent=0).encode()
-        files[DATA_FILE] = write_synced(staging / DATA_FILE, [data])
-        tensors = {
-            key: TensorEntry(shape=each[0], dtype=each[1]) for _, own in shares for key, each in own.items()
-        }
+        files: dict[str, FileEntry] = {}
+        tensors: dict[str, TensorEntry] = {}
+        for rank, (file_entry, layouts) in enumerate(shares):
+            files[_file_name(rank)] = FileEntry(**file_entry)
+            tensors |= {key: TensorEntry(shape=shape, dtype=dtype) for key, (shape, dtype) in layouts.items()}
+        listing = json.dumps(self.workload.listing("train"), indent=0).encode()
+        files[DATA_FILE] = write_synced(staging / DATA_FILE, [listing])
         content = content.model_copy(update={"files": files, "tensors": dict(sorted(tensors.items()))})
         write_synced(staging / manifest.NAME, [content.to_bytes()])
         directory.add(staging, content)

@@ -1,4 +1,4 @@
-"""Writes the files of a checkpoint, and commits them in one step."""
+"""Writes, renames and removes a checkpoint's files so that a crash leaves no half of one in view."""
 
 import os
 import shutil
@@ -16,7 +16,10 @@ from ds_train.storage.tensor_files import Layout, blocks, file_order, header
 
 @dataclass(frozen=True)
 class Range:
-    """`values` are the elements from `start` on of the flattened tensor `key`, whose whole has `shape`."""
+    """Consecutive elements of a flattened tensor.
+
+    `values` begins at element `start` of the tensor `key`. `shape` is that of the whole tensor.
+    """
 
     key: str
     shape: tuple[int, ...]
@@ -25,13 +28,15 @@ class Range:
 
 
 def write_ranges(path: Path, ranges: Sequence[Range]) -> FileEntry:
-    values = {each.key: each.values for each in ranges}
+    """Write ranges as one safetensors file, whose metadata has the start of each."""
+    values = {part.key: part.values for part in ranges}
     layouts = {key: Layout.of(tensor) for key, tensor in values.items()}
-    start = header(layouts, {each.key: str(each.start) for each in ranges})
-    return write_synced(path, chain([start], *(blocks(values[key]) for key in file_order(layouts))))
+    head = header(layouts, {part.key: str(part.start) for part in ranges})
+    return write_synced(path, chain([head], *(blocks(values[key]) for key in file_order(layouts))))
 
 
 def write_synced(path: Path, content: Iterable[bytes | memoryview]) -> FileEntry:
+    """Write a file and sync it to the disk. Return its size and checksum."""
     checksum = size = 0
     with path.open("wb") as file:
         for block in content:
@@ -43,14 +48,14 @@ def write_synced(path: Path, content: Iterable[bytes | memoryview]) -> FileEntry
 
 
 def commit(staging: Path, path: Path) -> None:
-    """Until the rename no reader sees the folder, and after it every file is on the disk."""
-    _sync_names(staging)
-    staging.rename(path)  # It replaces an empty folder, and fails at any other.
-    _sync_names(path.parent)
+    """Rename the finished folder `staging` to `path`, so that readers see all of its files or none."""
+    _sync_folder(staging)
+    staging.rename(path)  # This replaces an empty folder, and fails if `path` holds anything.
+    _sync_folder(path.parent)
 
 
 def amend_progress(path: Path, progress: Progress) -> None:
-    """Note in a checkpoint that its step's evaluation has been made up for."""
+    """Update a checkpoint that was saved before its step's evaluation, once that evaluation is done."""
     if not (manifest := read_manifest(path)).progress.reported and progress.reported:
         manifest.progress = progress
         write_synced(path / f".{NAME}", [manifest.to_bytes()])
@@ -58,11 +63,12 @@ def amend_progress(path: Path, progress: Progress) -> None:
 
 
 def remove(path: Path) -> None:
-    """Renamed first, so that a kill leaves no half of it under its name."""
+    """Delete a checkpoint. It is first renamed, so that a killed job leaves no half of it under its name."""
     shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")))
 
 
-def _sync_names(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
+    """Sync a folder's list of entries to the disk, so that new and renamed files survive a crash."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

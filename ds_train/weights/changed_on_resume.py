@@ -1,7 +1,8 @@
-"""Decides whether a changed setting of the task asks for other first weights than the run has had.
+"""Checks, on resuming, whether the task's changed settings ask for different initial weights.
 
-A checkpoint's networks keep their weights. So a setting that names other ones cannot be honoured, and is
-refused. One that names the same weights in another place is accepted.
+A restored network keeps the checkpoint's weights, so a setting such as another `pretrained` model would have
+no effect, and is refused. A setting that names the same weights in a new location is accepted. The two cases
+are told apart by the fingerprints of the run's initial weights, which a checkpoint keeps as its `origin`.
 """
 
 import functools
@@ -27,52 +28,60 @@ log = logging.getLogger(__name__)
 
 
 def other_weights(workload: Workload, resumption: Resumption) -> Iterator[str]:
-    """Yield a line for each restored network that would now start from other weights. Call it first."""
+    """Yield a reason to refuse for each restored network or pretrained part whose initial weights differ.
+
+    Call this before any weights are loaded, while the networks are as the task's constructor left them.
+    """
     changes, restored, origin = resumption.changes, resumption.nets, resumption.checkpoint.manifest.origin
-    naming = [f"{key}: {change}" for key, change in changes.items() if _may_name_weights(key, change)]
-    if not naming or (origin := origin or _rebuilt_origin(resumption.old_config)) is None:
+    suspects = [f"{key}: {change}" for key, change in changes.items() if _may_name_weights(key, change)]
+    if not suspects or (origin := origin or _rebuilt_origin(resumption.old_config)) is None:
         return
-    way_out = "The run would keep its own; resume.reset_nets starts a network afresh"
+    way_out = "The checkpoint's weights would be used; resume.reset_nets starts a network afresh"
     task = workload.task
-    reseeded = functools.cache(lambda: _fingerprints_by_another_seed(workload.config))
+    with_other_seed = functools.cache(lambda: _fingerprints_with_other_seed(workload.config))
     for net in restored:
-        now = fingerprint(saved_tensors(task.nets[net]))
-        changed = differing_tensors(origin.nets[net], now)
-        # A random tensor changes with whatever is built before it, and no setting has named it.
-        if changed.any() and (changed & ~differing_tensors(now, reseeded()[net])).any():
-            yield f"{first_few(naming)} gives {net} other first weights. {way_out}"
+        current = fingerprint(saved_tensors(task.nets[net]))
+        changed = differing_tensors(origin.nets[net], current)
+        # A randomly initialised tensor changes with whatever is built before it, so it proves nothing. Such
+        # tensors are recognised by changing with the seed.
+        if changed.any() and (changed & ~differing_tensors(current, with_other_seed()[net])).any():
+            yield f"{first_few(suspects)} gives {net} other initial weights. {way_out}"
     reloaded = {part.key for part in unstored_parts(task, restored)}
     for part in task.pretrained_parts():
-        before = origin.parts.get(part.key)
-        if part.key in reloaded or (before and before.path == str(part.path)):
+        old = origin.parts.get(part.key)
+        if part.key in reloaded or (old and old.path == str(part.path)):
             continue
-        if not (before and are_alike(before.fingerprint, load_pretrained(part, set(), quiet=True))):
+        if not (old and are_alike(old.fingerprint, load_pretrained(part, set(), quiet=True).fingerprint)):
             yield f"{part.key}: {part.path} has other weights than the run began with. {way_out}"
 
 
-def _fingerprints_by_another_seed(config: Config) -> dict[str, str]:
+def _fingerprints_with_other_seed(config: Config) -> dict[str, str]:
+    """Build the task again from another seed, and return the fingerprint of each network."""
     with seeded(stable_hash(config.seed, "another task")):
         nets = build_task(config.task)[0].nets
     return {net: fingerprint(saved_tensors(module)) for net, module in nets.items()}
 
 
 def _may_name_weights(key: str, change: Change) -> bool:
-    """A number, such as a loss weight, names none. Neither does a part that is added or taken away."""
+    """Return whether a changed setting could select weights: a string or a boolean of the task.
+
+    A number, such as a loss weight, cannot. Neither can a whole component that is added or removed.
+    """
     if not key.startswith("task.") or key.endswith(".type"):
         return False
-    values = [
-        item for side in (change.old, change.new) for item in (side if isinstance(side, list) else [side])
-    ]
-    return any(isinstance(value, str | bool) for value in values)
+    old, new = (side if isinstance(side, list) else [side] for side in (change.old, change.new))
+    return any(isinstance(value, str | bool) for value in old + new)
 
 
 def _rebuilt_origin(config: dict[str, Any]) -> InitialWeights | None:
-    """A checkpoint need not hold fingerprints. Its config gives them, if its files are still there."""
+    """Recompute the fingerprints for a checkpoint that has none, by building the task of its config.
+
+    Return None if that fails, as it does when the config's files are gone.
+    """
     try:
         with seeded(stable_hash(config["seed"], "task")):
-            return load_initial_weights(
-                build_task(validate(Annotated[Component, TASKS], config["task"], "task"))[0], []
-            )
-    except Exception as error:  # The task's own code has not found a file, most likely one that has moved.
-        log.info("The run's first weights cannot be compared with today's: %s", error)
+            component = validate(Annotated[Component, TASKS], config["task"], "task")
+            return load_initial_weights(build_task(component)[0], [])
+    except Exception as error:  # The task's own code may raise anything, most likely for a moved file.
+        log.info("The run's initial weights cannot be compared with this config's: %s", error)
         return None

@@ -1,4 +1,7 @@
-"""An export: one network's weights as safetensors, and the config that builds it."""
+"""Writes and reads exports: one network's weights as safetensors, with the config that builds it.
+
+`ds-train convert` makes them. docs/checkpoints.md describes the format.
+"""
 
 import json
 import secrets
@@ -20,12 +23,12 @@ from ds_train.weights.stored import UNNAMED, StoredModel, Weights
 FORMAT = "ds-train export"
 VERSION = 1
 CONFIG = "config.json"
-BESIDE_FOREIGN = "ds_train.json"
-"""Where ours goes if config.json is another library's."""
+CONFIG_BESIDE_FOREIGN = "ds_train.json"
+"""The name of our config in an export whose config.json belongs to another library."""
 
 
 def check_is_free(folder: Path) -> None:
-    """Raise `UserError` unless an export can go there without replacing anything."""
+    """Raise `UserError` unless `folder` is missing or empty, so that an export replaces nothing."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Remove it, or name a new one.")
 
@@ -38,29 +41,33 @@ def write_export(
     max_file_bytes: int,
     foreign: ExportLayout | None = None,
 ) -> None:
-    """One tensor is in memory at a time, and the folder appears only when it is whole."""
+    """Write an export, with the floating-point tensors cast to `dtype`.
+
+    `about` has the keys of our config.json. `foreign` asks for another library's file layout. Only one tensor
+    is in memory at a time, and the folder appears only when it is complete.
+    """
     folder = folder.resolve()
     check_is_free(folder)
     layouts = {
-        name: Layout(each.layout.shape, dtype) if each.layout.dtype.is_floating_point else each.layout
-        for name, each in weights.items()
+        name: Layout(tensor.layout.shape, dtype) if tensor.layout.dtype.is_floating_point else tensor.layout
+        for name, tensor in weights.items()
     }
-    parts = _split(layouts, max_file_bytes)
+    shards = _split_into_shards(layouts, max_file_bytes)
     stem = foreign.weights_stem if foreign else "model"
-    names = [f"{stem}-{number + 1:05d}-of-{len(parts):05d}.safetensors" for number in range(len(parts))]
-    files = dict(zip(names if len(parts) > 1 else [f"{stem}.safetensors"], parts, strict=True))
-    ours = {"format": FORMAT, "version": VERSION, **about}
-    documents: dict[str, Any] = {CONFIG: foreign.config, BESIDE_FOREIGN: ours} if foreign else {CONFIG: ours}
-    if len(files) > 1:  # The index is that of Hugging Face's libraries.
+    names = [f"{stem}-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
+    files = dict(zip(names if len(shards) > 1 else [f"{stem}.safetensors"], shards, strict=True))
+    config: dict[str, Any] = {"format": FORMAT, "version": VERSION, **about}
+    documents = {CONFIG: foreign.config, CONFIG_BESIDE_FOREIGN: config} if foreign else {CONFIG: config}
+    if len(files) > 1:  # Hugging Face's libraries expect this index beside sharded weights.
         documents[f"{stem}.safetensors.index.json"] = {
             "metadata": {"total_size": sum(layout.bytes for layout in layouts.values())},
-            "weight_map": {name: file for file, part in files.items() for name in part},
+            "weight_map": {name: file for file, shard in files.items() for name in shard},
         }
     staging = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}")
     try:
         staging.mkdir(parents=True)
-        for file, part in files.items():
-            write_synced(staging / file, _content(weights, part))
+        for file, shard in files.items():
+            write_synced(staging / file, _safetensors_bytes(weights, shard))
         for file, document in documents.items():
             write_synced(staging / file, [json.dumps(document, indent=2).encode(), b"\n"])
         commit(staging, folder)
@@ -70,19 +77,21 @@ def write_export(
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _split(layouts: dict[str, Layout], limit: int) -> list[dict[str, Layout]]:
-    parts: list[dict[str, Layout]] = [{}]
+def _split_into_shards(layouts: dict[str, Layout], max_bytes: int) -> list[dict[str, Layout]]:
+    """Group the tensors, in order, into files of at most `max_bytes`. A larger tensor gets its own file."""
+    shards: list[dict[str, Layout]] = [{}]
     size = 0
     for name, layout in layouts.items():
-        if parts[-1] and size + layout.bytes > limit:
-            parts.append({})
+        if shards[-1] and size + layout.bytes > max_bytes:
+            shards.append({})
             size = 0
-        parts[-1][name] = layout
+        shards[-1][name] = layout
         size += layout.bytes
-    return parts
+    return shards
 
 
-def _content(weights: Weights, layouts: dict[str, Layout]) -> Iterator[bytes | memoryview]:
+def _safetensors_bytes(weights: Weights, layouts: dict[str, Layout]) -> Iterator[bytes | memoryview]:
+    """Yield the content of one safetensors file, reading and casting one tensor at a time."""
     yield header(layouts, {"format": "pt"})
     for name in file_order(layouts):
         tensor = weights[name].read()
@@ -93,14 +102,15 @@ def _content(weights: Weights, layouts: dict[str, Layout]) -> Iterator[bytes | m
 
 
 def read_export(folder: Path, config: dict[str, Any], weights: Weights) -> StoredModel:
+    """Return the model that an export's config and weights describe."""
     check_version(folder, config.get("version"), VERSION)
-    known = {key: config[key] for key in ("task", "custom_imports", "seed") if config.get(key)}
+    run_config = {key: config[key] for key in ("task", "custom_imports", "seed") if config.get(key)}
     return StoredModel(
         folder,
         {config.get("net") or UNNAMED: weights},
-        config=known,
+        config=run_config,
         step=config.get("step"),
-        is_ours="task" in known,
-        predict_options=config.get("clips") or {},
+        is_ours="task" in run_config,
+        predict_options=config.get("clips") or {},  # Only an export's file uses this name for them.
         origin=InitialWeights(helpers=config["helpers"]) if config.get("helpers") else None,
     )

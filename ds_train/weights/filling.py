@@ -1,6 +1,9 @@
-"""Gives a built task the weights of a stored model. Nothing that stays random can be used."""
+"""Loads a stored model's weights into a task that has been built, for `eval`, `predict` and `load_model`.
 
-from collections.abc import Iterable
+Unlike a warm start, this is strict, so that no result comes from random weights. A network must match its
+weights exactly, and a module for which there are none raises an error when it is called.
+"""
+
 from contextlib import suppress
 from typing import Any
 
@@ -14,37 +17,39 @@ from ds_train.storage.module_state import saved_tensors
 from ds_train.task import Task
 from ds_train.weights.matching import load_weights
 from ds_train.weights.stored import StoredModel, Weights
-from ds_train.weights.unstored import changed_helpers, finishes_weights, may_lack_finishing, unstored_parts
+from ds_train.weights.unstored import changed_helpers, has_finishing_hook, may_need_finishing, unstored_parts
 from ds_train.weights.warm_start import load_initial_weights, load_pretrained
 
 
 def fill(stored: StoredModel, module: nn.Module, weights: Weights) -> nn.Module:
-    """Load exactly the module's tensors. One left random would go unnoticed, so that is an error."""
-    own = saved_tensors(module)
-    if stored.is_ours and any(_would_round(own[name], weights, name) for name in own):
-        standardise(module, widen=True)  # The run's config had thawed them.
+    """Load `weights` into `module`, and return it in eval mode. Raise `UserError` unless they match exactly.
+
+    A tensor that was left random would otherwise go unnoticed.
+    """
+    targets = saved_tensors(module)
+    if stored.is_ours and any(_would_round(targets[name], weights, name) for name in targets):
+        standardise(module, widen=True)  # The run trained these half-precision weights in fp32.
     try:
-        fit = load_weights(module, weights, is_ours=stored.is_ours)
+        result = load_weights(module, weights, is_ours=stored.is_ours)
     except UserError as error:
         raise UserError(f"{stored.path}: {error}") from None
-    reached = {own[name] for name in (*fit.loaded, *fit.mismatched)}  # Some files name a tied tensor once.
+    # Tensors are compared instead of names, since some files hold a tied tensor under only one of its names.
+    matched = {targets[name] for name in (*result.loaded, *result.mismatched)}
     problems = {
-        "lacks": [name for name, tensor in own.items() if tensor not in reached],
-        "has no place for": fit.unused,
-        "has another shape for": list(fit.mismatched),
+        "lacks": [name for name, tensor in targets.items() if tensor not in matched],
+        "has no place for": result.unused,
+        "has another shape for": list(result.mismatched),
     }
-    if listed := [f"it {problem} {first_few(names)}" for problem, names in problems.items() if names]:
-        hint = (
-            "\nIf another file has the rest, `ds-train convert FIRST SECOND FOLDER` lays one over the other."
-        )
-        raise UserError(
-            f"{stored.path} does not fit the config's {type(module).__name__}: {'; '.join(listed)}."
-            + hint * (len(listed) == 1 and bool(problems["lacks"]))
-        )
+    if causes := [f"it {problem} {first_few(names)}" for problem, names in problems.items() if names]:
+        message = f"{stored.path} does not fit the config's {type(module).__name__}: {'; '.join(causes)}."
+        if len(causes) == 1 and problems["lacks"]:
+            message += "\nIf another file has the rest, `ds-train convert FIRST SECOND FOLDER` merges them."
+        raise UserError(message)
     return module.eval()
 
 
 def _would_round(tensor: Tensor, weights: Weights, name: str) -> bool:
+    """Return whether a half-precision `tensor` cannot hold the stored fp32 values exactly."""
     if tensor.dtype not in HALF or name not in weights or weights[name].layout.dtype != torch.float32:
         return False
     values = weights[name].read()
@@ -52,59 +57,67 @@ def _would_round(tensor: Tensor, weights: Weights, name: str) -> bool:
 
 
 def check_holds_main(stored: StoredModel, task: Task, purpose: str) -> None:
-    if (main := next(iter(task.nets))) not in _sources(stored, task):
+    """Raise `UserError` unless the stored model has the task's main network, which `purpose` needs."""
+    if (main := next(iter(task.nets))) not in _stored_net_names(stored, task):
         raise UserError(f"{stored.path} holds only {', '.join(stored.nets)}, and {purpose} needs {main}.")
 
 
 def fill_nets(stored: StoredModel, task: Task, *, ema: bool) -> None:
-    for net, source in _sources(stored, task).items():
+    """Load each of the task's networks that the stored model has. `ema` prefers the averaged weights."""
+    for net, source in _stored_net_names(stored, task).items():
         fill(stored, task.nets[net], stored.weights(source, ema=ema))
 
 
 def fill_helpers(stored: StoredModel, task: Task, *, is_same_task: bool) -> None:
-    """Fill what the stored model does not hold as the run did, or make it refuse to run. Call it first."""
-    held = _sources(stored, task)
-    kept = {tensor for net in held for tensor in saved_tensors(task.nets[net]).values()}
+    """Load the weights that the stored model lacks, such as those of helpers, as its run did.
+
+    A module whose weights are unavailable raises an error when it is called. With `is_same_task`, so does a
+    helper whose weights differ from the run's. Call this before `fill_nets`, since it may overwrite the
+    networks.
+    """
+    stored_nets = _stored_net_names(stored, task)
+    stored_tensors = {tensor for net in stored_nets for tensor in saved_tensors(task.nets[net]).values()}
     unusable: list[tuple[nn.Module, str]] = []
-    for part in unstored_parts(task, held):
+    for part in unstored_parts(task, stored_nets):
         try:
             load_pretrained(part, set())
-        except UserError as error:  # Only training may have needed it.
-            unusable.append(
-                (part.module, f"{error} If it has moved, give a config that says where as --config.")
-            )
-    if finishes_weights(task) and may_lack_finishing(task, stored.origin):
+        except UserError as error:  # The part may be needed only in training, so this is no error yet.
+            reason = f"{error} If it has moved, pass a config with its new path as --config."
+            unusable.append((part.module, reason))
+    if has_finishing_hook(task) and may_need_finishing(task, stored.origin):
         with suppress(UserError):
             load_initial_weights(task, [InitFrom(**source) for source in stored.config.get("init_from", [])])
     for name in changed_helpers(task, stored.origin) if stored.origin and is_same_task else []:
         reason = f"The helper {name} lacks the weights that {stored.path} was trained with. Restore them."
         unusable.append((task.helpers[name], reason))
-    for net in (net for net in task.nets if net not in held):
+    for net in (net for net in task.nets if net not in stored_nets):
         reason = f"{stored.path} lacks the network {net}, which the task uses. Name its run instead."
         unusable.append((task.nets[net], reason))
     for module, reason in unusable:
-        _refuse_calls(module, reason, kept)
+        _make_unusable(module, reason, stored_tensors)
 
 
 def move_to(task: Task, device: torch.device) -> None:
+    """Move the task's networks and helpers to `device`, in eval mode."""
     for module in (*task.nets.values(), *task.helpers.values()):
         module.to(device).eval()
 
 
-def _sources(stored: StoredModel, task: Task) -> dict[str, str]:
-    """Return the stored network for each of the task's that has one. One without a name is the main one."""
+def _stored_net_names(stored: StoredModel, task: Task) -> dict[str, str]:
+    """Map the task's networks to their names in the stored model. An unnamed one is the main network."""
     main = next(iter(task.nets))
     return {source or main: source for source in stored.nets if (source or main) in task.nets}
 
 
 @torch.no_grad()
-def _refuse_calls(module: nn.Module, reason: str, kept: Iterable[Tensor]) -> None:
+def _make_unusable(module: nn.Module, reason: str, except_for: set[Tensor]) -> None:
+    """Make each submodule that has weights outside `except_for` raise `UserError(reason)` when called."""
+
     def refuse(*_: Any) -> None:
         raise UserError(reason)
 
-    spared = set(kept)
-    for part in module.modules():
-        if own := {*part.parameters(recurse=False), *part.buffers(recurse=False)} - spared:
-            part.register_forward_pre_hook(refuse)
-            for tensor in (tensor for tensor in own if tensor.is_floating_point()):
-                tensor.fill_(torch.nan)  # For code that reads a weight without calling its module.
+    for submodule in module.modules():
+        if missing := {*submodule.parameters(recurse=False), *submodule.buffers(recurse=False)} - except_for:
+            submodule.register_forward_pre_hook(refuse)
+            for tensor in (tensor for tensor in missing if tensor.is_floating_point()):
+                tensor.fill_(torch.nan)  # This exposes code that reads a weight without calling its module.

@@ -1,4 +1,8 @@
-"""Files that other programs wrote: plain state dicts, and the original projects' checkpoints."""
+"""Finds and reads files of weights that other programs wrote.
+
+Each registered `Format` (see formats.py) may recognise a file as another project's checkpoint and translate
+it. A file that none recognises is read as a plain state dict.
+"""
 
 import pickle
 import re
@@ -16,21 +20,23 @@ from ds_train.storage.json_text import parse_json_object
 from ds_train.storage.module_state import EXTRA_STATE, pack_extra_state
 from ds_train.storage.torch_files import load_torch_file
 from ds_train.weights.quantised import dequantised
-from ds_train.weights.stored import UNNAMED, StoredModel, StoredTensor, Weights, in_safetensors, stored
+from ds_train.weights.stored import UNNAMED, StoredModel, StoredTensor, Weights, open_safetensors, stored
 
-WRAPPERS = ("state_dict", "model", "module", "model_state_dict")
+STATE_DICT_KEYS = ("state_dict", "model", "module", "model_state_dict")
 """Keys under which training scripts commonly keep the state dict."""
 
 SUFFIXES = (".ckpt", ".safetensors", ".bin", ".pt", ".pth")
-"""In order of preference. A training file beside exported weights is the newer of the two."""
+"""Weight files' suffixes, in order of preference. A .ckpt beside exported weights is the newer file."""
 
 INDEX = ".index.json"
 MODEL_FILE = re.compile(r"(pytorch_|diffusion_pytorch_|adapter_)?model")
-"""How the weights' names start, among the optimizer's and the other files of a trainer's checkpoint."""
-SLOTS = 10
+"""Matches the model's files in a Hugging Face trainer's checkpoint, which also has the optimizer's."""
+MAX_SLOTS = 10
+"""A smaller number in a file's name may be a slot that a script overwrites in turn, and not a step."""
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
+    """Return the JSON object in a file, or None if there is no such file."""
     if not path.is_file():
         return None
     try:
@@ -41,13 +47,16 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 def indexed_files(index: Path) -> list[Path]:
     """Return the files that one of Hugging Face's index files lists."""
-    if not isinstance(places := (read_json(index) or {}).get("weight_map"), dict) or not places:
-        raise UserError(f"{index} is no index of weights: it has no `weight_map`.")
-    return [index.with_name(Path(name).name) for name in sorted(set(map(str, places.values())))]
+    if not isinstance(weight_map := (read_json(index) or {}).get("weight_map"), dict) or not weight_map:
+        raise UserError(f"{index} is not an index of weights: it has no `weight_map`.")
+    return [index.with_name(Path(name).name) for name in sorted(set(map(str, weight_map.values())))]
 
 
 def weight_files(path: Path) -> list[Path]:
-    """Return the files of the model that a path stands for. Of numbered checkpoints, it is the latest."""
+    """Return the files of one model, given a file, an index file or a folder.
+
+    Of several numbered checkpoints in a folder, the latest is taken.
+    """
     if not path.is_dir():
         return indexed_files(path) if re.search(r"\.index(\.\w+)?\.json$", path.name) else [path]
     for suffix in SUFFIXES:
@@ -57,93 +66,99 @@ def weight_files(path: Path) -> list[Path]:
         # Variants such as model.fp16.safetensors repeat the plain file.
         files = [file for file in files if "." not in file.stem] or files
         files = [file for file in files if MODEL_FILE.match(file.name)] or files
-        if len({re.sub(r"\d+", "", file.name) for file in files}) > 1 or any(
-            "-of-" in file.name for file in files
-        ):
-            raise UserError(f"{path} holds {files[0].name} and more, with no index. Name one file.")
+        differ_beyond_numbers = len({re.sub(r"\d+", "", file.name) for file in files}) > 1
+        if differ_beyond_numbers or any("-of-" in file.name for file in files):
+            raise UserError(f"{path} holds {files[0].name} and other weights, with no index. Name one file.")
         if files:
-            return [max(files, key=_age)] if files[1:] else files
+            return [max(files, key=_recency)] if files[1:] else files
     raise UserError(f"{path} holds no checkpoint and no weights.")
 
 
-def _age(path: Path) -> list[int]:
-    """A script that writes to a few slots in turn keeps the step inside the file."""
+def _recency(path: Path) -> list[int]:
+    """Return a key that sorts checkpoints from old to new, by the numbers in their names.
+
+    A script that overwrites a few slots in turn keeps the step inside the file, and that step then comes
+    first.
+    """
     numbers, step = [int(number) for number in re.findall(r"\d+", path.name)] or [0], None
-    if numbers[-1] < SLOTS and path.suffix != ".safetensors":
+    if numbers[-1] < MAX_SLOTS and path.suffix != ".safetensors":
         with suppress(UserError):
             step = content.get("step") if isinstance(content := load_torch_file(path), Mapping) else None
     return [step, *numbers] if isinstance(step, int) else numbers
 
 
 def read_files(files: list[Path]) -> StoredModel:
+    """Read one model from its safetensors or `torch.save` files."""
     if all(file.suffix == ".safetensors" for file in files):
-        return from_weights(files[0], in_safetensors(files))
+        return from_weights(files[0], open_safetensors(files))
     content: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
     for file in files:
-        if not isinstance(part := load_torch_file(file), Mapping):
+        if not isinstance(shard := load_torch_file(file), Mapping):
             raise UserError(f"{file} holds no state dict. Save the model's state_dict(), not the model.")
-        content |= part
-        metadata |= getattr(part, "_metadata", {})
-    if model := _original(files[0], content):
+        content |= shard
+        metadata |= getattr(shard, "_metadata", {})
+    if model := _read_by_format(files[0], content):
         return model
-    inner = next((content[key] for key in WRAPPERS if isinstance(content.get(key), Mapping)), content)
-    if not (weights := _weights_of(inner, getattr(inner, "_metadata", metadata))):
-        raise UserError(f"{files[0]} holds no state dict that we know. Its keys are {list(content)[:10]}.")
+    state = next((content[key] for key in STATE_DICT_KEYS if isinstance(content.get(key), Mapping)), content)
+    if not (weights := _weights_in_state_dict(state, getattr(state, "_metadata", metadata))):
+        raise UserError(f"{files[0]} holds no known kind of state dict. Its keys are {list(content)[:10]}.")
     return from_weights(files[0], weights)
 
 
-def _weights_of(state: Mapping[str, Any], metadata: Mapping[str, Any]) -> Weights:
+def _weights_in_state_dict(state: Mapping[str, Any], metadata: Mapping[str, Any]) -> Weights:
+    """Return a state dict's tensors and extra state, with the module versions from torch's `_metadata`."""
     weights = {}
     for name, value in state.items():
         path = str(name).split(".")
-        above = [".".join(path[:depth]) for depth in reversed(range(len(path)))]
+        ancestors = [".".join(path[:depth]) for depth in reversed(range(len(path)))]
         if path[-1] == EXTRA_STATE:
-            with suppress(AttributeError, pickle.PicklingError):  # It holds an object, which came back inert.
+            # Safe loading replaces unknown objects with stand-ins. State that holds one is left out.
+            with suppress(AttributeError, pickle.PicklingError):
                 value = pack_extra_state(value)
         if isinstance(value, Tensor):
-            weights[name] = StoredTensor.of(
-                value, tuple(metadata.get(key, {}).get("version") for key in above)
-            )
+            versions = tuple(metadata.get(ancestor, {}).get("version") for ancestor in ancestors)
+            weights[name] = StoredTensor.of(value, versions)
     return weights
 
 
 def from_weights(path: Path, weights: Weights) -> StoredModel:
-    if all(name.startswith("module.") for name in weights):  # Saved through DistributedDataParallel.
-        weights = {name.removeprefix("module."): each for name, each in weights.items()}
+    """Return the model that a flat state dict holds, dequantised and translated if a format knows it."""
+    if all(name.startswith("module.") for name in weights):  # DistributedDataParallel adds this prefix.
+        weights = {name.removeprefix("module."): tensor for name, tensor in weights.items()}
     weights = dequantised(weights)
-    return _original(path, _OnDemand(weights)) or StoredModel(path, {UNNAMED: weights})
+    return _read_by_format(path, _LazyStateDict(weights)) or StoredModel(path, {UNNAMED: weights})
 
 
-def _original(path: Path, content: Mapping[str, Any]) -> StoredModel | None:
+def _read_by_format(path: Path, content: Mapping[str, Any]) -> StoredModel | None:
+    """Return the model as the first format that recognises the file translates it, or None if none does."""
+
     def read_sibling(name: str) -> Mapping[str, Any]:
         file = path.parent / name
         found = load_torch_file(file) if file.is_file() and file.suffix != ".json" else read_json(file)
         return found if isinstance(found, Mapping) else {}
 
     file = ForeignFile(path.name, content, read_sibling)
-    for kind in list(FORMATS.everything().values()):
+    for format_class in list(FORMATS.everything().values()):
         try:
-            original = kind().read(file)
+            imported = format_class().read(file)
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
-        if original:
-            nets, ema = ({net: stored(each[net]) for net in each} for each in (original.nets, original.ema))
-            config = {"task": original.task} if original.task else {}
+        if imported:
             return StoredModel(
                 path,
-                nets,
-                ema,
-                config,
-                predict_options=original.predict_options,
-                assumed=original.assumed,
-                is_base=original.is_base,
+                nets={net: stored(state) for net, state in imported.nets.items()},
+                ema={net: stored(state) for net, state in imported.ema.items()},
+                config={"task": imported.task} if imported.task else {},
+                predict_options=imported.predict_options,
+                assumed=imported.assumed,
+                is_base=imported.is_base,
             )
     return None
 
 
-class _OnDemand(Mapping[str, Tensor]):
-    """A family can look at the names, and only one that knows them causes any reading."""
+class _LazyStateDict(Mapping[str, Tensor]):
+    """A state dict that reads a tensor only when asked for it, so formats can check its names cheaply."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights

@@ -1,4 +1,4 @@
-"""Builds a stored model's task, and fills its networks."""
+"""Builds the task that a stored model describes, and loads one of its networks."""
 
 import dataclasses
 import inspect
@@ -25,32 +25,35 @@ log = logging.getLogger(__name__)
 
 
 def with_config(stored: StoredModel, config: str | None) -> StoredModel:
-    """`config` imports the user's modules, and tells a moved file's place or an unknown architecture."""
+    """Complete a stored model with the config file that the user gave as `--config`, if any.
+
+    Loading that file imports the user's modules. It supplies the architecture if the stored one is missing or
+    a guess, and otherwise the new paths of files that have moved.
+    """
     if config is None:
         return stored
-    given, known = load_task_section(config), {} if stored.assumed else stored.config
-    predict_options = predict_options_of(
-        given, getattr(TASKS.find(given["task"]["type"]), "options_from_data", ())
-    )
-    predict_options = (
-        predict_options | stored.predict_options
-        if stored.is_ours
-        else stored.predict_options | predict_options
-    )
+    given = load_task_section(config)
+    known = {} if stored.assumed else stored.config
     moved = {"task": with_moved_paths(known["task"], given["task"])} if "task" in known else {}
+    task_class = TASKS.find(given["task"]["type"])
+    from_config = predict_options_of(given, getattr(task_class, "options_from_data", ()))
+    # The options that our own files recorded win over the config's. Another project's give way to it.
+    from_file = stored.predict_options
+    predict_options = from_config | from_file if stored.is_ours else from_file | from_config
     return dataclasses.replace(
         stored, config=given | known | moved, predict_options=predict_options, assumed=None
     )
 
 
 def task_component(stored: StoredModel) -> Component:
+    """Return the validated `task` section of a stored model, or raise `UserError` if it has none."""
     if "task" not in stored.config:
         raise UserError(
             f"{stored.path} holds weights but not their architecture. Give the command --config CONFIG, or "
             "make an export with `ds-train convert --config CONFIG`."
         )
     if stored.assumed:
-        log.warning("%s does not tell %s. If that is wrong, give --config.", stored.path, stored.assumed)
+        log.warning("%s does not record %s. If that is wrong, give --config.", stored.path, stored.assumed)
     try:
         with errors_prefixed_with(str(stored.path)):
             return validate(Annotated[Component, TASKS], stored.config["task"], "task")
@@ -59,27 +62,37 @@ def task_component(stored: StoredModel) -> Component:
 
 
 def import_hint(config: Mapping[str, Any]) -> str:
-    """Stored files name the modules that they need, but never make us import one."""
+    """Return a line for an error that names the config's `custom_imports` that are not imported, or "".
+
+    They are never imported automatically, since opening a file of weights must not run code.
+    """
     missing = [module for module in config.get("custom_imports", []) if module not in sys.modules]
     hint = f"\nIt needs your own code: import {', '.join(missing)} first, or give its config as --config."
     return hint if missing else ""
 
 
 def build_stored_task(stored: StoredModel, component: Component, left_out: Collection[str] = ()) -> Task:
-    """Build the task as its run did, so that a helper with random weights gets the same ones."""
+    """Build the task without the arguments that are `left_out`.
+
+    It is seeded as in its run, so that a helper with random weights gets the same ones.
+    """
     arguments = {name: value for name, value in component.arguments.items() if name not in left_out}
     try:
         with seeded(stable_hash(stored.config.get("seed", 0), "task")):
             return build_task(dataclasses.replace(component, arguments=arguments))[0]
     except OSError as error:
         raise UserError(
-            f"{stored.path} needs a file to build its task: {error}\nIf that has moved, give a config "
-            "that says where as --config. `ds-train convert` then makes an export that knows the place."
+            f"{stored.path} needs a file to build its task: {error}\nIf that has moved, pass a config "
+            "with its new path as --config. `ds-train convert` then makes an export that records the path."
         ) from None
 
 
 def load_network(stored: StoredModel, net: str | None, *, ema: bool) -> tuple[str, nn.Module]:
-    """Return the wanted network with its name. Optional modules are built only if it is among them."""
+    """Return the name and the loaded module of the network `net`, by default the main one.
+
+    The task is first built without its optional components. They are built only if the network is not there
+    without them.
+    """
     component, source = task_component(stored), stored.choose(net)
     net = net if source == UNNAMED else source
     parameters = inspect.signature(component.factory).parameters

@@ -1,7 +1,8 @@
-"""Loads stored weights into a module as its own library would, and tells what went where.
+"""Loads stored weights into a module as the module's own library would, and reports what was loaded.
 
-Most tensors are copied by name, one at a time. A part that has loading code of its own gets all its tensors
-at once: a transformers model renames them, and torch's hooks upgrade those of older releases.
+Most tensors are copied by name, one at a time. A submodule that has its own loading code gets all its tensors
+at once, since that code may change them: a transformers model renames them, and torch's `load_state_dict`
+hooks convert those that older versions of a library saved.
 """
 
 import copy
@@ -25,58 +26,63 @@ from ds_train.storage.module_state import (
     saved_tensors,
     unpack_extra_state,
 )
-from ds_train.weights.quantised import as_module_needs
+from ds_train.weights.quantised import adapt_to_module
 from ds_train.weights.stored import Weights
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Fit:
-    """Names are the module's, but for those that are unused."""
+class LoadResult:
+    """What `load_weights` did with each tensor."""
 
     loaded: list[str] = field(default_factory=list)
+    """The module's names of the tensors that were loaded."""
     mismatched: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """With the shape that the source has."""
+    """The module's names of the tensors that were skipped for their shape, with the source's shape."""
     unused: list[str] = field(default_factory=list)
+    """The source's names of the tensors that the module does not have."""
 
 
 @torch.no_grad()
-def load_weights(module: nn.Module, weights: Weights, *, is_ours: bool) -> Fit:
-    """Load what fits. A whole file of our own holds the tensors as they were, and needs no loading code."""
-    own, fit = saved_tensors(module), Fit()
-    remaining = as_module_needs(weights, own)
-    for prefix, part in _parts_with_loading_code(module):
+def load_weights(module: nn.Module, weights: Weights, *, is_ours: bool) -> LoadResult:
+    """Load the tensors that match the module by name and shape, and report the rest.
+
+    `is_ours` says that ds-train wrote the weights. They are then already in the module's form, so a
+    submodule's loading code is skipped if all its tensors are there.
+    """
+    targets, result = saved_tensors(module), LoadResult()
+    remaining = adapt_to_module(weights, targets)
+    for prefix, submodule in _modules_with_loading_code(module):
         names = [name for name in remaining if name.startswith(prefix)]
-        if names and not (is_ours and all(prefix + name in remaining for name in saved_tensors(part))):
-            inner = _load_by_own_code(
-                part, {name.removeprefix(prefix): remaining.pop(name) for name in names}
-            )
-            fit.loaded += [prefix + name for name in inner.loaded]
-            fit.mismatched |= {prefix + name: shape for name, shape in inner.mismatched.items()}
-            fit.unused += [prefix + name for name in inner.unused]
+        if names and not (is_ours and all(prefix + name in remaining for name in saved_tensors(submodule))):
+            inner_weights = {name.removeprefix(prefix): remaining.pop(name) for name in names}
+            inner = _load_with_library_code(submodule, inner_weights)
+            result.loaded += [prefix + name for name in inner.loaded]
+            result.mismatched |= {prefix + name: shape for name, shape in inner.mismatched.items()}
+            result.unused += [prefix + name for name in inner.unused]
     for name, stored in remaining.items():
-        if name not in own:
-            fit.unused.append(name)
-        elif fits(stored.layout.shape, own[name]):
-            copy_into(own[name], stored.read())
-            fit.loaded.append(name)
+        if name not in targets:
+            result.unused.append(name)
+        elif fits(stored.layout.shape, targets[name]):
+            copy_into(targets[name], stored.read())
+            result.loaded.append(name)
         else:
-            fit.mismatched[name] = stored.layout.shape
+            result.mismatched[name] = stored.layout.shape
     for name, owner in extra_state_owners(module).items():
         if name in remaining:
             owner.set_extra_state(unpack_extra_state(remaining[name].read()))
-    # Older files hold constants, such as position ids, that the module now computes.
-    no_loss = extra_state_owners(module).keys() | dict(module.named_buffers(remove_duplicate=False)).keys()
-    fit.unused = [name for name in fit.unused if name not in no_loss]
-    return fit
+    # Neither extra state nor constants that the module computes itself, such as position ids, are unused.
+    harmless = extra_state_owners(module).keys() | dict(module.named_buffers(remove_duplicate=False)).keys()
+    result.unused = [name for name in result.unused if name not in harmless]
+    return result
 
 
-def _parts_with_loading_code(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Yield the outermost ones, each with the start of its tensors' names."""
+def _modules_with_loading_code(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield the outermost modules that customise loading, as pairs of a name prefix and the module."""
     if (
-        _is_of(module, "transformers", "PreTrainedModel")
-        or _is_of(module, "diffusers", "ModelMixin")
+        _inherits_from(module, "transformers", "PreTrainedModel")
+        or _inherits_from(module, "diffusers", "ModelMixin")
         or type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
         or module._load_state_dict_pre_hooks
         or module._load_state_dict_post_hooks
@@ -84,36 +90,38 @@ def _parts_with_loading_code(module: nn.Module, prefix: str = "") -> Iterator[tu
         yield prefix, module
     else:
         for name, child in module.named_children():
-            yield from _parts_with_loading_code(child, f"{prefix}{name}.")
+            yield from _modules_with_loading_code(child, f"{prefix}{name}.")
 
 
-def _is_of(module: nn.Module, library: str, base: str) -> bool:
-    """Tell the class without importing its library, which may not be installed."""
-    return any(kind.__name__ == base and kind.__module__.startswith(library) for kind in type(module).__mro__)
+def _inherits_from(module: nn.Module, library: str, base: str) -> bool:
+    """Return whether a module has a library's base class, without importing it: it may not be installed."""
+    return any(cls.__name__ == base and cls.__module__.startswith(library) for cls in type(module).__mro__)
 
 
-def _load_by_own_code(module: Any, weights: Weights) -> Fit:
+def _load_with_library_code(module: Any, weights: Weights) -> LoadResult:
+    """Load through `load_state_dict`, after the conversions that transformers or diffusers would apply."""
     state: Any = OrderedDict(
         (name, unpack_extra_state(stored.read()) if name.endswith(EXTRA_STATE) else stored.read())
         for name, stored in weights.items()
     )
-    if _is_of(module, "transformers", "PreTrainedModel"):
-        state = _as_transformers_reads(module, state)
-    elif _is_of(module, "diffusers", "ModelMixin"):
+    if _inherits_from(module, "transformers", "PreTrainedModel"):
+        state = _converted_by_transformers(module, state)
+    elif _inherits_from(module, "diffusers", "ModelMixin"):
         module._fix_state_dict_keys_on_load(state)
-    state._metadata = _versions(weights)
-    fit = Fit()
+    state._metadata = _version_metadata(weights)
+    result = LoadResult()
+    drop_mismatched = partial(_drop_mismatched, result)
     with ExitStack() as hooks:
-        for part in module.modules():
-            hooks.enter_context(part.register_load_state_dict_pre_hook(partial(_set_aside_mismatched, fit)))
-        missing, fit.unused = nn.Module.load_state_dict(module, state, strict=False)
+        for submodule in module.modules():
+            hooks.enter_context(submodule.register_load_state_dict_pre_hook(drop_mismatched))
+        missing, result.unused = nn.Module.load_state_dict(module, state, strict=False)
     absent = set(missing)
-    fit.loaded = [name for name in saved_tensors(module) if name not in absent]
-    return fit
+    result.loaded = [name for name in saved_tensors(module) if name not in absent]
+    return result
 
 
-def _versions(weights: Weights) -> dict[str, dict[str, int]]:
-    """Return torch's `_metadata`, by which a module knows an older file of its own."""
+def _version_metadata(weights: Weights) -> dict[str, dict[str, int]]:
+    """Rebuild a state dict's `_metadata`, from which a module learns which version of it saved the file."""
     metadata = {}
     for name, stored in weights.items():
         for version in stored.versions[: name.count(".") + 1]:
@@ -122,23 +130,31 @@ def _versions(weights: Weights) -> dict[str, dict[str, int]]:
     return metadata
 
 
-def _set_aside_mismatched(fit: Fit, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """It runs after the module's own hooks, which may have resized a tensor."""
+def _drop_mismatched(
+    result: LoadResult, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """Move tensors of the wrong shape from `state` to `result.mismatched`, as a loading pre-hook.
+
+    It runs after the module's own hooks, which may have resized a tensor.
+    """
     for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
         if isinstance(found := state.get(prefix + name), Tensor) and found.shape != tensor.shape:
             if fits(tuple(found.shape), tensor):
                 state[prefix + name] = torch.view_as_complex(found)
-            elif not (tensor.ndim == 0 and found.shape == (1,)):  # torch accepts that of old files.
-                fit.mismatched[prefix + name] = tuple(state.pop(prefix + name).shape)
+            elif not (tensor.ndim == 0 and found.shape == (1,)):  # torch loads (1,) into a scalar.
+                result.mismatched[prefix + name] = tuple(state.pop(prefix + name).shape)
 
 
-def _as_transformers_reads(module: Any, state: dict[str, Any]) -> OrderedDict[str, Any]:
-    """Return the tensors with the names and in the form that `from_pretrained` gives this class."""
-    from transformers.utils import logging as their_logging
+def _converted_by_transformers(module: Any, state: dict[str, Any]) -> OrderedDict[str, Any]:
+    """Return the tensors with the names and in the form that `from_pretrained` gives this class.
 
-    verbosity, shows_progress = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
-    their_logging.set_verbosity_error()
-    their_logging.disable_progress_bar()
+    To get them, `from_pretrained` loads `state` into a twin: a second model of the module's class and config.
+    """
+    from transformers.utils import logging as hf_logging
+
+    verbosity, shows_progress = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity_error()
+    hf_logging.disable_progress_bar()
     config = copy.deepcopy(module.config)
     try:
         with torch.random.fork_rng(devices=[]):
@@ -150,35 +166,34 @@ def _as_transformers_reads(module: Any, state: dict[str, Any]) -> OrderedDict[st
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-    except TypeError as error:  # A user's subclass may need further arguments. Its names then stay.
+    except TypeError as error:  # A user's subclass may need more arguments. The names then stay unchanged.
         log.debug("from_pretrained cannot build %s: %s", type(module).__name__, error)
         return OrderedDict(state)
     finally:
-        their_logging.set_verbosity(verbosity)
+        hf_logging.set_verbosity(verbosity)
         if shows_progress:
-            their_logging.enable_progress_bar()
-    read, own = _read_by_twin(twin, report, state), saved_tensors(module)
-    # What the twin has no place for may still fit the module, whose user may have changed a layer. If the
-    # library has renamed it, its values are not to be had, and an empty tensor gets it reported.
+            hf_logging.enable_progress_bar()
+    converted, targets = _tensors_loaded_into(twin, report, state), saved_tensors(module)
+    # A tensor that does not fit the twin may still fit the module, if the user has replaced a layer. If the
+    # library has renamed that tensor, its values cannot be found, and an empty one gets it reported.
     for name, shape, _ in report["mismatched_keys"]:
-        fits_module = name in own and tuple(shape) == own[name].shape
-        read[name] = state.get(name, torch.empty(0 if fits_module else shape))
-    for name in {*report["unexpected_keys"], *(state.keys() & own.keys() - twin.state_dict().keys())}:
-        read[name] = state.get(name, torch.empty(0))
-    return read
+        fits_module = name in targets and tuple(shape) == targets[name].shape
+        converted[name] = state.get(name, torch.empty(0 if fits_module else shape))
+    for name in {*report["unexpected_keys"], *(state.keys() & targets.keys() - twin.state_dict().keys())}:
+        converted[name] = state.get(name, torch.empty(0))
+    return converted
 
 
-def _read_by_twin(twin: Any, report: dict[str, Any], state: dict[str, Any]) -> OrderedDict[str, Any]:
-    """Return the twin's tensors without those that the library has initialised, under any of their names."""
+def _tensors_loaded_into(twin: Any, report: dict[str, Any], state: dict[str, Any]) -> OrderedDict[str, Any]:
+    """Return the twin's tensors that came from `state`, without those that the library initialised itself."""
     tensors = twin.state_dict(keep_vars=True)
-    unreported = twin._keys_to_ignore_on_load_missing or ()
-    new = {
-        id(tensors[name])
-        for name in (*report["missing_keys"], *(key[0] for key in report["mismatched_keys"]))
-    }
+    unreported_patterns = twin._keys_to_ignore_on_load_missing or ()
+    not_loaded = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    # Identity is compared, since the report may list a tied tensor under only one of its names.
+    initialised = {id(tensors[name]) for name in not_loaded}
     return OrderedDict(
         (name, tensor)
         for name, tensor in tensors.items()
-        if id(tensor) not in new
-        and (name in state or not any(re.search(pattern, name) for pattern in unreported))
+        if id(tensor) not in initialised
+        and (name in state or not any(re.search(pattern, name) for pattern in unreported_patterns))
     )

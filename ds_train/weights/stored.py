@@ -1,4 +1,7 @@
-"""Weights on disk, whatever wrote them, read one tensor at a time."""
+"""Defines `StoredModel`, the common form of weights on disk, whichever program wrote them.
+
+Its tensors are read on demand, one at a time.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,22 +17,26 @@ from ds_train.storage.fingerprints import InitialWeights
 from ds_train.storage.tensor_files import Layout, TensorFile
 
 UNNAMED = ""
-"""The network of a file that does not say which one it holds."""
+"""The name of the network in a file that does not say which one it holds."""
 
-CLIP_KEYS = ("size", "resize", "num_frames", "stride", "fps")
+COMMON_PREDICT_OPTIONS = ("size", "resize", "num_frames", "stride", "fps")
+"""The arguments of `data.train` that become `predict_options` for every task."""
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor whose shape and dtype are known, and whose values `read` returns."""
+
     layout: Layout
     read: Callable[[], Tensor]
     parts: dict[str, "StoredTensor"] = field(default_factory=dict)
-    """If the file has it quantised: its codes and then their scales, by their names there."""
+    """For a quantised tensor, its codes and then their scales, by their names in the file."""
     versions: tuple[int | None, ...] = ()
-    """What `torch.save` noted of its module, and of each one above that."""
+    """The versions that the state dict's `_metadata` gives its module, and then each enclosing module."""
 
     @classmethod
     def of(cls, tensor: Tensor, versions: tuple[int | None, ...] = ()) -> "StoredTensor":
+        """Wrap a tensor that is already loaded. One of torch's quantised tensors reads as fp32."""
         if tensor.is_quantized:
             return cls(Layout(tuple(tensor.shape), torch.float32), tensor.dequantize, versions=versions)
         return cls(Layout.of(tensor), tensor.detach, versions=versions)
@@ -40,25 +47,28 @@ Weights = dict[str, StoredTensor]
 
 @dataclass(frozen=True)
 class StoredModel:
+    """The weights of one source, with all that its files say about the model."""
+
     path: Path
     nets: dict[str, Weights]
-    """The main network comes first."""
+    """The weights of each network, with the main one first."""
     ema: dict[str, Weights] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     """As much of a config as the files hold: all of it, `task` and `custom_imports`, or nothing."""
     step: int | None = None
     is_ours: bool = False
-    """Whether the weights are known to fit the stored task."""
+    """Whether ds-train wrote the weights for the stored task, so that they are known to fit it."""
     predict_options: dict[str, Any] = field(default_factory=dict)
     """Defaults for `predict`, taken from the training data. An export's file calls them `clips`."""
     assumed: str | None = None
-    """What in the stored task is a guess."""
+    """Describes which part of the stored task is a guess, if any."""
     origin: InitialWeights | None = None
+    """Fingerprints of the weights that the run started from."""
     is_base: bool = False
-    """Whether other sources are laid over it, and never the reverse."""
+    """Whether this is a base model, which must come before its fine-tunes when sources are merged."""
 
     def choose(self, net: str | None) -> str:
-        """The name of the wanted network, which by default is the main one."""
+        """Return the key in `nets` for the network `net`, which by default is the main one."""
         if net is None or list(self.nets) == [UNNAMED]:
             return next(iter(self.nets))
         if net not in self.nets:
@@ -66,20 +76,26 @@ class StoredModel:
         return net
 
     def weights(self, net: str, *, ema: bool) -> Weights:
-        """An EMA has no frozen parameters and no buffers, so it is laid over the live weights."""
+        """Return a network's weights, with the averaged ones in their place if `ema` is set.
+
+        An EMA has no frozen parameters and no buffers, so those always come from the live weights.
+        """
         return self.nets[net] | (self.ema.get(net, {}) if ema else {})
 
 
-def predict_options_of(config: Mapping[str, Any], further_keys: Iterable[str] = ()) -> dict[str, Any]:
+def predict_options_of(config: Mapping[str, Any], task_options: Iterable[str] = ()) -> dict[str, Any]:
+    """Return the `predict_options` in a JSON config's `data.train`: the common ones and `task_options`."""
     train = config.get("data", {}).get("train", {})
-    return {key: train[key] for key in (*CLIP_KEYS, *further_keys) if key in train}
+    return {key: train[key] for key in (*COMMON_PREDICT_OPTIONS, *task_options) if key in train}
 
 
 def stored(tensors: Mapping[str, Tensor]) -> Weights:
+    """Wrap a state dict's tensors as `StoredTensor`s."""
     return {name: StoredTensor.of(tensor) for name, tensor in tensors.items()}
 
 
-def in_safetensors(paths: list[Path]) -> Weights:
+def open_safetensors(paths: list[Path]) -> Weights:
+    """Return the tensors of safetensors files, without reading their values yet."""
     return {
         name: StoredTensor(layout, partial(file.read, name))
         for file in map(TensorFile, paths)

@@ -1,4 +1,9 @@
-"""Gives a resumed task the weights that its checkpoint lacks: those of its helpers and reset networks."""
+"""Loads the weights that a resumed job does not get from its checkpoint.
+
+Those are the weights of the task's helpers, which are never saved, and of the networks that
+`resume.reset_nets` resets. Both are loaded as in a new run. The checkpoint's `origin`, which has fingerprints
+of the run's initial weights, shows whether a helper's weights have changed.
+"""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -23,29 +28,29 @@ log = logging.getLogger(__name__)
 
 
 def load_unstored_weights(workload: Workload, resumption: Resumption) -> InitialWeights | None:
-    """Fill the helpers and the networks that start afresh. Return the origin that later checkpoints keep."""
+    """Load the helpers and the reset networks, and return the `origin` for the job's checkpoints.
+
+    Raise `UserError` if a helper's weights have changed although the config has not.
+    """
     task, origin = workload.task, resumption.checkpoint.manifest.origin
-    reset = {
-        net: fingerprint(saved_tensors(task.nets[net])) for net in task.nets if net not in resumption.nets
-    }
+    reset_nets = [net for net in task.nets if net not in resumption.nets]
+    reset_fingerprints = {net: fingerprint(saved_tensors(task.nets[net])) for net in reset_nets}
     parts = reload_initial_weights(task, workload.config.init_from, resumption.nets, origin)
     if origin is None:
         return None
-    is_explained = any(key.startswith(("task.", "init_from")) for key in resumption.changes)
+    settings_changed = any(key.startswith(("task.", "init_from")) for key in resumption.changes)
     for helper in changed_helpers(task, origin):
-        if not is_explained and helper not in workload.config.resume.reset_nets:
-            cause = (
-                f"the helper {helper} has other weights than before, though the task's settings are the same"
-            )
+        if not settings_changed and helper not in workload.config.resume.reset_nets:
+            cause = f"the helper {helper} has other weights than before, though no task setting changed"
             resumption.refuse([f"{cause} (resume.reset_nets=[{helper}] accepts them)"])
         log.info("  the helper %s has other weights from here on", helper)
     return InitialWeights(
-        nets=origin.nets | reset, parts=origin.parts | parts, helpers=helper_fingerprints(task)
+        nets=origin.nets | reset_fingerprints, parts=origin.parts | parts, helpers=helper_fingerprints(task)
     )
 
 
 def unstored_parts(task: Task, stored_nets: Collection[str]) -> list[Pretrained]:
-    """Return the pretrained parts that have a tensor outside these networks."""
+    """Return the task's pretrained parts that have a tensor outside the networks `stored_nets`."""
     stored = {tensor for net in stored_nets for tensor in saved_tensors(task.nets[net]).values()}
     return [
         part for part in task.pretrained_parts() if not stored >= set(saved_tensors(part.module).values())
@@ -55,32 +60,38 @@ def unstored_parts(task: Task, stored_nets: Collection[str]) -> list[Pretrained]
 def reload_initial_weights(
     task: Task, sources: Sequence[InitFrom], stored_nets: Collection[str], origin: InitialWeights | None
 ) -> dict[str, PartFingerprint]:
-    """Fill them as a new run would, and return the parts that this took. Restore the others afterwards."""
+    """Load all that is outside `stored_nets` as a new run would, and return the loaded parts' fingerprints.
+
+    This may overwrite the stored networks too, so restore those afterwards.
+    """
     filled: set[Tensor] = set()
-    parts = {
-        part.key: PartFingerprint(path=str(part.path), fingerprint=load_pretrained(part, filled))
-        for part in unstored_parts(task, stored_nets)
-    }
+    parts = {part.key: load_pretrained(part, filled) for part in unstored_parts(task, stored_nets)}
     reset = [net for net in task.nets if net not in stored_nets]
-    if finishes_weights(task) and (reset or may_lack_finishing(task, origin)):
-        load_initial_weights(task, sources)  # The task may make them from the first weights of any network.
+    if has_finishing_hook(task) and (reset or may_need_finishing(task, origin)):
+        # The hook may derive these weights from those of any network, so all networks are loaded.
+        load_initial_weights(task, sources)
     elif reset:
         warm_start(task.nets, sources, filled, only=reset)
     return parts
 
 
-def may_lack_finishing(task: Task, origin: InitialWeights | None) -> bool:
+def may_need_finishing(task: Task, origin: InitialWeights | None) -> bool:
+    """Return whether a helper may lack what `finish_initial_weights` did to it in the run.
+
+    Without an `origin` to compare with, any helper may.
+    """
     return bool(changed_helpers(task, origin) if origin else task.helpers)
 
 
-def finishes_weights(task: Task) -> bool:
+def has_finishing_hook(task: Task) -> bool:
+    """Return whether the task overrides `finish_initial_weights`."""
     return type(task).finish_initial_weights is not Task.finish_initial_weights
 
 
 def changed_helpers(task: Task, origin: InitialWeights) -> list[str]:
-    """Return the helpers that the run has had, but with other weights."""
+    """Return the names of the helpers whose weights differ from the fingerprints in `origin`."""
     return [
         name
-        for name, now in helper_fingerprints(task).items()
-        if name in origin.helpers and not are_alike(origin.helpers[name], now)
+        for name, current in helper_fingerprints(task).items()
+        if name in origin.helpers and not are_alike(origin.helpers[name], current)
     ]

@@ -1,4 +1,8 @@
-"""The first weights of a run: a task's pretrained parts, and `init_from`."""
+"""Loads a run's initial weights: first the task's pretrained parts, then the sources in `init_from`.
+
+A warm start, unlike resuming, takes only weights, and may load only part of a network. The functions here
+share a set called `filled`, which collects the tensors that any file has set so far.
+"""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +16,7 @@ from ds_train.errors import UserError, first_few
 from ds_train.storage.fingerprints import InitialWeights, PartFingerprint, fingerprint, helper_fingerprints
 from ds_train.storage.module_state import saved_tensors
 from ds_train.task import Pretrained, Task
-from ds_train.weights.matching import Fit, load_weights
+from ds_train.weights.matching import LoadResult, load_weights
 from ds_train.weights.overlay import check_order
 from ds_train.weights.sources import open_model
 from ds_train.weights.stored import StoredModel, Weights, stored
@@ -21,48 +25,48 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Layer:
-    """What one source of `init_from` did to one network."""
+class _SourceLoad:
+    """The result of loading one source of `init_from` into one network."""
 
     options: InitFrom
     source: StoredModel
     net: str
-    fit: Fit
+    result: LoadResult
 
 
 def load_initial_weights(task: Task, sources: Sequence[InitFrom]) -> InitialWeights:
-    """Lay each source over those before it. The task has the last word."""
+    """Load a new run's weights, and return the fingerprints that its checkpoints keep as `origin`.
+
+    The pretrained parts are loaded first, and then each source in turn. The task's `finish_initial_weights`
+    runs last.
+    """
     nets = {net: fingerprint(saved_tensors(module)) for net, module in task.nets.items()}
     filled: set[Tensor] = set()
-    parts = {
-        part.key: PartFingerprint(path=str(part.path), fingerprint=load_pretrained(part, filled))
-        for part in task.pretrained_parts()
-    }
+    parts = {part.key: load_pretrained(part, filled) for part in task.pretrained_parts()}
     warm_start(task.nets, sources, filled)
     with torch.no_grad():
         task.finish_initial_weights(filled)
     return InitialWeights(nets=nets, parts=parts, helpers=helper_fingerprints(task))
 
 
-def load_pretrained(part: Pretrained, filled: set[Tensor], *, quiet: bool = False) -> str:
-    """Fill one part, add its tensors to `filled`, and return their fingerprint."""
+def load_pretrained(part: Pretrained, filled: set[Tensor], *, quiet: bool = False) -> PartFingerprint:
+    """Load one pretrained part, add its tensors to `filled`, and return their fingerprint."""
     name = type(part.module).__name__
     try:
         source = open_model(part.path)
         weights = source.weights(source.choose(None), ema=True)
         tensors = part.translate({key: tensor.read() for key, tensor in weights.items()})
-        fit = load_weights(part.module, stored(tensors), is_ours=source.is_ours)
-        _check_fit(name, part.module, fit, list(tensors), skip_mismatched=False)
-        report = _note(name, part.module, fit, filled)
-        if cause := _lost_tensors(name, part.module, fit, filled):
-            raise UserError(
-                f"{source.path} {cause} Let the part's `translate` rename or drop the unused ones."
-            )
+        result = load_weights(part.module, stored(tensors), is_ours=source.is_ours)
+        _check_loaded(name, part.module, result, list(tensors), skip_mismatched=False)
+        report = _mark_and_report(name, part.module, result, filled)
+        if cause := _describe_leftovers(name, part.module, result, filled):
+            raise UserError(f"{source.path} {cause} Make the part's `translate` rename or drop those.")
     except UserError as error:
         raise UserError(f"{part.key}: {error}") from None
     log.log(logging.DEBUG if quiet else logging.INFO, "Pretrained weights from %s: %s", source.path, report)
-    own = saved_tensors(part.module)
-    return fingerprint({key: own[key] for key in fit.loaded})
+    targets = saved_tensors(part.module)
+    loaded = {key: targets[key] for key in result.loaded}
+    return PartFingerprint(path=str(part.path), fingerprint=fingerprint(loaded))
 
 
 def warm_start(
@@ -71,54 +75,59 @@ def warm_start(
     filled: set[Tensor],
     only: Collection[str] = (),
 ) -> None:
-    """Load all sources into all networks, or into `only` these, and add their tensors to `filled`."""
+    """Load the sources of `init_from` into all networks, or `only` these, and add the tensors to `filled`."""
     try:
-        layers = [layer for options in sources for layer in _load(nets, options, filled, only or nets)]
-        check_order(_filled_by_each(layers))
-        for layer in layers:
-            skipped = {name for other in layers if other.net == layer.net for name in other.fit.mismatched}
-            cause = _lost_tensors(layer.net, nets[layer.net], layer.fit, filled, skipped)
-            if cause and not layer.options.partial:
+        loads = [load for options in sources for load in _load_source(nets, options, filled, only or nets)]
+        check_order(_loaded_names_by_source(loads))
+        for load in loads:
+            skipped = {name for other in loads if other.net == load.net for name in other.result.mismatched}
+            cause = _describe_leftovers(load.net, nets[load.net], load.result, filled, skipped)
+            if cause and not load.options.partial:
                 raise UserError(
-                    f"{layer.source.path} {cause} Map the names with prefixes={{'old.': 'new.'}}. If only "
+                    f"{load.source.path} {cause} Map the names with prefixes={{'old.': 'new.'}}. If only "
                     "a part is meant to be loaded, write init_from=dict(path=..., partial=True)."
                 )
     except UserError as error:
         raise UserError(f"init_from: {error}") from None
 
 
-def _load(
+def _load_source(
     nets: Mapping[str, nn.Module], options: InitFrom, filled: set[Tensor], only: Collection[str]
-) -> list[_Layer]:
-    """Networks are matched by name. If no name matches, the source's main one goes to the first wanted."""
+) -> list[_SourceLoad]:
+    """Load one source into the networks of the same names.
+
+    If no name matches, the source's main network is loaded into the first of the wanted networks.
+    """
     wanted = options.nets or list(nets)
     if not set(wanted) & set(only):
         return []
-    source, layers = open_model(options.path), []
-    pairs = {net: net for net in wanted if net in source.nets} or {wanted[0]: source.choose(None)}
+    source, loads = open_model(options.path), []
+    source_nets = {net: net for net in wanted if net in source.nets} or {wanted[0]: source.choose(None)}
     for net in (net for net in nets if net in only):
-        if net not in pairs:
+        if net not in source_nets:
             log.info("init_from %s: nothing is loaded into %s.", source.path, net)
             continue
-        weights = _renamed(source.weights(pairs[net], ema=options.ema), options.prefixes)
-        fit = load_weights(nets[net], weights, is_ours=source.is_ours)
-        _check_fit(net, nets[net], fit, list(weights), skip_mismatched=options.skip_mismatched)
-        averaged = " (EMA weights)" if options.ema and pairs[net] in source.ema else ""
-        log.info("init_from %s%s: %s", source.path, averaged, _note(net, nets[net], fit, filled))
-        layers.append(_Layer(options, source, net, fit))
-    return layers
+        weights = _with_prefixes_replaced(source.weights(source_nets[net], ema=options.ema), options.prefixes)
+        result = load_weights(nets[net], weights, is_ours=source.is_ours)
+        _check_loaded(net, nets[net], result, list(weights), skip_mismatched=options.skip_mismatched)
+        averaged = " (EMA weights)" if options.ema and source_nets[net] in source.ema else ""
+        report = _mark_and_report(net, nets[net], result, filled)
+        log.info("init_from %s%s: %s", source.path, averaged, report)
+        loads.append(_SourceLoad(options, source, net, result))
+    return loads
 
 
-def _filled_by_each(layers: Sequence[_Layer]) -> list[tuple[StoredModel, set[str]]]:
+def _loaded_names_by_source(loads: Sequence[_SourceLoad]) -> list[tuple[StoredModel, set[str]]]:
+    """Return each source, in order, with the `<net>.<name>` of every tensor that it loaded."""
     found: dict[int, tuple[StoredModel, set[str]]] = {}
-    for layer in layers:
-        names = found.setdefault(id(layer.source), (layer.source, set()))[1]
-        names.update(f"{layer.net}.{name}" for name in layer.fit.loaded)
+    for load in loads:
+        names = found.setdefault(id(load.source), (load.source, set()))[1]
+        names.update(f"{load.net}.{name}" for name in load.result.loaded)
     return list(found.values())
 
 
-def _renamed(weights: Weights, prefixes: dict[str, str]) -> Weights:
-    """The longest prefix that fits a name is replaced."""
+def _with_prefixes_replaced(weights: Weights, prefixes: dict[str, str]) -> Weights:
+    """Rename the weights, replacing in each name the longest of `prefixes` that it starts with."""
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in weights):
             raise UserError(
@@ -126,62 +135,71 @@ def _renamed(weights: Weights, prefixes: dict[str, str]) -> Weights:
             )
     renamed = {}
     for name, tensor in weights.items():
-        if fitting := [prefix for prefix in prefixes if name.startswith(prefix)]:
-            longest = max(fitting, key=len)
+        if matching := [prefix for prefix in prefixes if name.startswith(prefix)]:
+            longest = max(matching, key=len)
             renamed[prefixes[longest] + name.removeprefix(longest)] = tensor
         else:
-            renamed.setdefault(name, tensor)  # A name that was mapped here goes first.
+            renamed.setdefault(name, tensor)  # A tensor that was renamed to this name wins.
     return renamed
 
 
-def _check_fit(net: str, module: nn.Module, fit: Fit, names: list[str], *, skip_mismatched: bool) -> None:
-    if fit.mismatched and not skip_mismatched:
+def _check_loaded(
+    net: str, module: nn.Module, result: LoadResult, names: list[str], *, skip_mismatched: bool
+) -> None:
+    """Raise `UserError` if shapes differ or nothing was loaded. `names` are those of the source's tensors."""
+    if result.mismatched and not skip_mismatched:
         raise UserError(
-            f"{len(fit.mismatched)} tensors have another shape than in {net}: "
-            f"{first_few(_mismatches(module, fit))}. Set skip_mismatched=True to leave those as they are."
+            f"{len(result.mismatched)} tensors have another shape than in {net}: "
+            f"{first_few(_describe_mismatches(module, result))}. Set skip_mismatched=True to leave those as "
+            "they are."
         )
-    if not fit.loaded:
+    if not result.loaded:
         raise UserError(
             f"no tensor matches {net} by name and shape. The source has {first_few(names)}; {net} has "
             f"{first_few(list(saved_tensors(module)))}. Map the names with prefixes={{'old.': 'new.'}}."
         )
 
 
-def _mismatches(module: nn.Module, fit: Fit) -> list[str]:
-    own = saved_tensors(module)
-    return [f"{name} {shape} for {tuple(own[name].shape)}" for name, shape in fit.mismatched.items()]
+def _describe_mismatches(module: nn.Module, result: LoadResult) -> list[str]:
+    targets = saved_tensors(module)
+    return [f"{name} {shape} for {tuple(targets[name].shape)}" for name, shape in result.mismatched.items()]
 
 
 def _left_random(module: nn.Module, filled: set[Tensor], skipped: Collection[str]) -> list[str]:
-    own = saved_tensors(module)
-    known = filled | {own[name] for name in skipped}
-    return [name for name, tensor in own.items() if tensor not in known]
+    """Return the names of the module's tensors that no file has set, apart from the `skipped` ones."""
+    targets = saved_tensors(module)
+    accounted_for = filled | {targets[name] for name in skipped}
+    return [name for name, tensor in targets.items() if tensor not in accounted_for]
 
 
-def _lost_tensors(
-    net: str, module: nn.Module, fit: Fit, filled: set[Tensor], skipped: Collection[str] = ()
+def _describe_leftovers(
+    net: str, module: nn.Module, result: LoadResult, filled: set[Tensor], skipped: Collection[str] = ()
 ) -> str | None:
-    """Tensors that are left over on both sides most likely belong together, under other names."""
-    if fit.unused and (random := _left_random(module, filled, skipped)):
+    """Describe the tensors that are left over in both the module and the source, or return None.
+
+    Such tensors most likely belong together, and only have different names.
+    """
+    if result.unused and (random := _left_random(module, filled, skipped)):
         return (
-            f"leaves {len(random)} tensors of {net} random ({first_few(random)}), while {len(fit.unused)} of "
-            f"its own go unused ({first_few(fit.unused)})."
+            f"leaves {len(random)} tensors of {net} random ({first_few(random)}), while "
+            f"{len(result.unused)} of its own go unused ({first_few(result.unused)})."
         )
     return None
 
 
-def _note(net: str, module: nn.Module, fit: Fit, filled: set[Tensor]) -> str:
-    """Add the loaded tensors to `filled`, and return a report."""
-    own = saved_tensors(module)
-    filled.update(own[name] for name in fit.loaded)  # A tied tensor is filled under any of its names.
+def _mark_and_report(net: str, module: nn.Module, result: LoadResult, filled: set[Tensor]) -> str:
+    """Add the loaded tensors to `filled`, and return a summary of the load for the log."""
+    targets = saved_tensors(module)
+    # The set holds tensors, so a tied one counts as filled under all of its names.
+    filled.update(targets[name] for name in result.loaded)
     groups = {
-        "skipped for their shape": _mismatches(module, fit),
-        "left random": _left_random(module, filled, fit.mismatched),
-        "unused in the source": fit.unused,
+        "skipped for their shape": _describe_mismatches(module, result),
+        "left random": _left_random(module, filled, result.mismatched),
+        "unused in the source": result.unused,
     }
-    lines = [f"loaded {len(fit.loaded)} of {len(own)} tensors into {net}"]
-    for what, names in groups.items():
+    lines = [f"loaded {len(result.loaded)} of {len(targets)} tensors into {net}"]
+    for outcome, names in groups.items():
         if names:
-            lines.append(f"  {len(names)} {what}: {first_few(names)}")
-            log.debug("All that are %s: %s", what, ", ".join(names))
+            lines.append(f"  {len(names)} {outcome}: {first_few(names)}")
+            log.debug("All that are %s: %s", outcome, ", ".join(names))
     return "\n".join(lines)
