@@ -1,4 +1,4 @@
-"""Made-up batches of each family, whose contents do not affect the time."""
+"""Makes synthetic batches for each model family. Their contents do not affect the timings."""
 
 import tempfile
 from pathlib import Path
@@ -14,11 +14,12 @@ Batch = dict[str, Tensor]
 
 
 def clips(samples: int, frames: int, side: int) -> Batch:
+    """Return a batch of random uint8 clips, (B, T, H, W, 3)."""
     return {"video": torch.randint(256, (samples, frames, side, side, 3), dtype=torch.uint8)}
 
 
 def features(samples: int, channels: int, steps: int) -> Batch:
-    """With eight actions each."""
+    """Return a batch of random feature sequences for action detection, with eight actions each."""
     starts = torch.arange(8) * steps / 8
     return {
         "inputs": torch.randn(samples, steps, channels).mT,
@@ -29,6 +30,7 @@ def features(samples: int, channels: int, steps: int) -> Batch:
 
 
 def scenes(samples: int, views: int, height: int, width: int) -> Batch:
+    """Return a batch of copies of one generated robot scene."""
     with tempfile.TemporaryDirectory() as folder:
         write_scenes(folder, 1, frames=1, cameras=views)
         sample = RobotScenes([Path(folder)], views=views, size=(height, width))[0]
@@ -37,10 +39,10 @@ def scenes(samples: int, views: int, height: int, width: int) -> Batch:
 
 @DATASETS.register_module()
 class MadeUp:
-    """Always the same sample, from one of the functions above."""
+    """A data set that repeats one sample, which the function named `maker` makes with the sizes `sides`."""
 
     def __init__(self, maker: Literal["clips", "features", "scenes"], sides: list[int]) -> None:
-        self.batch = {each.__name__: each for each in (clips, features, scenes)}[maker](1, *sides)
+        self.batch = {make.__name__: make for make in (clips, features, scenes)}[maker](1, *sides)
 
     def __len__(self) -> int:
         return 10_000
@@ -49,5 +51,7 @@ class MadeUp:
         return self.batch
 
     def collate(self, samples: list[Batch]) -> Batch:
-        """It keeps the order of each tensor's axes in memory."""
-        return {key: each.expand(len(samples), *each.shape[1:]).clone() for key, each in self.batch.items()}
+        """Repeat the sample, and keep the order of each tensor's axes in memory."""
+        return {
+            key: tensor.expand(len(samples), *tensor.shape[1:]).clone() for key, tensor in self.batch.items()
+        }

@@ -1,4 +1,4 @@
-"""Time and memory of a step and a save at ZeRO-3 on two CPU ranks, a resume on one, and a convert.
+"""Measures the time and memory of a step and a save at ZeRO-3 on two CPU ranks, a resume and a convert.
 
     python benchmarks/checkpoints.py                     WF-VAE-L; needs 20 GiB of memory and 15 GB of disk
     python benchmarks/checkpoints.py --config video_vae/tiny
@@ -21,13 +21,16 @@ CLIP = Path(__file__).parents[1] / "ds_configs/footage/bigbuckbunny_256p.mp4"
 
 
 def resident_gib(field: str) -> float:
+    """Return a memory figure of /proc/self/status, such as VmRSS, in GiB."""
     status = Path("/proc/self/status").read_text()
     return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 2**20
 
 
 def measured(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function` so that rank 0 prints the time and memory of each call."""
+
     def run(*args: Any, **kwargs: Any) -> Any:
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
         before, start = resident_gib("VmRSS"), time.perf_counter()
         result = function(*args, **kwargs)
         seconds, peak = time.perf_counter() - start, resident_gib("VmHWM")
@@ -42,6 +45,7 @@ def measured(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def as_rank(arguments: list[str]) -> int:
+    """Run one rank of a training job, with its phases measured."""
     from ds_train import main
     from ds_train.checkpoint import save
     from ds_train.training import run, step
@@ -54,6 +58,7 @@ def as_rank(arguments: list[str]) -> int:
 
 
 def as_converter(arguments: list[str]) -> int:
+    """Run `ds-train convert`, and measure it."""
     import ds_train.commands.convert  # noqa: F401 (importing torch is no part of converting)
     from ds_train import cli
 
@@ -61,6 +66,7 @@ def as_converter(arguments: list[str]) -> int:
 
 
 def spawn(role: str, arguments: list[str], ranks: int = 1) -> None:
+    """Run this script in `ranks` processes, as a "rank" or a "converter", and wait for them."""
     job = {"DS_ACCELERATOR": "cpu", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29517"}
     job |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
     processes = [
@@ -75,7 +81,7 @@ def spawn(role: str, arguments: list[str], ranks: int = 1) -> None:
         raise SystemExit(1)
 
 
-def sizes(folder: Path) -> str:
+def file_sizes(folder: Path) -> str:
     return ", ".join(
         f"{path.name} {path.stat().st_size / 2**30:.2f} GiB" for path in sorted(folder.glob("*.safetensors"))
     )
@@ -107,10 +113,10 @@ def main() -> None:
         ]
         print("Two ranks:", flush=True)
         spawn("rank", [*options, "train.stop_at=1"], ranks=2)
-        print(sizes(run / "checkpoints/step_00000001"), "\nOne rank:", flush=True)
+        print(file_sizes(run / "checkpoints/step_00000001"), "\nOne rank:", flush=True)
         spawn("rank", options)
         spawn("converter", [str(run), f"{scratch}/export"])
-        print(sizes(Path(scratch, "export")))
+        print(file_sizes(Path(scratch, "export")))
 
 
 if __name__ == "__main__":

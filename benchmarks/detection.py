@@ -1,9 +1,9 @@
-"""NMS and mAP for a validation of ActivityNet's size, on one core.
+"""Times NMS and mAP for a validation set of ActivityNet's size, on one core.
 
     python benchmarks/detection.py
 
-The candidates are noisy copies of random actions. The path is that of training: NMS with voting, a
-classifier's best two classes, records as they pass between ranks, and mAP at ten thresholds.
+The candidates are noisy copies of random actions. They take the same steps as in training: NMS with voting,
+a classifier's best two classes, the JSON in which records pass between ranks, and mAP at ten thresholds.
 """
 
 import argparse
@@ -28,9 +28,10 @@ CLASSES = [f"class {number}" for number in range(200)]
 THRESHOLDS = np.linspace(0.5, 0.95, 10).round(2).tolist()
 
 
-def a_video(
+def random_video(
     name: str, candidates: int, random: np.random.Generator
 ) -> tuple[Excerpt, Predictions, list[float]]:
+    """Return one video's true actions, a model's noisy predictions, and a classifier's scores."""
     times, label = (
         np.sort(random.uniform(0, STEPS, (random.integers(1, 3), 2))),
         random.integers(len(CLASSES)),
@@ -54,7 +55,7 @@ def main() -> None:
     parser.add_argument("--candidates", type=int, default=200)
     arguments, random = parser.parse_args(), np.random.default_rng(0)
     torch.set_num_threads(1)
-    videos = [a_video(f"v{number}", arguments.candidates, random) for number in range(arguments.videos)]
+    videos = [random_video(f"v{number}", arguments.candidates, random) for number in range(arguments.videos)]
     with tempfile.TemporaryDirectory() as folder:
         results = {excerpt.video: scores for excerpt, _, scores in videos}
         (path := Path(folder, "classifier.json")).write_text(
@@ -72,11 +73,11 @@ def main() -> None:
             )
             for excerpt, predictions, _ in videos
         ]
-    suppressed = time.process_time()
+    nms_ended = time.process_time()
     truth, detections = report.by_video(json.loads(json.dumps(records)), processing)
     score = report.scored(truth, detections, THRESHOLDS, top_k=[1, 5]).metrics["mAP"]
     ended = time.process_time()
-    print(f"NMS and fusion {suppressed - began:.1f} s, mAP {ended - suppressed:.1f} s, of CPU time.")
+    print(f"NMS and fusion {nms_ended - began:.1f} s, mAP {ended - nms_ended:.1f} s, of CPU time.")
     print(f"{sum(map(len, detections.values())):,} detections in {len(videos):,} videos score {score:.3f}.")
 
 

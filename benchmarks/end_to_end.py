@@ -1,8 +1,8 @@
-"""The video VAE from 1080p files, on two CPU ranks with a loader worker each.
+"""Measures how fast the video VAE trains from 1080p files, on two CPU ranks with a loader worker each.
 
     python benchmarks/end_to_end.py [--source VIDEO] [--models tiny small]
 
-The baseline is the usual loop of `timed.py` under DDP, with decord at native size and a float resize.
+The baseline is the plain PyTorch loop of `timed.py` under DDP, with decord at native size and a float resize.
 Clips are 17 frames at stride 2. `tiny` is the tiny config at 32x32, and `small` is `gan_step` of `models.py`.
 """
 
@@ -19,7 +19,7 @@ from video_reading import FRAMES, SHIPPED, STRIDE, make_1080p
 
 RANKS, FILES = 2, 8
 WINDOW, LAPS = 4, 5
-"""The first window is left out."""
+"""LAPS windows of WINDOW steps are timed, after one window that warms up."""
 
 
 def samples_per_second(command: list[object]) -> float:
@@ -28,20 +28,22 @@ def samples_per_second(command: list[object]) -> float:
 
 
 def compare(model: str, videos: Path, scratch: Path) -> None:
+    """Print the samples per second of the baseline and of ds-train for one model."""
     name, size, options = "video_vae/tiny", 32, ["task.disc_start=0"]
     if model == "small":
         name, size, options = "video_vae/wfvae_l", 64, [*SMALL_VAE, random_lpips(scratch)]
     options += ["engine.precision=fp32", "custom_imports=[usual_reader]"]
-    clips, commands = dict(root=str(videos), num_frames=FRAMES, stride=STRIDE, size=size), {}
+    clips, configs = dict(root=str(videos), num_frames=FRAMES, stride=STRIDE, size=size), {}
     for reader in (dict(type="UsualClips"), dict(type="VideoFolder", clips_per_video=1000)):
         data = dict(train=clips | reader, batch_size=RANKS, num_workers=1)
-        commands[reader["type"]] = timed_config(name, options, data, WINDOW, scratch)
-    usual = samples_per_second(
-        [sys.executable, FOLDER / "timed.py", config_file(commands["UsualClips"], scratch)]
+        configs[reader["type"]] = timed_config(name, options, data, WINDOW, scratch)
+    baseline = samples_per_second(
+        [sys.executable, FOLDER / "timed.py", config_file(configs["UsualClips"], scratch)]
     )
-    ours = samples_per_second(training(commands["VideoFolder"], scratch))
+    ours = samples_per_second(training(configs["VideoFolder"], scratch))
     print(
-        f"{model}: baseline {usual:.2f}, ds-train {ours:.2f} samples/s, {ours / usual:.1f} times", flush=True
+        f"{model}: baseline {baseline:.2f}, ds-train {ours:.2f} samples/s, {ours / baseline:.1f} times",
+        flush=True,
     )
 
 

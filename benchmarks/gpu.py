@@ -1,11 +1,11 @@
-"""Every family at its published size on one GPU, in bf16: ds-train beside the usual loop of `timed.py`.
+"""Compares ds-train with the plain loop of `timed.py`, for every family at its published size on one GPU.
 
     python benchmarks/gpu.py [FAMILY ...] [--samples N] [--cfg-options engine.compile=True ...]
 
-The options set `engine` keys, for ds-train's side alone. Neither side is held to deterministic kernels.
-Without a GPU it runs the tiny configs in fp32.
-The share is the arithmetic of ds-train's loss and gradient, with nothing recomputed, over the rate of a large
-matrix product on the same device. Batches are made up, so reading them costs nothing.
+Both sides run in bf16, and neither is held to deterministic kernels. The options set `engine` keys, for
+ds-train's side alone. Without a GPU it runs the tiny configs in fp32.
+"share" is the FLOP/s of the loss and its gradient, not counting recomputation, divided by the FLOP/s of a
+large matrix product on the same device. Batches are synthetic, so reading them costs nothing.
 """
 
 import argparse
@@ -29,16 +29,19 @@ from ds_train.monitor.flops import Flops
 
 WINDOW = 4
 LAPS = 5
-"""After one for tuning and compiling."""
+"""The number of timed laps of WINDOW steps. One more comes first, for kernel tuning and compiling."""
 
 
 @dataclass(frozen=True)
 class Size:
+    """The config and the batch with which a family is measured."""
+
     config: str
     samples: int
     maker: str
-    """A function of `batches.py`."""
+    """The name of the function in `batches.py` that makes the batch."""
     sides: tuple[int, ...]
+    """That function's arguments after the number of samples."""
     options: tuple[str, ...] = ()
 
 
@@ -60,7 +63,7 @@ TINY = {
 
 
 def matmul_rate(device: torch.device) -> float:
-    """FLOP/s over a second, since a card that is hot runs slower."""
+    """Return the FLOP/s of matrix products. It runs for a whole second, since a hot card is slower."""
     side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (1024, torch.float32)
     a, b = torch.randn(2, side, side, device=device, dtype=dtype)
     (a @ b).sum().item()
@@ -74,9 +77,9 @@ def matmul_rate(device: torch.device) -> float:
 
 
 def flops_per_sample(config: dict[str, Any], size: Size, device: torch.device) -> float:
-    """The mean over two steps, since a GAN's differ."""
+    """Count the FLOPs of one sample's loss and gradient, as the mean of two steps, since a GAN's differ."""
     task, flops = Timed(config["task"]["recipe"], WINDOW).task, Flops(enabled=True, warm_up=0)
-    batch = {key: each.to(device) for key, each in getattr(batches, size.maker)(1, *size.sides).items()}
+    batch = {key: tensor.to(device) for key, tensor in getattr(batches, size.maker)(1, *size.sides).items()}
     frozen = tuple(f"{group['match']}." for group in config["optim"]["groups"] if group["frozen"])
     for module in [*task.nets.values(), *task.helpers.values()]:
         module.to(device)
@@ -92,29 +95,32 @@ def flops_per_sample(config: dict[str, Any], size: Size, device: torch.device) -
 
 
 def measure(command: list[object], samples: int) -> tuple[float, float]:
-    """Samples per second, and peak GiB."""
+    """Run a job, and return its samples per second and its peak memory in GiB."""
     with Job(command, 1, OMP_NUM_THREADS=str(torch.get_num_threads())) as job:
         seconds = [job.lap() for _ in range(2 + LAPS)][2:]
         return samples * WINDOW / statistics.median(seconds), job.reports[0]["peak_gib"]
 
 
-def compare(family: str, asked: argparse.Namespace, device: torch.device, rate: float, scratch: Path) -> None:
-    size, options, own = TINY[family], ["engine.deterministic=False"], asked.cfg_options
+def compare(
+    family: str, arguments: argparse.Namespace, device: torch.device, rate: float, scratch: Path
+) -> None:
+    """Print one family's rows of the table. `rate` is the result of `matmul_rate`."""
+    size, options, our_options = TINY[family], ["engine.deterministic=False"], arguments.cfg_options
     if device.type == "cuda":
         size, options = PUBLISHED[family], [*options, "engine.precision=bf16"]
         options += [random_lpips(scratch)] if family == "video_vae" else []
-    size = replace(size, samples=asked.samples or size.samples)
+    size = replace(size, samples=arguments.samples or size.samples)
     made_up = dict(type="MadeUp", maker=size.maker, sides=size.sides)
     data = dict(train=made_up, batch_size=size.samples, micro_batch_size=size.samples, num_workers=2)
-    usual, ours = (
+    baseline, ours = (
         timed_config(f"{family}/{size.config}", [*size.options, *options, *more], data, WINDOW, scratch)
-        for more in (["custom_imports=[batches]"], ["custom_imports=[batches]", *own])
+        for more in (["custom_imports=[batches]"], ["custom_imports=[batches]", *our_options])
     )
     results = {
-        "usual": measure([sys.executable, FOLDER / "timed.py", config_file(usual, scratch)], size.samples),
+        "usual": measure([sys.executable, FOLDER / "timed.py", config_file(baseline, scratch)], size.samples),
         "ds-train": measure(training(ours, scratch), size.samples),
     }
-    flops = flops_per_sample(usual, size, device)
+    flops = flops_per_sample(baseline, size, device)
     torch.cuda.empty_cache()
     for name, (speed, peak) in results.items():
         ratio, share = speed / results["usual"][0], speed * flops / rate
@@ -129,7 +135,7 @@ def main() -> int:
     arguments, device, status = parser.parse_args(), Ranks().device, 0
     if unknown := set(arguments.families) - PUBLISHED.keys():
         parser.error(f"there is no {', '.join(sorted(unknown))}. Choose from {', '.join(PUBLISHED)}.")
-    if others := [each for each in arguments.cfg_options if not each.startswith("engine.")]:
+    if others := [option for option in arguments.cfg_options if not option.startswith("engine.")]:
         parser.error(f"{others[0]}: both sides must do the same work, so only engine keys can be set.")
     rate = matmul_rate(device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "No GPU, so tiny sizes on the CPU"
@@ -139,7 +145,7 @@ def main() -> int:
         for family in arguments.families or PUBLISHED:
             try:
                 compare(family, arguments, device, rate, Path(scratch))
-            except (Failed, UserError) as error:  # The others still get their turn.
+            except (Failed, UserError) as error:  # The other families are still measured.
                 print(f"{family} failed:\n{error}", file=sys.stderr)
                 status = 1
     return status

@@ -1,4 +1,4 @@
-"""How CPU time and peak memory grow with the size of an input.
+"""Measures how CPU time and peak memory grow with the size of an input.
 
     python benchmarks/growth.py [WORK ...] [--scales 1 10]
 
@@ -30,14 +30,15 @@ from ds_train.models.video_vae.task import VideoVAE
 from ds_train.monitor.report.page import write_report
 
 Work = Callable[[], object]
+"""The call that is measured. Each function that returns one first prepares an input of `count` items."""
 
 M_MMAP_THRESHOLD = -3
-STACK = dict(latent_channels=2, block_out_channels=[8] * 4, layers_per_block=1, norm_num_groups=2)
+SMALL_BLOCKS = dict(latent_channels=2, block_out_channels=[8] * 4, layers_per_block=1, norm_num_groups=2)
 VAES = {
     "Wan": dict(base_dim=8, z_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
-    "CogVideoX": STACK,
+    "CogVideoX": SMALL_BLOCKS,
     "LTXVideo": dict(latent_channels=4, block_out_channels=[8] * 4, decoder_block_out_channels=[8] * 4),
-    "HunyuanVideo": STACK,
+    "HunyuanVideo": SMALL_BLOCKS,
 }
 
 
@@ -50,8 +51,8 @@ def actions_and_detections(count: int) -> tuple[Segments, Segments]:
 
 
 def mean_precision(folder: Path, count: int) -> Work:
-    truth, found = actions_and_detections(count)
-    return partial(score_classes, {"v": truth}, {"v": found}, [0.3, 0.4, 0.5, 0.6, 0.7], [1, 5])
+    truth, detections = actions_and_detections(count)
+    return partial(score_classes, {"v": truth}, {"v": detections}, [0.3, 0.4, 0.5, 0.6, 0.7], [1, 5])
 
 
 def suppression(folder: Path, count: int) -> Work:
@@ -59,12 +60,12 @@ def suppression(folder: Path, count: int) -> Work:
     return partial(voting, actions_and_detections(count)[1])
 
 
-def equal_names(folder: Path, count: int) -> Work:
+def same_file_names(folder: Path, count: int) -> Work:
     names = [f"take {number}/video.mp4" for number in range(count)]
     return lambda: list(map(Files(folder, names).find, names))
 
 
-def table(folder: Path, count: int) -> Work:
+def annotation_table(folder: Path, count: int) -> Work:
     rows = (f"a.mp4,{5 * row},{5 * row + 2.5},run\n" for row in range(count))
     (folder / "labels.csv").write_text("video,start,end,label\n" + "".join(rows))
     return partial(read_annotations, folder / "labels.csv")
@@ -94,8 +95,8 @@ def reconstruction(name: str, folder: Path, count: int) -> Work:
 WORKS: dict[str, tuple[Callable[[Path, int], Work], int, str]] = {
     "map": (mean_precision, 10_000, "actions"),
     "nms": (suppression, 10_000, "candidates"),
-    "names": (equal_names, 1_000, "files"),
-    "table": (table, 10_000, "rows"),
+    "names": (same_file_names, 1_000, "files"),
+    "table": (annotation_table, 10_000, "rows"),
     "report": (report, 100_000, "lines"),
     **{name: (partial(reconstruction, name), 100, "frames") for name in VAES},
 }
@@ -107,9 +108,10 @@ def peak_mib() -> float:
 
 @torch.no_grad()
 def measure(name: str, scale: int) -> None:
+    """Print the CPU time and the added peak memory of one work, at `scale` times its base size."""
     prepare, count, unit = WORKS[name]
     torch.set_num_threads(1)
-    # Large blocks go straight back to the system. In glibc's heap they would blur the peak.
+    # This returns large freed blocks straight to the system. In glibc's heap they would blur the peak.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
     with tempfile.TemporaryDirectory() as folder:
         work = prepare(Path(folder), count * scale)

@@ -1,6 +1,8 @@
-"""Starts a job's ranks, and times them between the points where they report and wait.
+"""Starts a job's ranks as subprocesses, and times them from one report to the next.
 
-A job that waits uses no CPU. So several can take turns, and all meet the same machine.
+A rank that calls `report` prints its figures, and then waits until the benchmark lets it continue. The time
+between two reports is a lap. A waiting job uses no CPU, so several jobs can take turns, and a change in the
+machine's speed affects them all alike.
 """
 
 import json
@@ -22,18 +24,21 @@ MARK = "benchmark report: "
 
 
 def report(**figures: Any) -> None:
-    """Called in a rank."""
+    """Send figures from a rank to the benchmark, and wait until its next `Job.lap`."""
     print(f"\n{MARK}{json.dumps(figures)}", flush=True)
     if not sys.stdin.readline():
         raise SystemExit("The benchmark has ended.")
 
 
 class Failed(Exception):
-    pass
+    """Raised when a job ends before its next report."""
 
 
 class Job:
-    """With `ranks=None` the command is a launcher, which starts the ranks itself."""
+    """The running processes of one job, which are killed at the end of a `with` block.
+
+    With `ranks=None` the command is a launcher, which starts the ranks itself.
+    """
 
     def __init__(self, command: Sequence[object], ranks: int | None, **environment: str) -> None:
         self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
@@ -52,12 +57,12 @@ class Job:
         pipes: dict[str, Any] = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.errors)
         self.resumed = time.perf_counter()
         self.processes = [
-            psutil.Popen(list(map(str, command)), env=each, text=True, **pipes) for each in environments
+            psutil.Popen(list(map(str, command)), env=env, text=True, **pipes) for env in environments
         ]
         self.reports: list[dict[str, Any]] = []
 
     def lap(self) -> float:
-        """The seconds to the ranks' next reports: from the start, or from letting them go on."""
+        """Let the ranks continue, and return the seconds until all report. The first lap is the start-up."""
         if self.reports:
             self.resumed = time.perf_counter()
             for process in self.processes:
@@ -76,11 +81,11 @@ class Job:
         return self
 
     def __exit__(self, *_: object) -> None:
-        family = list(self.processes)
+        process_tree = list(self.processes)
         for process in self.processes:
             with suppress(psutil.NoSuchProcess):
-                family += process.children(recursive=True)
-        for process in family:
+                process_tree += process.children(recursive=True)
+        for process in process_tree:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(self.processes)
@@ -93,12 +98,12 @@ def free_port() -> int:
 
 
 def config_file(config: dict[str, Any], scratch: Path) -> Path:
-    """A config with a run folder of its own."""
+    """Write a config into a new folder under `scratch`, with its `work_dir` there, and return its path."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     (folder / "config.json").write_text(json.dumps(config | {"work_dir": str(folder / "run")}))
     return folder / "config.json"
 
 
 def training(config: dict[str, Any], scratch: Path) -> list[object]:
-    """The command of a ds-train job."""
+    """Return the command that trains `config` with ds-train."""
     return [sys.executable, FOLDER.parent / "ds_train/main.py", config_file(config, scratch)]

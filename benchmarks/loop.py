@@ -1,4 +1,4 @@
-"""The loop beside other trainers, on two CPU ranks with the same model, batch and optimizer.
+"""Compares ds-train's loop with other trainers, on two CPU ranks with the same model, batch and optimizer.
 
     pip install -e ".[benchmarks]"
     python benchmarks/loop.py [--parts steps start buckets] [--stages 1 2 3] [--windows 12]
@@ -25,7 +25,7 @@ from ds_train.config.load import load_config
 
 RANKS = 2
 WINDOW = 10
-"""Steps. Each has one line of ds-train's log."""
+"""The number of steps in a window. ds-train logs one line in each."""
 CPU = {
     "DS_ACCELERATOR": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
@@ -36,6 +36,7 @@ Command = Sequence[object]
 
 
 def config_of(stage: int, **zero: Any) -> dict[str, Any]:
+    """Return ds-train's config for a ZeRO stage. `zero` overrides DeepSpeed's `zero_optimization`."""
     return dict(
         custom_imports=["transformer_task"],
         task=dict(type="TransformerTask"),
@@ -48,19 +49,20 @@ def config_of(stage: int, **zero: Any) -> dict[str, Any]:
 
 
 def settings_of(stage: int, scratch: Path) -> dict[str, Any]:
-    """What ds-train gives DeepSpeed, but with DeepSpeed counting the micro-batches as usual."""
+    """Return the settings that ds-train gives DeepSpeed, but with its own gradient accumulation on."""
     config = load_config(str(config_file(config_of(stage), scratch)))
-    count = sum(each.numel() for each in Transformer().parameters())
+    count = sum(parameter.numel() for parameter in Transformer().parameters())
     settings = derive_settings(config, "main", parameters=count, ranks=RANKS, cuda=False)
     return settings | {"managed_gradient_accumulation": True}
 
 
 def peer(name: str, *settings: dict[str, Any]) -> Command:
+    """Return the command that runs another trainer of `peers.py`."""
     return [sys.executable, FOLDER / "peers.py", name, *map(json.dumps, settings)]
 
 
 def take_turns(commands: dict[str, Command], windows: int) -> None:
-    """Ratios are to the first."""
+    """Run the trainers a step at a time in random order, and print their times relative to the first one."""
     with ExitStack() as stack:
         jobs = {}
         for name, command in commands.items():
@@ -76,22 +78,23 @@ def take_turns(commands: dict[str, Command], windows: int) -> None:
                 laps[name][step // WINDOW] += jobs[name].lap()
     first = next(iter(laps.values()))
     print(f"{'':32}{'ms/step':>8}{'ratio':>8}{'quartiles':>16}{'last loss':>11}")
-    for name, own in laps.items():
-        low, ratio, high = statistics.quantiles([a / b for a, b in zip(own, first, strict=True)])
-        step, loss = 1000 * statistics.median(own) / WINDOW, jobs[name].reports[0]["loss"]
+    for name, seconds in laps.items():
+        low, ratio, high = statistics.quantiles([a / b for a, b in zip(seconds, first, strict=True)])
+        step, loss = 1000 * statistics.median(seconds) / WINDOW, jobs[name].reports[0]["loss"]
         print(f"{name:32}{step:8.0f}{ratio:8.3f}{low:9.3f}{high:7.3f}{loss:11.5f}", flush=True)
 
 
 def steps(stage: int, scratch: Path, windows: int) -> None:
+    """Compare the trainers' time per step."""
     settings = settings_of(stage, scratch)
-    own_defaults = {key: settings[key] for key in settings if key != "timers"}
+    without_timers = {key: settings[key] for key in settings if key != "timers"}
     commands = {
         "Bare DeepSpeed": peer("bare", settings),
         "ds-train": training(config_of(stage), scratch),
         "Accelerate with DeepSpeed": peer("accelerate", settings),
         "Lightning with DeepSpeed": peer("lightning", settings),
         "DeepSpeed with its own buckets": peer(
-            "bare", own_defaults | {"zero_optimization": {"stage": stage}}
+            "bare", without_timers | {"zero_optimization": {"stage": stage}}
         ),
     }
     others = {1: {"Lightning with DDP": peer("lightning"), "DDP": peer("ddp")}, 3: {"FSDP2": peer("fsdp2")}}
@@ -99,6 +102,7 @@ def steps(stage: int, scratch: Path, windows: int) -> None:
 
 
 def buckets(stage: int, scratch: Path, windows: int) -> None:
+    """Compare the time per step at several sizes of DeepSpeed's communication buckets."""
     commands = {"FSDP2": peer("fsdp2")} if stage == 3 else {"DDP": peer("ddp")}
     commands["ds-train"] = training(config_of(stage), scratch)
     for key in ["reduce_bucket_size", *["stage3_prefetch_bucket_size"] * (stage == 3)]:
@@ -110,7 +114,7 @@ def buckets(stage: int, scratch: Path, windows: int) -> None:
 
 
 def start(stage: int, scratch: Path, _: int) -> None:
-    """Seconds from the command to the end of the first step, as the median of three."""
+    """Compare the seconds from the command to the end of the first step, as the median of three."""
     for launched in (True, False):
         laps: dict[str, list[float]] = {"bare": [], "ours": []}
         for name in [*laps] * 3:

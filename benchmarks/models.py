@@ -1,4 +1,4 @@
-"""The time and the saved activations of one forward and backward pass of each family, in fp32 on one thread.
+"""Measures the time and saved activations of each family's forward and backward pass, in fp32 on one thread.
 
     python benchmarks/models.py [--json] [--profile] [NAME ...]
 
@@ -29,6 +29,8 @@ from ds_train.task import Task
 
 @dataclass(frozen=True)
 class Work:
+    """A task, and a function that computes its loss on a fixed batch."""
+
     task: Task
     loss: Callable[[], Tensor]
 
@@ -42,7 +44,7 @@ def task_of(config: str, *options: str) -> Task:
     return build_task(load_config(config, options).task)[0]
 
 
-def own_loss(task: Task, batch: batches.Batch) -> Work:
+def first_step_of(task: Task, batch: batches.Batch) -> Work:
     return Work(task, lambda: task.loss(task.active_net(0), batch, 0).value)
 
 
@@ -55,27 +57,30 @@ def video_vae() -> Work:
 
 
 def tokenizer() -> Work:
-    return own_loss(task_of("tokenizer/tinyworlds"), batches.clips(4, 4, 64))
+    return first_step_of(task_of("tokenizer/tinyworlds"), batches.clips(4, 4, 64))
 
 
 def diffusion() -> Work:
-    return own_loss(task_of("diffusion/rvd_64", "task.lpips_metric=None"), batches.clips(1, 8, 32))
+    return first_step_of(task_of("diffusion/rvd_64", "task.lpips_metric=None"), batches.clips(1, 8, 32))
 
 
 def detection() -> Work:
-    return own_loss(task_of("detection/actionformer_thumos"), batches.features(1, 2048, 2304))
+    return first_step_of(task_of("detection/actionformer_thumos"), batches.features(1, 2048, 2304))
 
 
 def reconstruction() -> Work:
-    """A quarter of the width and a sixth of the depth, with the encoder frozen as in the recipe."""
+    """Build Robo3R at a quarter of its width and a sixth of its depth, and freeze its encoder."""
     sizes = dict(width=256, num_heads=4, encoder_depth=4, trunk_depth=6, branch_depth=1, camera_width=128)
     task = task_of("reconstruction/robo3r", *(f"task.model.{name}={size}" for name, size in sizes.items()))
     task.nets["model"].encoder.requires_grad_(False)
-    return own_loss(task, batches.scenes(1, 2, 168, 224))
+    return first_step_of(task, batches.scenes(1, 2, 168, 224))
 
 
 def gan_step(usual: bool = False) -> Work:
-    """The generator's step of `video_vae`, with the published discriminator and VGG's LPIPS."""
+    """Build the generator's step of `video_vae`, with the published discriminator and VGG's LPIPS.
+
+    With `usual`, the loss is the baseline of `usual_gan.py`.
+    """
     with tempfile.TemporaryDirectory() as folder:
         task, batch = (
             task_of("video_vae/wfvae_l", *SMALL_VAE, random_lpips(Path(folder))),
@@ -84,11 +89,11 @@ def gan_step(usual: bool = False) -> Work:
     task.nets["discriminator"].requires_grad_(False)
     if usual:
         return Work(task, lambda: usual_loss(task, "generator", to_model_input(batch["video"])))
-    return own_loss(task, batch)
+    return first_step_of(task, batch)
 
 
 WORKS = {
-    each.__name__: each for each in (video_vae, tokenizer, diffusion, detection, reconstruction, gan_step)
+    build.__name__: build for build in (video_vae, tokenizer, diffusion, detection, reconstruction, gan_step)
 }
 WORKS["gan_step_usual"] = partial(gan_step, usual=True)
 
@@ -100,23 +105,25 @@ def cpu_seconds(run: Callable[[], object]) -> float:
 
 
 def matmuls(work: Work, passes: int) -> float:
+    """Return the median CPU time of a pass, in units of one 2048x2048x2048 matrix product."""
     product = partial(torch.mm, *torch.randn(2, 2048, 2048))
     product(), work.run()
-    products, spent = [cpu_seconds(product)], []
+    product_seconds, pass_seconds = [cpu_seconds(product)], []
     for _ in range(passes):
-        spent.append(cpu_seconds(work.run))
-        products.append(cpu_seconds(product))
-    return statistics.median(spent) / statistics.median(products)
+        pass_seconds.append(cpu_seconds(work.run))
+        product_seconds.append(cpu_seconds(product))
+    return statistics.median(pass_seconds) / statistics.median(product_seconds)
 
 
 def saved_mib(work: Work) -> float:
+    """Return the MiB that autograd saves for the backward pass, without the parameters."""
     storages = {}  # Holding them keeps their addresses distinct.
 
-    def note(tensor: Tensor) -> Tensor:
+    def record(tensor: Tensor) -> Tensor:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         work.loss()
     for module in [*work.task.nets.values(), *work.task.helpers.values()]:
         for parameter in module.parameters():
@@ -125,11 +132,12 @@ def saved_mib(work: Work) -> float:
 
 
 def profile(work: Work) -> str:
-    with torch.profiler.profile() as recorded:
+    """Return a table of the twelve kernels that take the most time."""
+    with torch.profiler.profile() as profiler:
         work.run()
-    spent = {each.key: each.self_cpu_time_total for each in recorded.key_averages()}
-    largest = sorted(spent, key=spent.__getitem__, reverse=True)[:12]
-    return "\n".join(f"{spent[name] / sum(spent.values()):8.0%}  {name}" for name in largest)
+    times = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
+    largest = sorted(times, key=times.__getitem__, reverse=True)[:12]
+    return "\n".join(f"{times[name] / sum(times.values()):8.0%}  {name}" for name in largest)
 
 
 def main() -> None:

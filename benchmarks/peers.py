@@ -1,4 +1,9 @@
-"""One rank of another trainer, on the work of `transformer.py`: peers.py NAME [DEEPSPEED_JSON]. None logs."""
+"""Runs one rank of another trainer on the model of `transformer.py`, for `loop.py` to compare with.
+
+    python benchmarks/peers.py NAME [DEEPSPEED_JSON]
+
+None of the trainers logs anything.
+"""
 
 import json
 import sys
@@ -18,11 +23,12 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
 def import_deepspeed() -> Any:
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # As in ds-train, all go through gloo.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Like ds-train, this uses only gloo.
     return deepspeed
 
 
 def bare(settings: dict[str, Any]) -> None:
+    """Train with DeepSpeed alone."""
     deepspeed, model = import_deepspeed(), Transformer()
     dist.init_process_group("gloo")
     engine = deepspeed.initialize(model=model, optimizer=adamw(model), config=settings)[0]
@@ -46,7 +52,7 @@ def accelerate(settings: dict[str, Any]) -> None:
 
 
 def lightning(settings: dict[str, Any] | None = None) -> None:
-    """With DeepSpeed, or without settings with DDP."""
+    """Train with Lightning: on DeepSpeed if there are `settings`, and otherwise on DDP."""
     from lightning.pytorch import LightningModule, Trainer
     from lightning.pytorch.strategies import DeepSpeedStrategy
 
@@ -93,4 +99,5 @@ def fsdp2() -> None:
 
 if __name__ == "__main__":
     name, *given = (word for word in sys.argv[1:] if not word.startswith("--local_rank"))
-    {each.__name__: each for each in (bare, accelerate, lightning, ddp, fsdp2)}[name](*map(json.loads, given))
+    trainers = {trainer.__name__: trainer for trainer in (bare, accelerate, lightning, ddp, fsdp2)}
+    trainers[name](*map(json.loads, given))

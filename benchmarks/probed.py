@@ -1,4 +1,4 @@
-"""A large transformer on a few tokens, which reports the memory and the traffic of its job."""
+"""Defines the task of `scale.py`: a large transformer on a few tokens, which reports memory and traffic."""
 
 import ctypes
 import gc
@@ -16,34 +16,38 @@ from ds_train.task import Loss, Task
 WIDTH = 1024
 
 
-class _HeapFigures(ctypes.Structure):
+class _MallInfo(ctypes.Structure):
+    """The struct that glibc's `mallinfo2` returns."""
+
     _fields_ = [("values", ctypes.c_size_t * 10)]
 
 
 def allocated() -> int:
-    """The bytes that glibc has handed out. Unlike the resident set, it counts untouched pages too."""
+    """Return the bytes that glibc has allocated. Unlike the resident set, this counts untouched pages too."""
     gc.collect()
-    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = _HeapFigures
+    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = _MallInfo
     values = mallinfo().values
-    return values[4] + values[7]  # Mapped blocks, and those in use on the heap.
+    return values[4] + values[7]  # These are the mapped blocks, and those in use on the heap.
 
 
 @TASKS.register_module()
 class Probed(Task):
-    """It reports before and after each micro-batch's forward pass."""
+    """A task that reports the memory before and after each micro-batch's forward pass."""
 
     def __init__(self, depth: int) -> None:
         import torch._inductor.compile_fx  # noqa: F401 (DeepSpeed will import it, and it is not model state)
 
-        self.empty = allocated(), psutil.Process().memory_info().rss
+        self.base_allocated, self.base_resident = allocated(), psutil.Process().memory_info().rss
         self.nets = {"main": nn.Sequential(*(Block(WIDTH) for _ in range(depth)))}
-        self.count = sum(each.numel() for each in self.nets["main"].parameters())
+        self.count = sum(parameter.numel() for parameter in self.nets["main"].parameters())
 
     def loss(self, net: str, batch: Tensor, step: int) -> Loss:
-        sent, before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent, allocated() - self.empty[0]
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - self.empty[1]
+        sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        before = allocated() - self.base_allocated
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - self.base_resident
         loss = self.nets[net](batch).float().square().mean()
-        report(parameters=self.count, before=before, after=allocated() - self.empty[0], peak=peak, sent=sent)
+        after = allocated() - self.base_allocated
+        report(parameters=self.count, before=before, after=after, peak=peak, sent=sent)
         return Loss(loss)
 
 

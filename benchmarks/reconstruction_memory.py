@@ -1,4 +1,4 @@
-"""The memory that Robo3R needs at its full size for optimizer steps on small pictures.
+"""Measures the memory that Robo3R needs at its full size for optimizer steps on small pictures.
 
     python benchmarks/reconstruction_memory.py [KEY=VALUE ...]
 

@@ -1,4 +1,4 @@
-"""Memory and traffic on CPU ranks of one machine, which needs 20 GiB.
+"""Measures memory and network traffic on CPU ranks of one machine, which needs 20 GiB of memory.
 
     python benchmarks/scale.py [--parts state traffic growth] [--stages 1 2 3] [--depth 24] [--precision fp32]
 
@@ -24,7 +24,7 @@ TRAFFIC_DEPTH = 4
 def reports(
     scratch: Path, depth: int, ranks: int, accumulation: int, count: int, **engine: Any
 ) -> list[list[Any]]:
-    """Of each rank, for the first `count` micro-batches."""
+    """Train `Probed`, and return every rank's report for each of the first `count` micro-batches."""
     config = dict(
         custom_imports=["probed"],
         task=dict(type="Probed", depth=depth),
@@ -40,32 +40,38 @@ def reports(
 
 
 def formula(stage: int, ranks: int, precision: str) -> float:
-    """Weights and gradients, two moments and the EMA in fp32, and masters if the weights are half."""
+    """Return the bytes per parameter that ZeRO should need on each rank.
+
+    They hold the weights and gradients, two moments and the EMA in fp32, and fp32 master weights if the
+    weights are in half precision.
+    """
     width, masters = (2, 4) if precision == "bf16-true" else (4, 0)
     weights, gradients = (width / (ranks if stage >= first else 1) for first in (3, 2))
     return weights + gradients + (masters + 8 + 4) / ranks
 
 
 def state(arguments: argparse.Namespace, scratch: Path) -> None:
-    """Taken in the second micro-batch of the second step, when there are both gradients and moments."""
+    """Print the bytes per parameter in step two's second micro-batch, when gradients and moments exist."""
     print("stage ranks  formula  measured  ratio  after forward  start-up")
     for stage, ranks in itertools.product(arguments.stages, (1, 2, 4)):
         first, *_, last = reports(
             scratch, arguments.depth, ranks, 2, 4, zero_stage=stage, precision=arguments.precision
         )
-        count, wanted = first[0]["parameters"], formula(stage, ranks, arguments.precision)
+        count, expected = first[0]["parameters"], formula(stage, ranks, arguments.precision)
         before, after, peak = (
-            max(rank[key] for rank in each) / count
-            for each, key in ((last, "before"), (last, "after"), (first, "peak"))
+            max(rank[key] for rank in rank_reports) / count
+            for rank_reports, key in ((last, "before"), (last, "after"), (first, "peak"))
         )
+        ratio = before / expected
         print(
-            f"{stage:5}{ranks:6}{wanted:9.2f}{before:10.2f}{before / wanted:7.2f}{after:15.2f}{peak:10.2f}",
+            f"{stage:5}{ranks:6}{expected:9.2f}{before:10.2f}{ratio:7.2f}{after:15.2f}{peak:10.2f}",
             flush=True,
         )
     print(f"The model has {count:,} parameters.")
 
 
 def traffic(arguments: argparse.Namespace, scratch: Path) -> None:
+    """Print the bytes per parameter that each rank sends in a step."""
     print("stage ranks  as it is  comm_dtype=bf16")
     for stage, ranks in itertools.product(arguments.stages, (2, 4)):
         sent = []
@@ -78,6 +84,7 @@ def traffic(arguments: argparse.Namespace, scratch: Path) -> None:
 
 
 def growth(_: argparse.Namespace, scratch: Path) -> None:
+    """Print the peak memory of runs with more steps, and with more validation samples."""
     for steps, samples in ((100, 100), (1000, 100), (100, 1000)):
         options = [f"train.length={steps}", f"data.val.clips_per_video={samples}", "data.batch_size=1"]
         options += ["engine.zero_stage=3", "evaluation.every=None", "evaluation.micro_batch_size=1"]
@@ -97,7 +104,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--stages", nargs="+", type=int, choices=[1, 2, 3], default=[1, 2, 3])
     parser.add_argument(
-        "--depth", type=int, default=24, help="of the state's model, at 12.6M parameters each"
+        "--depth", type=int, default=24, help="blocks of the model in `state`, at 12.6M parameters each"
     )
     parser.add_argument("--precision", choices=["fp32", "bf16", "bf16-true"], default="fp32")
     arguments = parser.parse_args()

@@ -1,7 +1,9 @@
-"""Times a family's training under ds-train, or as a rank of the usual loop: timed.py CONFIG.
+"""Defines a task that times another task's training, and the baseline loop to compare ds-train with.
 
-The usual loop is eager PyTorch over the same networks: autocast, DDP, torch's default AdamW, an EMA, and the
-GAN step with two extra backward passes.
+    python benchmarks/timed.py CONFIG      runs one rank of the baseline
+
+The baseline, or "usual loop", is eager PyTorch over the same networks: autocast, DDP, torch's default AdamW,
+an EMA, and the GAN step with two extra backward passes.
 """
 
 import itertools
@@ -31,7 +33,7 @@ from ds_train.task import Batch, Loss, Task
 
 @TASKS.register_module()
 class Timed(Task):
-    """The task of another config. It reports at the start of every `window`-th step."""
+    """Wraps the task of the config file `recipe`, and reports at the start of every `window`-th step."""
 
     def __init__(self, recipe: Path, window: int) -> None:
         self.task, self.window = build_task(load_config(str(recipe)).task)[0], window
@@ -49,6 +51,7 @@ class Timed(Task):
         return self.task.loss(net, batch, step)
 
     def begin(self, step: int) -> None:
+        """Report to the benchmark if `step` starts a window, once the GPU has finished its work."""
         if step % self.window == 0:
             if self.device.type == "cuda":
                 torch.cuda.synchronize()
@@ -58,7 +61,7 @@ class Timed(Task):
 def timed_config(
     name: str, options: list[str], data: dict[str, Any], window: int, scratch: Path
 ) -> dict[str, Any]:
-    """The config `name` on other data, without validation."""
+    """Return the config `name` with its task wrapped in `Timed`, on other data and without validation."""
     config = to_json(load_config(name, options))
     task = dict(type="Timed", recipe=str(config_file(config, scratch)), window=window)
     config["optim"] |= dict(schedule=None, max_loss=None)
@@ -68,6 +71,7 @@ def timed_config(
 
 
 def usual_loop(path: str) -> None:
+    """Train the config at `path` in plain PyTorch, until the benchmark ends the process."""
     ranks = Ranks.from_environment()
     config, device = load_config(path, [], ranks.size), ranks.device
     torch.backends.cudnn.benchmark = True
@@ -78,13 +82,15 @@ def usual_loop(path: str) -> None:
         prepare_blocks(module.to(device), config.engine)
     trained = {
         net: [
-            each for group in parameter_groups(net, module, config.optim.of(net)) for each in group["params"]
+            parameter
+            for group in parameter_groups(net, module, config.optim.of(net))
+            for parameter in group["params"]
         ]
         for net, module in task.nets.items()
     }
     optimizers = {net: torch.optim.AdamW(trained[net], 1e-5) for net in trained}
     averaged = (config.ema.nets or task.nets) if config.ema else []
-    averages = {net: [each.detach().clone() for each in trained[net]] for net in averaged}
+    averages = {net: [parameter.detach().clone() for parameter in trained[net]] for net in averaged}
     wrapped = {}
     if ranks.size > 1:  # Only the VAE is timed on several ranks.
         dist.init_process_group("gloo" if device.type == "cpu" else "nccl")
@@ -102,7 +108,8 @@ def usual_loop(path: str) -> None:
     )
     for step, batch in zip(itertools.count(), loader):
         timed.begin(step)
-        net, batch = task.active_net(step), tree_map(lambda each: each.to(device, non_blocking=True), batch)
+        net = task.active_net(step)
+        batch = tree_map(lambda tensor: tensor.to(device, non_blocking=True), batch)
         for name, parameters in trained.items():
             for parameter in parameters:
                 parameter.requires_grad_(name == net)

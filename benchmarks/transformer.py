@@ -1,4 +1,7 @@
-"""The work that `loop.py` gives every trainer. It imports only torch, so that it slows no start."""
+"""Defines the model and data that `loop.py` gives every trainer.
+
+It does not import ds-train, so that it does not slow the start of the other trainers.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +31,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Returns its loss. It reports once in each step but the first."""
+    """A small transformer that returns its loss, and reports it in every step but the first."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,7 +48,7 @@ class Transformer(nn.Module):
 
 
 class Tokens(torch.utils.data.Dataset):
-    """All samples are equal, so trainers that do the same work report the same loss in any order."""
+    """A data set of equal samples, so trainers that do the same work report the same loss in any order."""
 
     def __init__(self) -> None:
         self.tokens = torch.randn(TOKENS, WIDTH, generator=torch.Generator().manual_seed(0))

@@ -1,4 +1,4 @@
-"""`transformer.py` as a task of ds-train."""
+"""Registers the model and data of `transformer.py` as a task and a data set of ds-train."""
 
 from torch import Tensor
 from transformer import Tokens, Transformer

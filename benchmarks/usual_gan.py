@@ -1,4 +1,4 @@
-"""The video VAE's losses as they are usually written, for the benchmarks to compare with."""
+"""Computes the video VAE's losses as they are usually written, as a baseline for the benchmarks."""
 
 from pathlib import Path
 
@@ -11,11 +11,14 @@ from ds_train.models.video_vae import VideoVAE, losses
 
 _WIDTHS = "base_channels", "encoder_energy_flow_hidden_size", "decoder_energy_flow_hidden_size"
 SMALL_VAE = [*(f"task.model.{name}=32" for name in _WIDTHS), "task.lpips_metric=None"]
-"""Overrides of `video_vae/wfvae_l` that a CPU can time."""
+"""Overrides that make `video_vae/wfvae_l` small enough to time on a CPU."""
 
 
 def usual_loss(task: VideoVAE, net: str, video: Tensor, trained: nn.Module | None = None) -> Tensor:
-    """The adaptive weight takes two extra backward passes. `trained` is DDP's wrapper of `net`."""
+    """Return the loss of the generator or the discriminator. `trained` is DDP's wrapper of `net`.
+
+    The generator's adaptive GAN weight takes two extra backward passes.
+    """
     nets = task.nets | {net: trained or task.nets[net]}
     generator, critic = nets["generator"], nets["discriminator"]
     if net == "discriminator":
@@ -35,7 +38,10 @@ def usual_loss(task: VideoVAE, net: str, video: Tensor, trained: nn.Module | Non
 
 
 def random_lpips(folder: Path) -> str:
-    """The override for a backbone that needs no download. Its weights do not affect the time."""
+    """Write a random VGG for LPIPS, and return the config override that uses it.
+
+    This avoids a download, and the weights do not affect the time.
+    """
     import torchvision
 
     features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"]).state_dict()

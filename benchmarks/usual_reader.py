@@ -1,4 +1,4 @@
-"""Clips as they are usually read: decord at native size, then a float resize."""
+"""Reads clips as is usually done, as a baseline: decord at native size, then a float resize."""
 
 import random
 from pathlib import Path
@@ -10,12 +10,12 @@ from torch import Tensor
 from ds_train.registry import DATASETS
 
 
-def read_usually(path: Path, place: float, frames: int, stride: int, size: int) -> Tensor:
-    """(T, 3, size, size) in 0..1, from this share of the way through a wide video."""
+def read_usually(path: Path, position: float, frames: int, stride: int, size: int) -> Tensor:
+    """Return a clip (T, 3, size, size) in 0..1, starting the fraction `position` into a landscape video."""
     import decord
 
     reader = decord.VideoReader(str(path), num_threads=1)
-    start = int(place * (len(reader) - (frames - 1) * stride))
+    start = int(position * (len(reader) - (frames - 1) * stride))
     video = torch.from_numpy(reader.get_batch(range(start, start + frames * stride, stride)).asnumpy())
     video = video.permute(0, 3, 1, 2).float() / 255
     width = size * video.shape[3] // video.shape[2]
@@ -25,6 +25,8 @@ def read_usually(path: Path, place: float, frames: int, stride: int, size: int) 
 
 @DATASETS.register_module()
 class UsualClips:
+    """A data set with one clip from a random position of each video in `root`."""
+
     def __init__(self, root: Path, num_frames: int, stride: int, size: int) -> None:
         self.paths, self.settings = sorted(root.iterdir()), (num_frames, stride, size)
 

@@ -1,4 +1,4 @@
-"""Measures the clip reader beside the usual recipe: decord at native size, then a float resize.
+"""Compares the clip reader with the usual recipe: decord at native size, then a float resize.
 
     python benchmarks/video_reading.py [--source VIDEO] [--parts speed memory length start]
 
@@ -34,6 +34,7 @@ LENGTH = 250
 
 
 def make_1080p(source: Path, path: Path) -> None:
+    """Write LENGTH frames of `source` at 1080p. Grain is added to the shipped clip."""
     video, noise = indexed_video(source), np.random.default_rng(0)
     grains = noise.normal(0, 3, (7, 1080, 1920, 1)).astype(np.int16) * (source == SHIPPED)
     pictures = itertools.chain.from_iterable(video.stream((1080, 1920)) for _ in itertools.count())
@@ -46,15 +47,16 @@ def make_1080p(source: Path, path: Path) -> None:
 
 
 def repeat(source: Path, path: Path, times: int) -> None:
+    """Write a video that plays `source` this many `times`, without encoding it again."""
     with av.open(path, "w") as output:
         for turn in range(times):
             with av.open(source) as container:
-                given = container.streams.video[0]
-                stream = output.streams.video[0] if turn else output.add_stream_from_template(given)
-                for packet in container.demux(given):
+                source_stream = container.streams.video[0]
+                stream = output.streams.video[0] if turn else output.add_stream_from_template(source_stream)
+                for packet in container.demux(source_stream):
                     if packet.pts is not None and packet.dts is not None:
-                        packet.pts += turn * given.duration
-                        packet.dts += turn * given.duration
+                        packet.pts += turn * source_stream.duration
+                        packet.dts += turn * source_stream.duration
                         packet.stream = stream
                         output.mux(packet)
 
@@ -63,36 +65,46 @@ def clips(root: Path, **settings: object) -> VideoFolder:
     return VideoFolder(root, num_frames=FRAMES, stride=STRIDE, size=SIZE, **settings)
 
 
-def ours(root: Path) -> Callable[[float], object]:
-    """Reads the clip at this share of the video."""
+def our_reader(root: Path) -> Callable[[float], object]:
+    """Return a function that reads the clip at a given fraction of the video's length."""
     dataset = clips(root, clip_step=1)
-    return lambda place: dataset[int(place * len(dataset))]
+    return lambda position: dataset[int(position * len(dataset))]
 
 
-def usual(path: Path) -> Callable[[float], object]:
-    return lambda place: read_usually(path, place, FRAMES, STRIDE, SIZE)
+def usual_reader(path: Path) -> Callable[[float], object]:
+    return lambda position: read_usually(path, position, FRAMES, STRIDE, SIZE)
 
 
-def cpu_times(readers: dict[str, Callable[[float], object]], places: list[float]) -> dict[str, float]:
-    """Mean milliseconds of all threads. The readers take turns, so that all meet the same machine."""
-    spent: dict[str, list[float]] = {name: [] for name in readers}
-    for place, (name, read) in itertools.product([0.0, *places], readers.items()):
+def cpu_times(readers: dict[str, Callable[[float], object]], positions: list[float]) -> dict[str, float]:
+    """Return each reader's mean CPU milliseconds per clip, over all threads.
+
+    The readers take turns, so that a change in the machine's speed affects them all alike.
+    """
+    durations: dict[str, list[float]] = {name: [] for name in readers}
+    for position, (name, read) in itertools.product([0.0, *positions], readers.items()):
         seed_host(0)
         start = time.process_time()
-        read(place)
-        spent[name].append(1000 * (time.process_time() - start))
-    return {name: statistics.fmean(times[1:]) for name, times in spent.items()}
+        read(position)
+        durations[name].append(1000 * (time.process_time() - start))
+    return {name: statistics.fmean(times[1:]) for name, times in durations.items()}
 
 
 def speed(video: Path, folder: Path) -> None:
+    """Compare the CPU time per clip of the usual recipe, our reader, and our reader after `prepare`."""
     cli.main(["prepare", str(video), str(folder / "prepared")])
-    readers = {"usual recipe": usual(video), "ours": ours(video), "ours, prepared": ours(folder / "prepared")}
+    readers = {
+        "usual recipe": usual_reader(video),
+        "ours": our_reader(video),
+        "ours, prepared": our_reader(folder / "prepared"),
+    }
     times = cpu_times(readers, [(number + 0.5) / 16 for number in range(16)])
-    for name, spent in times.items():
-        print(f"{name:16} {spent:7.1f} ms of CPU per clip, {times['usual recipe'] / spent:5.1f} times less")
+    for name, milliseconds in times.items():
+        speedup = times["usual recipe"] / milliseconds
+        print(f"{name:16} {milliseconds:7.1f} ms of CPU per clip, {speedup:5.1f} times less")
 
 
 def length(video: Path, folder: Path) -> None:
+    """Compare the time to read a clip from ten seconds of video and from one hour."""
     repeat(video, hour := folder / "hour.mp4", 360)
     start = time.perf_counter()
     long = clips(hour, clip_step=1)
@@ -100,17 +112,18 @@ def length(video: Path, folder: Path) -> None:
         f"Indexing one hour ({hour.stat().st_size / 1e9:.1f} GB) takes {time.perf_counter() - start:.1f} s."
     )
     short = clips(video, clip_step=1)
-    readers = {  # The same frames of the content in both.
-        "ten seconds": lambda place: short[int(place * len(short))],
-        "one hour": lambda place: long[int(place * 360) * LENGTH + int(place * len(short))],
+    readers = {  # Both read the same frames of the content.
+        "ten seconds": lambda position: short[int(position * len(short))],
+        "one hour": lambda position: long[int(position * 360) * LENGTH + int(position * len(short))],
     }
     times = cpu_times(readers, [(number + 0.5) / 16 for number in range(16)])
-    print(", ".join(f"{name}: {spent:.0f} ms" for name, spent in times.items()), end=", ")
+    print(", ".join(f"{name}: {milliseconds:.0f} ms" for name, milliseconds in times.items()), end=", ")
     print(f"a ratio of {times['one hour'] / times['ten seconds']:.2f}")
     hour.unlink()
 
 
 def memory(video: Path, _: Path) -> None:
+    """Print a loader worker's peak memory over 1,000 clips, to show whether it grows."""
     dataset, levels = clips(video, clip_step=1), []
     order = TrainingOrder(len(dataset), 1, 1, seed=0).micro_batches(range(2010), rank=0, ranks=1)
     for _ in itertools.islice(load(dataset, order, workers=1, device=torch.device("cpu")), 1000):
@@ -120,7 +133,10 @@ def memory(video: Path, _: Path) -> None:
 
 
 def start(_: Path, folder: Path) -> None:
-    """The files are links to one small video, since a warm start never opens them."""
+    """Time how long a data set of many files takes to open, without and with a cached index.
+
+    The files are links to one small video, since a start with a cached index never opens them.
+    """
     write_video(small := folder / "small.mp4", indexed_video(SHIPPED).stream((64, 112)), 25)
     for count in (2_500, 5_000, 10_000):
         for number in range(count):
