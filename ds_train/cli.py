@@ -1,4 +1,7 @@
-"""The `ds-train` command."""
+"""Defines the `ds-train` command line, and passes each subcommand to its module in `commands/`.
+
+A subcommand's module is imported only when it runs, so that `--help` needs no torch.
+"""
 
 import argparse
 import json
@@ -10,39 +13,35 @@ from typing import Any
 from ds_train.commands.train import command as train_command
 from ds_train.errors import run_command
 
-PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"}
+KEY_VALUE_PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"}
 
 
-def _check(arguments: argparse.Namespace) -> int:
+def _check(arguments: argparse.Namespace) -> None:
     from ds_train.commands.check.command import check
 
-    folder = [] if arguments.work_dir is None else [f"work_dir={arguments.work_dir}"]
-    check(arguments.config, [*arguments.cfg_options, *folder], arguments.gpus)
-    return 0
+    work_dir_option = [] if arguments.work_dir is None else [f"work_dir={arguments.work_dir}"]
+    check(arguments.config, [*arguments.cfg_options, *work_dir_option], arguments.gpus)
 
 
-def _plan(arguments: argparse.Namespace) -> int:
+def _plan(arguments: argparse.Namespace) -> None:
     from ds_train.commands.plan.command import plan
 
     plan(arguments.config, arguments.cfg_options, arguments.gpus, arguments.card, as_json=arguments.json)
-    return 0
 
 
-def _verify(arguments: argparse.Namespace) -> int:
+def _verify(arguments: argparse.Namespace) -> None:
     from ds_train.commands.verify.command import verify
 
     verify(arguments.config, arguments.cfg_options, arguments.steps)
-    return 0
 
 
-def _report(arguments: argparse.Namespace) -> int:
+def _report(arguments: argparse.Namespace) -> None:
     from ds_train.commands.report import report
 
     report(arguments.runs, arguments.output)
-    return 0
 
 
-def _convert(arguments: argparse.Namespace) -> int:
+def _convert(arguments: argparse.Namespace) -> None:
     from ds_train.commands.convert import convert
 
     convert(
@@ -54,18 +53,16 @@ def _convert(arguments: argparse.Namespace) -> int:
         dtype=arguments.dtype,
         max_file_bytes=round(arguments.max_file_gb * 1e9),
     )
-    return 0
 
 
-def _evaluate(arguments: argparse.Namespace) -> int:
+def _evaluate(arguments: argparse.Namespace) -> None:
     from ds_train.commands.eval import evaluate
 
     metrics = evaluate(arguments.model, arguments.config, arguments.cfg_options, arguments.output)
     print(json.dumps(metrics, indent=2))
-    return 0
 
 
-def _predict(arguments: argparse.Namespace) -> int:
+def _predict(arguments: argparse.Namespace) -> None:
     from ds_train.commands.predict import predict
 
     predict(
@@ -77,10 +74,9 @@ def _predict(arguments: argparse.Namespace) -> int:
         precision=arguments.precision,
         options=arguments.options,
     )
-    return 0
 
 
-def _scan(arguments: argparse.Namespace) -> int:
+def _scan(arguments: argparse.Namespace) -> None:
     from ds_train.commands.scan.command import scan
     from ds_train.commands.scan.contact_sheet import choose_sheet, write_contact_sheet
     from ds_train.commands.scan.report import print_report, to_json
@@ -102,17 +98,15 @@ def _scan(arguments: argparse.Namespace) -> int:
         print(json.dumps(to_json(findings, sheet), indent=2))
     else:
         print_report(findings, sheet)
-    return 0
 
 
-def _prepare(arguments: argparse.Namespace) -> int:
+def _prepare(arguments: argparse.Namespace) -> None:
     from ds_train.commands.prepare.command import Settings, prepare
 
     settings = Settings(
         arguments.size, arguments.gop, arguments.crf, arguments.source_fps, arguments.assume_bt709
     )
     prepare(arguments.source, arguments.destination, settings, arguments.jobs)
-    return 0
 
 
 def _count(text: str) -> int:
@@ -130,128 +124,113 @@ def _positive(text: str) -> float:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ds-train", description="Train video and 3D models on DeepSpeed.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    train = commands.add_parser("train", help="train on this machine, or on those of a hostfile")
+    train = _add_command(commands, "train", train_command.train, "train on this machine or on a cluster")
     train_command.add_arguments(train)
-    train.set_defaults(run=train_command.train)
     _add_run_commands(commands)
-
-    def add(
-        name: str, run: Callable[[argparse.Namespace], int], summary: str, model: str, **many: Any
-    ) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
-        command.add_argument(
-            model,
-            help="a run, a checkpoint, an export, another project's weights or a Hugging Face name",
-            **many,
-        )
-        command.add_argument(
-            "--config", help="a config for what those files do not hold: data, or the architecture"
-        )
-        command.set_defaults(run=run)
-        return command
-
-    no_ema: dict[str, Any] = {"dest": "ema", "action": "store_false", "help": "use the live weights"}
-
-    evaluate = add("eval", _evaluate, "print a model's metrics on the held-out data as JSON", "model")
-    evaluate.add_argument("--cfg-options", help="override config keys", **PAIRS)
-    evaluate.add_argument("-o", "--output", type=Path, help="a folder for results, such as detections")
-
-    predict = add("predict", _predict, "apply a model to a file or a folder", "model")
-    predict.add_argument("input", type=Path)
-    predict.add_argument("-o", "--output", type=Path, required=True)
-    predict.add_argument("--no-ema", **no_ema)
-    predict.add_argument("--precision", type=str.lower, choices=["fp32", "bf16", "fp16"], default="fp32")
-    predict.add_argument("--options", help="settings of the model's family", **PAIRS)
-
-    convert = add(
-        "convert", _convert, "write one network as config.json and model.safetensors", "source", nargs="+"
-    )
-    convert.epilog = "Of several sources, each is laid over those before it."
-    convert.add_argument("destination", type=Path)
-    convert.add_argument("--no-ema", **no_ema)
-    convert.add_argument("--net", help="which network (default: the task's main one)")
-    convert.add_argument("--dtype", type=_dtype, choices=["fp32", "bf16", "fp16"], default="fp32")
-    convert.add_argument("--max-file-gb", type=_positive, default=5, help="split larger exports (default: 5)")
+    _add_model_commands(commands)
     _add_data_commands(commands)
     return parser
 
 
+def _add_command(commands: Any, name: str, run: Callable[..., Any], summary: str) -> argparse.ArgumentParser:
+    command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    command.set_defaults(run=run)
+    return command
+
+
 def _add_run_commands(commands: Any) -> None:
-    check = commands.add_parser("check", help="find all that would keep a job from starting")
+    """Add the commands that are used before and after a training job."""
+    check = _add_command(commands, "check", _check, "list every problem that would keep a job from starting")
     check.add_argument("--work-dir", help="the run's folder")
-    check.set_defaults(run=_check)
-    plan = commands.add_parser("plan", help="estimate each GPU's memory, without a GPU")
-    plan.add_argument("--card", help="what it must fit: GiB, or a name such as H100")
-    plan.add_argument("--json", action="store_true", help="print bytes as JSON")
-    plan.set_defaults(run=_plan)
-    verify = commands.add_parser("verify", help="find out whether a task is safe to shard and to resume")
-    verify.add_argument("--steps", type=_count, default=4, help="in each run (default: 4)")
-    verify.set_defaults(run=_verify)
+    plan = _add_command(commands, "plan", _plan, "estimate a job's memory per GPU, without needing a GPU")
+    plan.add_argument("--card", help="the GPU that the job must fit: its memory in GiB, or a name like H100")
+    plan.add_argument("--json", action="store_true", help="print the estimate as JSON, in bytes")
+    verify = _add_command(commands, "verify", _verify, "test whether a task is safe to shard and to resume")
+    verify.add_argument("--steps", type=_count, default=4, help="steps in each run (default: 4)")
     for command in (check, plan, verify):
         command.add_argument("config", help="a config file, or a built-in one such as video_vae/tiny")
-        command.add_argument("--cfg-options", help="override config keys", **PAIRS)
+        command.add_argument("--cfg-options", help="override config keys", **KEY_VALUE_PAIRS)
     for command in (check, plan):
         command.add_argument(
-            "--gpus", "--nproc", type=_count, default=1, help="on all nodes together (default: 1)"
+            "--gpus", "--nproc", type=_count, default=1, help="GPUs on all nodes (default: 1)"
         )
 
-    report = commands.add_parser("report", help="write one HTML page on a run, or on several side by side")
-    report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    report = _add_command(commands, "report", _report, "write an HTML page about one run, or compare several")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder")
     report.add_argument(
-        "-o", "--output", type=Path, help="default: report.html in the run, or here for several"
+        "-o", "--output", type=Path, help="default: report.html in the run's folder, or here for several runs"
     )
-    report.set_defaults(run=_report)
+
+
+def _add_model_commands(commands: Any) -> None:
+    """Add the commands that use a trained model."""
+    models = "a run, a checkpoint, an export, another project's weights or a Hugging Face name"
+    evaluate = _add_command(commands, "eval", _evaluate, "print a model's metrics on held-out data as JSON")
+    evaluate.add_argument("model", help=models)
+    evaluate.add_argument("--cfg-options", help="override config keys", **KEY_VALUE_PAIRS)
+    evaluate.add_argument("-o", "--output", type=Path, help="a folder for results, such as detections")
+
+    predict = _add_command(commands, "predict", _predict, "apply a model to a file or a folder")
+    predict.add_argument("model", help=models)
+    predict.add_argument("input", type=Path, help="the file or folder to read")
+    predict.add_argument("-o", "--output", type=Path, required=True, help="the file or folder to write")
+    predict.add_argument("--precision", type=str.lower, choices=["fp32", "bf16", "fp16"], default="fp32")
+    predict.add_argument("--options", help="settings that depend on the kind of model", **KEY_VALUE_PAIRS)
+
+    convert = _add_command(commands, "convert", _convert, "export one network as config.json and safetensors")
+    convert.epilog = "With several sources, the tensors of each replace those of the sources before it."
+    convert.add_argument("source", nargs="+", help=models)
+    convert.add_argument("destination", type=Path, help="a new or empty folder")
+    convert.add_argument("--net", help="the network to export (default: the task's main one)")
+    convert.add_argument("--dtype", type=_dtype, choices=["fp32", "bf16", "fp16"], default="fp32")
+    convert.add_argument(
+        "--max-file-gb", type=_positive, default=5, help="split the weights at this size (default: 5)"
+    )
+    for command in (evaluate, predict, convert):
+        command.add_argument("--config", help="a config for the data or architecture that the files lack")
+    for command in (predict, convert):
+        command.add_argument("--no-ema", dest="ema", action="store_false", help="ignore the EMA weights")
 
 
 def _add_data_commands(commands: Any) -> None:
-    recordings = "a folder of videos, frame folders or HDF5 files; a list file; or one of those"
-    scan = commands.add_parser("scan", help="read every frame of a collection, and report on each file")
+    """Add the commands that work on a collection of videos."""
+    recordings = "a video, a frame folder or an HDF5 file; a folder of them; or a text file that lists them"
+    scan = _add_command(commands, "scan", _scan, "decode every frame of a collection and report on each file")
     scan.add_argument("folder", type=Path, help=recordings)
     scan.add_argument("--json", action="store_true", help="print the report as JSON")
     scan.add_argument("--num-frames", type=_count, default=25, help="frames in a clip (default: 25)")
-    scan.add_argument("--stride", type=_count, default=1, help="their distance in frames (default: 1)")
-    scan.add_argument("--fps", type=_positive, help="or their rate")
+    scan.add_argument("--stride", type=_count, default=1, help="a clip takes every n-th frame (default: 1)")
+    scan.add_argument("--fps", type=_positive, help="a clip takes frames at this rate, instead of --stride")
     scan.add_argument(
-        "--backend",
-        type=str.lower,
-        choices=["pyav", "decord"],
-        help="with decord, name the files it misreads",
+        "--backend", type=str.lower, choices=["pyav", "decord"], help="decord also lists files it misreads"
     )
-    scan.add_argument("--sheet", type=Path, help="the contact sheet (default: contact_sheet.jpg)")
-    scan.set_defaults(run=_scan)
+    scan.add_argument("--sheet", type=Path, help="the picture of thumbnails (default: contact_sheet.jpg)")
 
-    prepare = commands.add_parser("prepare", help="encode a collection once, so that it reads quickly")
+    prepare = _add_command(commands, "prepare", _prepare, "re-encode a collection so that it reads quickly")
     prepare.add_argument("source", type=Path, help=recordings)
-    prepare.add_argument("destination", type=Path)
-    prepare.add_argument("--size", type=_count, default=256, help="the short side, at most (default: 256)")
+    prepare.add_argument("destination", type=Path, help="the folder for the new videos")
+    prepare.add_argument("--size", type=_count, default=256, help="limit on the short side (default: 256)")
     prepare.add_argument("--gop", type=_count, default=12, help="frames between key frames (default: 12)")
+    quality = "the quality: lower is better and makes larger files (default: 16)"
+    prepare.add_argument("--crf", type=int, choices=range(52), default=16, metavar="0..51", help=quality)
     prepare.add_argument(
-        "--crf",
-        type=int,
-        choices=range(52),
-        default=16,
-        metavar="0..51",
-        help="lower is better and larger (default: 16)",
+        "--source-fps", type=_positive, help="the frame rate of frame folders and HDF5 files (default: 25)"
     )
-    prepare.add_argument(
-        "--source-fps", type=_positive, help="the rate of frame folders and arrays (default: 25)"
-    )
-    prepare.set_defaults(run=_prepare)
     for command in (scan, prepare):
         command.add_argument(
             "--assume-bt709",
             action=argparse.BooleanOptionalAction,
             default=True,
-            help="read HD that names no colour matrix as players do (the default), or else as FFmpeg does",
+            help="read untagged HD video as BT.709, as players do (the default), or else as FFmpeg does",
         )
         command.add_argument("--jobs", type=_count, help="files at a time (default: one per core, up to 32)")
 
 
 def _dtype(text: str) -> str:
+    """Accept torch's spellings too, such as bfloat16 for bf16."""
     return text.lower().replace("bfloat", "bf").replace("float", "fp")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    return run_command(lambda: arguments.run(arguments))
+    return run_command(lambda: arguments.run(arguments) or 0)  # Only `train` returns an exit status.

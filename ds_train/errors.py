@@ -1,4 +1,4 @@
-"""Failures that end the program with one message and no traceback."""
+"""Defines the errors that end the program with one message and no traceback, and helps to word them."""
 
 import difflib
 import errno
@@ -34,7 +34,10 @@ class UserError(RunError):
 
 
 class Unreadable(UserError):
-    """`Unreadable(path, reason)`: one file is at fault, and the work may go on without it."""
+    """One file cannot be read, and the work may go on without it. Raise it as `Unreadable(path, reason)`.
+
+    The reason continues a sentence that starts with the path, as in "has no frames".
+    """
 
     @property
     def reason(self) -> str:
@@ -45,11 +48,14 @@ class Unreadable(UserError):
 
 
 class Interrupted(Exception):
-    """All ranks have agreed to stop, and leave what they are doing at the same place."""
+    """All ranks have agreed to stop. Each raises this at the same point in its work."""
 
 
 def run_command(command: Callable[[], int]) -> int:
-    """Run a command with its messages on standard error, so that what it prints can be piped."""
+    """Run a command and return its exit status. A `RunError` is printed without a traceback.
+
+    Log messages go to standard error, so that what the command prints can be piped.
+    """
     logger = logging.getLogger("ds_train")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
@@ -64,16 +70,16 @@ def run_command(command: Callable[[], int]) -> int:
 
 
 @contextmanager
-def resource_errors_explained(less_memory: str = "") -> Iterator[None]:
-    """Turn a full disk or a lack of memory into a `RunError`. `less_memory` says how to need less."""
+def resource_errors_explained(memory_advice: str = "") -> Iterator[None]:
+    """Turn a full disk or a lack of memory into a `RunError`. `memory_advice` says how to need less."""
     try:
         yield
     except RunError:
         raise
     except Exception as error:
-        if _lacks_memory(error):
+        if _is_out_of_memory(error):
             detail = "".join(f" ({line.rstrip('.')})" for line in str(error).splitlines()[:1])
-            advice = less_memory or "Free some, or use a machine with more."
+            advice = memory_advice or "Free some, or use a machine with more."
             raise RunError(f"The command ran out of memory{detail}. {advice}") from None
         if reason := _why_disk_is_full(error):
             raise RunError(
@@ -83,7 +89,7 @@ def resource_errors_explained(less_memory: str = "") -> Iterator[None]:
         raise
 
 
-def _lacks_memory(error: Exception) -> bool:
+def _is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
@@ -92,17 +98,20 @@ def _lacks_memory(error: Exception) -> bool:
 
 
 def _why_disk_is_full(error: Exception) -> str | None:
-    """Find the system's reason, also where a library such as safetensors has wrapped it in its own error."""
+    """Return the system's reason if the error means a full disk, and otherwise None.
+
+    A library such as safetensors may have wrapped that reason in an error of its own.
+    """
     reasons = [os.strerror(number) for number in DISK_IS_FULL]
     if isinstance(error, OSError) and error.errno in DISK_IS_FULL:
         return os.strerror(error.errno)
     if "inline_container.cc" in str(error) and re.search("unexpected pos|failed writing", str(error)):
-        return "torch.save failed, most likely for lack of space"  # It drops the system's reason.
+        return "torch.save failed, most likely for lack of space"  # torch drops the system's reason.
     return next((reason for reason in reasons if reason in f"{error} {error.__context__}"), None)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice or, if none is near, all of them."""
+    """Return a sentence that offers the choice nearest to a misspelt word, or all choices if none is near."""
     by_lower = {choice.lower(): choice for choice in choices}
     if near := difflib.get_close_matches(word.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[near[0]]!r}?"
@@ -110,7 +119,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def first_few(names: Sequence[str], shown: int = 4) -> str:
-    """Join the first names, and count the others."""
+    """Join the first names and count the others, as in "a, b, c, d and 3 more"."""
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")
 
 

@@ -1,4 +1,7 @@
-"""The names that a config's `type` keys can take."""
+"""Defines the registries in which a config's `type` keys are looked up.
+
+A family is one package of models under `ds_train.models`. Importing it registers its classes.
+"""
 
 import importlib
 import pkgutil
@@ -15,7 +18,8 @@ FAMILIES = "ds_train.models"
 class LazyRegistry(Registry):
     """An mmengine registry that imports its built-in entries when they are first needed.
 
-    `supplied` names the constructor arguments that the trainer passes, which a config cannot set.
+    `built_in` is a module that registers some of those entries. `supplied` names the constructor arguments
+    that the trainer passes, which a config cannot set.
     """
 
     def __init__(self, name: str, *, built_in: str | None = None, supplied: tuple[str, ...] = ()) -> None:
@@ -24,33 +28,41 @@ class LazyRegistry(Registry):
         self.supplied = supplied
 
     def _register_module(self, module: Any, module_name: Any = None, force: bool = False) -> None:
-        """A user's entry hides a built-in one, so that a name which a release adds breaks nobody's code."""
+        """Register a class or function. A user's entry hides a built-in one of the same name.
+
+        A release can therefore add a name without breaking anyone's code.
+        """
         names = module.__name__ if module_name is None else module_name
         for name in [names] if isinstance(names, str) else names:
-            taken = self.module_dict.get(name)
-            if taken is None or _is_built_in(taken) == _is_built_in(module):
+            existing = self.module_dict.get(name)
+            if existing is None or _is_built_in(existing) == _is_built_in(module):
                 super()._register_module(module, name, force)
-            elif _is_built_in(taken):
+            elif _is_built_in(existing):
                 super()._register_module(module, name, force=True)
 
     def everything(self) -> dict[str, Callable[..., Any]]:
+        """Import every model family, and return all entries by name."""
         for family in pkgutil.iter_modules(importlib.import_module(FAMILIES).__path__):
             importlib.import_module(f"{FAMILIES}.{family.name}")
         return self.module_dict
 
     def find(self, name: str) -> Callable[..., Any]:
-        # Not `Registry.get`, which would import any dotted name that it does not know.
+        """Return the entry of this name, or raise `UserError`.
+
+        Case is ignored if only one entry then fits.
+        """
+        # `Registry.get` is avoided, because it would import any dotted name that it does not know.
         if self.built_in:
             importlib.import_module(self.built_in)
         if name in self.module_dict:
             return self.module_dict[name]
-        spelt = [known for known in self.everything() if known.lower() == name.lower()]
-        if name not in spelt and len(spelt) != 1:
+        matches = [registered for registered in self.everything() if registered.lower() == name.lower()]
+        if name not in matches and len(matches) != 1:
             raise UserError(
                 f"no {self.name} is called {name!r}. {suggest(name, self.module_dict)} "
                 "For one of your own, name its module in custom_imports."
             )
-        return self.module_dict[name if name in spelt else spelt[0]]
+        return self.module_dict[name if name in matches else matches[0]]
 
 
 def _is_built_in(entry: Any) -> bool:

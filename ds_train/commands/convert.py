@@ -1,4 +1,4 @@
-"""`ds-train convert`."""
+"""`ds-train convert` writes one network of a model as an export: config.json and safetensors files."""
 
 import logging
 from collections.abc import Sequence
@@ -30,32 +30,31 @@ def convert(
     dtype: str,
     max_file_bytes: int,
 ) -> None:
+    """Export the network `net`.
+
+    With several sources, the tensors of each replace those of the ones before.
+    """
     check_is_free(destination)
     stored = with_config(overlay_sources([open_model(source) for source in sources], net, ema=ema), config)
     name = stored.choose(net)
-    weights, averaged = stored.weights(name, ema=ema), ema and name in stored.ema
+    weights, is_ema = stored.weights(name, ema=ema), ema and name in stored.ema
     if "task" not in stored.config:
         log.warning(
             "%s does not tell its architecture, so `load_model` needs an export made with --config.",
             sources[-1],
         )
-    elif not stored.is_ours:
+    elif not stored.is_ours:  # Loading another project's weights into the network checks that they fit.
         name, module = load_network(stored, net, ema=ema)
         weights = {key: StoredTensor.of(tensor) for key, tensor in whole_state(module).items()}
-    about: dict[str, Any] = {"net": name or None, "ema": averaged, "step": stored.step, "dtype": dtype}
-    about |= {"custom_imports": stored.config.get("custom_imports", []), "task": stored.config.get("task")}
-    about |= {"clips": stored.predict_options, "seed": stored.config.get("seed")}
-    about["helpers"] = stored.origin.helpers if stored.origin else {}
-    formats = list(FORMATS.everything().values()) if about["task"] else []
-    foreign = next(filter(None, (kind().export_layout(about["task"], name) for kind in formats)), None)
-    write_export(destination, weights, about, DTYPES[dtype], max_file_bytes, foreign)
-    count = sum(each.layout.elements for each in weights.values())
-    kind = "EMA" if averaged else "stored"
-    log.info(
-        "Wrote %s: %s values of %s's %s weights, from %s",
-        destination,
-        f"{count:,}",
-        name or "the model",
-        kind,
-        stored.path,
-    )
+    metadata: dict[str, Any] = {"net": name or None, "ema": is_ema, "step": stored.step, "dtype": dtype}
+    metadata |= {"custom_imports": stored.config.get("custom_imports", []), "task": stored.config.get("task")}
+    metadata |= {"clips": stored.predict_options, "seed": stored.config.get("seed")}
+    metadata["helpers"] = stored.origin.helpers if stored.origin else {}
+    formats = list(FORMATS.everything().values()) if metadata["task"] else []
+    # A network that another library can load is written in that library's layout.
+    layouts = (format_class().export_layout(metadata["task"], name) for format_class in formats)
+    foreign_layout = next(filter(None, layouts), None)
+    write_export(destination, weights, metadata, DTYPES[dtype], max_file_bytes, foreign_layout)
+    count = sum(tensor.layout.elements for tensor in weights.values())
+    content = f"{count:,} values of {name or 'the model'}'s {'EMA' if is_ema else 'stored'} weights"
+    log.info("Wrote %s: %s, from %s", destination, content, stored.path)

@@ -1,4 +1,4 @@
-"""`ds-train eval`."""
+"""`ds-train eval` scores a stored model on held-out data, in one process and without DeepSpeed."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -26,13 +26,16 @@ from ds_train.weights.stored import StoredModel
 
 @outputs_of("eval")
 def evaluate(name: str, config_name: str | None, options: Sequence[str], output: Path | None) -> Metrics:
-    """The metrics that training would log for these weights, and under the same keys."""
-    # The task names its documents only at the end, so any JSON file in their folders may be in the way.
+    """Return the metrics that training would log for the model `name`, under the same keys.
+
+    `options` are KEY=VALUE overrides of the config. Result files, such as detections, go to `output`.
+    """
+    # The task names its result files only at the end, so any JSON file in their folders could be replaced.
     for document in output.glob("*/[!.]*.json") if output else ():
         if document.parent.name in ("val", "val_ema", "test", "test_ema"):
             check_output(document)
     stored, ranks = open_model(name), Ranks()
-    config = _config(stored, config_name, options)
+    config = _evaluation_config(stored, config_name, options)
     prepare_torch(config, ranks)
     if not (datasets := build_datasets(config, ("val", "test"))):
         raise UserError(
@@ -42,17 +45,14 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str], output:
     check_batches(task, datasets)
     task.survey_data(datasets, score=config.evaluation.score, known=stored.predict_options)
     check_holds_main(stored, task, "evaluation")
-    fill_helpers(
-        stored,
-        task,
-        is_same_task=with_new_defaults(stored.config.get("task"), config.task) == to_json(config.task),
-    )
+    is_same_task = with_new_defaults(stored.config.get("task"), config.task) == to_json(config.task)
+    fill_helpers(stored, task, is_same_task=is_same_task)
 
-    def call(work: Callable[[], Any]) -> Any:
+    def call_with_autocast(work: Callable[[], Any]) -> Any:
         with autocast(config.engine.precision, ranks.device):
             return work()
 
-    evaluator = Evaluator(task, config, ranks, call)
+    evaluator = Evaluator(task, config, ranks, call_with_autocast)
     metrics: Metrics = {}
     for suffix in ["", "_ema"] if stored.ema else [""]:
         fill_nets(stored, task, ema=bool(suffix))
@@ -66,8 +66,12 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str], output:
     return metrics
 
 
-def _config(stored: StoredModel, config_name: str | None, options: Sequence[str]) -> Config:
-    """A given config replaces the stored one, except in the task's keys that the stored one has."""
+def _evaluation_config(stored: StoredModel, config_name: str | None, options: Sequence[str]) -> Config:
+    """Return the stored config, or the one given as --config, with the overrides applied.
+
+    Even with --config, the task keeps every argument that was stored with the weights, except for paths that
+    have moved. A stored config that is only a guess is ignored.
+    """
     if config_name is None and "data" not in stored.config:
         raise UserError(f"{stored.path} names no data. Give the config of its run as --config.")
     values = {} if stored.assumed else copy.deepcopy(stored.config)
@@ -75,9 +79,9 @@ def _config(stored: StoredModel, config_name: str | None, options: Sequence[str]
         given = to_json(load_config(config_name, ranks=None))
         same_task = given["task"]["type"] == values.get("task", given["task"])["type"]
         task = {key: value for key, value in values.get("task", {}).items() if value is not None}
-        values = given | {
-            "task": given["task"] | with_moved_paths(task, given["task"]) if same_task else task
-        }
+        if same_task:
+            task = given["task"] | with_moved_paths(task, given["task"])
+        values = given | {"task": task}
     try:
         with errors_prefixed_with(config_name or str(stored.path)):
             for option in options:

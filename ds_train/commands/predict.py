@@ -1,7 +1,7 @@
-"""`ds-train predict`."""
+"""`ds-train predict` loads a trained task and calls its `predict` on a user's file or folder."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -19,13 +19,13 @@ from ds_train.weights.filling import check_holds_main, fill_helpers, fill_nets, 
 from ds_train.weights.loading import build_stored_task, task_component, with_config
 from ds_train.weights.sources import open_model
 
-LESS_MEMORY = (
+MEMORY_ADVICE = (
     "Try a smaller size or shorter clips through --options, --precision bf16, or a machine with more memory."
 )
 
 
 def predict(
-    name: str,
+    model: str,
     source: Path,
     destination: Path,
     *,
@@ -34,33 +34,41 @@ def predict(
     precision: Precision,
     options: Sequence[str],
 ) -> None:
+    """Apply a model to `source` and write `destination`.
+
+    `options` are KEY=VALUE arguments of its `predict`.
+    """
     if not source.exists():
         raise UserError(f"{source} does not exist.")
-    inputs = [source, Path(name), *(Path(option.partition("=")[2]) for option in options)]
+    inputs = [source, Path(model), *(Path(option.partition("=")[2]) for option in options)]
     with outputs_of("predict", inputs):
-        _check_destination(destination, source, Path(name).expanduser())
-    stored = with_config(open_model(name), config)
+        _check_destination(destination, source, Path(model).expanduser())
+    stored = with_config(open_model(model), config)
     component = task_component(stored)
     task = build_stored_task(stored, component, getattr(component.factory, "unused_in_predict", ()))
     if type(task).predict is Task.predict:
         raise UserError(f"{type(task).__name__} has no `predict`. Use ds_train.load_model instead.")
     check_holds_main(stored, task, "predicting")
-    given = {
+    values = {
         key: stored.predict_options[key] for key in task.options_from_data if key in stored.predict_options
     }
     for option in options:
-        override(given, option)
-    arguments = validate_options(task.predict, given, "--options", supplied=("source", "destination"))
+        override(values, option)
+    arguments = validate_options(task.predict, values, "--options", supplied=("source", "destination"))
     fill_helpers(stored, task, is_same_task=True)
     fill_nets(stored, task, ema=ema)
     move_to(task, device := Ranks().device)
+    # Built-in tasks check and write each file atomically themselves, and a pipe cannot be renamed. A user's
+    # task writes to a temporary place, from which its files are checked and moved.
+    writes_directly = type(task).predict.__module__.startswith("ds_train.") or _is_stream(destination)
+    staging = nullcontext(destination) if writes_directly else staged_output(destination, keep_finished=True)
     try:
         with (
             outputs_of("predict", inputs),
-            resource_errors_explained(LESS_MEMORY),
+            resource_errors_explained(MEMORY_ADVICE),
             torch.no_grad(),
             autocast(precision, device),
-            _guarded(task, destination) as output,
+            staging as output,
         ):
             task.predict(source, output, **arguments)
     except OSError as error:
@@ -68,6 +76,7 @@ def predict(
 
 
 def _check_destination(destination: Path, source: Path, model: Path) -> None:
+    """Raise `UserError` if the output would replace a user's file, or be mistaken for the model's weights."""
     if destination.exists() and destination.samefile(source):
         raise UserError(f"The output would overwrite the input, {source}. Give -o another name.")
     if not (destination.is_dir() or _is_stream(destination)):
@@ -80,13 +89,3 @@ def _check_destination(destination: Path, source: Path, model: Path) -> None:
 
 def _is_stream(path: Path) -> bool:
     return path.is_char_device() or path.is_fifo()
-
-
-def _guarded(task: Task, destination: Path) -> AbstractContextManager[Path]:
-    """Choose where the task writes. The built-in ones put each file through `written` themselves."""
-    is_built_in = type(task).predict.__module__.startswith("ds_train.")
-    return (
-        nullcontext(destination)
-        if is_built_in or _is_stream(destination)
-        else staged_output(destination, keep_finished=True)
-    )

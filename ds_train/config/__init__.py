@@ -1,1 +1,4 @@
-"""From a config file and a command line to a checked `Config`."""
+"""Turns a config file and command-line overrides into a validated `Config`.
+
+Start with load.py, which runs the steps in order, and schema.py, which defines the keys.
+"""

@@ -1,4 +1,4 @@
-"""Compares a stored config with today's."""
+"""Compares the config that is stored with a checkpoint or an export with the current one."""
 
 import dataclasses
 import inspect
@@ -12,6 +12,8 @@ from ds_train.config.component import Component, to_json
 
 @dataclass(frozen=True)
 class Change:
+    """The stored and the current value of one key."""
+
     old: Any
     new: Any
 
@@ -29,50 +31,49 @@ def changes_between(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Ch
 
 
 def with_new_defaults(stored: Any, current: Any) -> Any:
-    """Add to a stored JSON config the keys that its sections and constructors have gained, at their defaults.
+    """Return a stored JSON config with the keys added that it lacks, at their default values.
 
-    `current` is the same part of today's checked config.
+    A section or a constructor may have gained keys since the config was stored, which must not count as
+    changes. `current` is the same part of the current validated config, and supplies the defaults.
     """
     if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
         return list(map(with_new_defaults, stored, current))
     if not isinstance(stored, dict):
         return stored
-    parts: dict[str, Any] = current if isinstance(current, dict) else {}
+    children: dict[str, Any] = current if isinstance(current, dict) else {}
     defaults: dict[str, Any] = {}
     if isinstance(current, Component):
         if stored.get("type") == current.type:
-            parts, parameters = current.arguments, inspect.signature(current.factory).parameters
-            defaults = {name: parameters[name].default for name in parts.keys() & parameters.keys()}
+            children, parameters = current.arguments, inspect.signature(current.factory).parameters
+            defaults = {name: parameters[name].default for name in children.keys() & parameters.keys()}
     elif dataclasses.is_dataclass(current):
         for field in dataclasses.fields(current):
             if field.metadata.get("inline"):
                 stored = with_new_defaults(stored, getattr(current, field.name))
             else:
-                parts[field.name] = getattr(current, field.name)
+                children[field.name] = getattr(current, field.name)
                 factory = field.default_factory
                 defaults[field.name] = field.default if factory is dataclasses.MISSING else factory()
-    absent = (dataclasses.MISSING, inspect.Parameter.empty)
-    gained = {
-        name: to_json(value) for name, value in defaults.items() if all(value is not mark for mark in absent)
+    added = {
+        name: to_json(value)
+        for name, value in defaults.items()
+        if value is not dataclasses.MISSING and value is not inspect.Parameter.empty
     }
-    return gained | {name: with_new_defaults(value, parts.get(name)) for name, value in stored.items()}
+    return added | {name: with_new_defaults(value, children.get(name)) for name, value in stored.items()}
 
 
 def is_existing_path(value: Any) -> bool:
     try:
         return isinstance(value, str) and value != "" and Path(value).expanduser().exists()
-    except (OSError, RuntimeError, ValueError):  # It is some other text.
+    except (OSError, RuntimeError, ValueError):  # The text is not a valid path.
         return False
 
 
 def with_moved_paths(stored: Any, given: Any) -> Any:
-    """Return a stored JSON section, with the given one's path wherever its own no longer exists."""
+    """Return a stored JSON section, with each path that no longer exists replaced by the one in `given`."""
     if isinstance(stored, dict) and isinstance(given, dict) and stored.get("type") == given.get("type"):
         return {name: with_moved_paths(value, given.get(name)) for name, value in stored.items()}
     if isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given):
         return list(map(with_moved_paths, stored, given))
-    return (
-        given
-        if isinstance(stored, str) and is_existing_path(given) and not is_existing_path(stored)
-        else stored
-    )
+    has_moved = isinstance(stored, str) and is_existing_path(given) and not is_existing_path(stored)
+    return given if has_moved else stored

@@ -1,4 +1,7 @@
-"""A `dict(type=..., ...)` of a config, once it is checked."""
+"""Defines `Component`, the validated form of a config's `dict(type=..., ...)`, and builds objects from it.
+
+`to_json` turns a validated config back into plain JSON values.
+"""
 
 import copy
 import dataclasses
@@ -16,14 +19,19 @@ from ds_train.task import Task
 
 @dataclass(frozen=True)
 class Component:
+    """A registered class or function with its validated arguments, which has not been called yet."""
+
     key: str
+    """Its dotted place in the config, for messages."""
     type: str
+    """The name under which `factory` is registered."""
     factory: Callable[..., Any]
     arguments: dict[str, Any]
+    """They may hold further components, such as a task's model."""
 
     def build(self, **supplied: Any) -> Any:
-        """Call the factory with its nested components built, and with what it takes of `supplied`."""
-        return self.call(self.build_arguments(), **supplied)
+        """Build the nested components, and then call the factory with them."""
+        return self.call(_build_nested(self.arguments), **supplied)
 
     def defaulted(self) -> set[str]:
         """Name the arguments that have the factory's default value."""
@@ -34,20 +42,19 @@ class Component:
             if name in parameters and to_json(value) == to_json(parameters[name].default)
         }
 
-    def build_arguments(self) -> dict[str, Any]:
-        return _build_nested(self.arguments)
-
     def call(self, arguments: dict[str, Any], **supplied: Any) -> Any:
-        takes = inspect.signature(self.factory).parameters
+        """Call the factory with built arguments, and with those of `supplied` that its signature names."""
+        parameters = inspect.signature(self.factory).parameters
+        accepted = {name: value for name, value in supplied.items() if name in parameters}
         try:
-            return self.factory(**arguments, **{name: supplied[name] for name in supplied if name in takes})
+            return self.factory(**arguments, **accepted)
         except (UserError, ValueError) as error:
             raise UserError(f"{self.key}: {error}") from error
 
 
 def build_task(component: Component) -> tuple[Task, dict[str, str]]:
-    """The task, and for each network that it was given, the name of that argument."""
-    task = component.call(arguments := component.build_arguments())
+    """Build the task. Also return, for each network that the config built, the argument that passed it in."""
+    task = component.call(arguments := _build_nested(component.arguments))
     if not isinstance(task, Task) or not getattr(task, "nets", None):
         raise UserError(f"task: {component.type} must subclass ds_train.task.Task, and set `nets`.")
     for module in task.nets.values():
@@ -56,6 +63,7 @@ def build_task(component: Component) -> tuple[Task, dict[str, str]]:
 
 
 def _build_nested(value: Any) -> Any:
+    """Return a copy of `value` in which every component, at any depth, has been built."""
     if isinstance(value, Component):
         return value.build()
     if type(value) is dict:
@@ -63,7 +71,7 @@ def _build_nested(value: Any) -> Any:
     if type(value) is list:
         return [_build_nested(item) for item in value]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        section = copy.copy(value)  # Its constructor has run, and need not bear a second time.
+        section = copy.copy(value)  # Its constructor has run already, and may not be safe to run again.
         for field in dataclasses.fields(value):
             object.__setattr__(section, field.name, _build_nested(getattr(value, field.name, None)))
         return section
@@ -71,7 +79,7 @@ def _build_nested(value: Any) -> Any:
 
 
 def to_json(value: Any) -> Any:
-    """Any part of a checked config, in the form that a JSON config would give it."""
+    """Convert any part of a validated config to the values that a JSON config would have for it."""
     if isinstance(value, Component):
         return {"type": value.type, **to_json(value.arguments)}
     if isinstance(value, Length | os.PathLike):
@@ -90,7 +98,7 @@ def to_json(value: Any) -> Any:
 
 
 def flattened(value: Any, key: str = "") -> dict[str, str]:
-    """A JSON config by dotted keys, with each value as text."""
+    """Flatten a JSON config to dotted keys, with each value as text."""
     if not (isinstance(value, dict) and value):
         return {key: str(value)}
     parts = (flattened(item, f"{key}.{name}" if key else name) for name, item in value.items())

@@ -1,7 +1,8 @@
-"""A user's own DeepSpeed JSON, and how it relates to the config.
+"""Reads a user's own DeepSpeed JSON, given as `engine.deepspeed`, and reconciles it with the config.
 
-Where the JSON states something that the config has a key for, it is a claim: the config adopts it if it is
-silent, and must agree otherwise. "auto" claims nothing. deepspeed_settings.py deals with the other keys.
+Some JSON keys mean the same as a config key, such as the ZeRO stage or the batch size. Each of those becomes
+a `Constraint` on the config key: it fills the key if that is unset, and must agree with it otherwise. A value
+of "auto" constrains nothing. deepspeed_settings.py deals with all other keys.
 """
 
 from collections.abc import Iterator
@@ -13,14 +14,14 @@ import hjson
 
 from ds_train.config.component import to_json
 from ds_train.config.files import BUILT_IN, read_text
-from ds_train.config.overrides import Typed, as_mapping, untyped
+from ds_train.config.overrides import Typed, as_mapping, with_guessed_types
 from ds_train.config.schema import Config
 from ds_train.errors import UserError, suggest
 from ds_train.storage.json_text import parse_json
 
 PRESETS = BUILT_IN / "deepspeed"
 
-_SAME_MEANING = {
+_CONFIG_KEYS = {
     "zero_optimization.stage": "engine.zero_stage",
     "train_batch_size": "data.batch_size",
     "train_micro_batch_size_per_gpu": "data.micro_batch_size",
@@ -38,16 +39,19 @@ _DTYPES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16"
 
 
 @dataclass(frozen=True)
-class Claim:
+class Constraint:
+    """What the JSON says about one config key."""
+
     source: str
-    """The JSON's own words."""
+    """The JSON's key and value, as messages quote them."""
     key: str
+    """The dotted config key."""
     value: Any
-    denied: bool = False
-    """If set, the config may say anything but `value`."""
+    excluded: bool = False
+    """If true, the JSON rules `value` out instead of asking for it, as `fp16.enabled=false` does."""
 
 
-def inline(values: dict[str, Any], beside: Path) -> None:
+def inline_json(values: dict[str, Any], config_folder: Path) -> None:
     """Replace a file or preset name in `engine.deepspeed` by its content."""
     if not isinstance(engine := as_mapping(values.get("engine")), dict):
         return
@@ -55,86 +59,93 @@ def inline(values: dict[str, Any], beside: Path) -> None:
     source = as_mapping(engine.get("deepspeed"))
     if isinstance(source, Typed):
         source = None if source.is_none() else source.text()
-    engine["deepspeed"] = _read(str(source), beside) if isinstance(source, str | Path) else source
+    engine["deepspeed"] = _read(str(source), config_folder) if isinstance(source, str | Path) else source
 
 
-def _read(name: str, beside: Path) -> Any:
-    paths = [Path(name).expanduser(), beside / name, PRESETS / name, PRESETS / f"{name}.json"]
+def _read(name: str, config_folder: Path) -> Any:
+    paths = [Path(name).expanduser(), config_folder / name, PRESETS / name, PRESETS / f"{name}.json"]
     if (path := next((path for path in paths if path.is_file()), None)) is None:
         presets = [preset.stem for preset in PRESETS.glob("*.json")]
         raise UserError(f"engine.deepspeed={name!r}: no such file or preset. {suggest(name, presets)}")
     try:
-        return parse_json(read_text(path), hjson.loads)  # DeepSpeed's own dialect.
+        return parse_json(read_text(path), hjson.loads)  # DeepSpeed itself parses its JSON as Hjson.
     except ValueError as error:
         raise UserError(f"engine.deepspeed: {name} is not valid JSON: {error}.") from None
 
 
-def stated(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings without their "auto" values, and with one spelling of `bf16`, numbers and words."""
+def explicit_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Drop the "auto" and null values, and settle on one spelling of `bf16`, numbers and words."""
     if settings.get("bf16") is not None and settings.get("bfloat16") not in (None, settings["bf16"]):
         raise UserError("engine.deepspeed: bf16 and bfloat16 are two names of one section. Keep one.")
     return {
-        "bf16" if name == "bfloat16" else name: tidied
+        "bf16" if name == "bfloat16" else name: normalised
         for name, value in settings.items()
-        if value is not None and (tidied := _tidy(value)) != "auto"
+        if value is not None and (normalised := _normalised(value)) != "auto"
     }
 
 
-def _tidy(value: Any) -> Any:
+def _normalised(value: Any) -> Any:
     if isinstance(value, str):
         word = Typed(value.strip().lower())
-        return "none" if word.is_none() else word.guess()  # "none" is a device.
-    return stated(value) if isinstance(value, dict) else value
+        return "none" if word.is_none() else word.guess()  # As an offload device, "none" must stay text.
+    return explicit_settings(value) if isinstance(value, dict) else value
 
 
 def lookup(tree: Any, key: str) -> Any:
+    """Return the value at a dotted key of nested dicts, or None if it is absent."""
     for name in key.split("."):
         tree = tree.get(name) if isinstance(tree, dict) else None
     return tree
 
 
-def apply_to_config(values: dict[str, Any]) -> list[Claim]:
-    """Fill the keys that the config leaves open from the JSON, and return all its claims."""
-    settings = untyped(lookup(values, "engine.deepspeed"))
-    claims = list(_claims(stated(settings))) if isinstance(settings, dict) else []
-    for claim in claims:
-        section, name = claim.key.split(".")
+def apply_to_config(values: dict[str, Any]) -> list[Constraint]:
+    """Fill the config's unset keys from the JSON, and return all constraints, for `check_agreement`."""
+    settings = with_guessed_types(lookup(values, "engine.deepspeed"))
+    constraints = list(_constraints(explicit_settings(settings))) if isinstance(settings, dict) else []
+    for constraint in constraints:
+        section, name = constraint.key.split(".")
         values[section] = as_mapping(values.get(section, {}))
-        if isinstance(values[section], dict) and not claim.denied:
-            values[section].setdefault(name, claim.value)
-    return claims
+        if isinstance(values[section], dict) and not constraint.excluded:
+            values[section].setdefault(name, constraint.value)
+    return constraints
 
 
-def _claims(settings: dict[str, Any]) -> Iterator[Claim]:
-    for source, key in _SAME_MEANING.items():
+def _constraints(settings: dict[str, Any]) -> Iterator[Constraint]:
+    for source, key in _CONFIG_KEYS.items():
         if (value := lookup(settings, source)) is not None:
-            yield Claim(f"{source}={value!r}", key, value)
+            yield Constraint(f"{source}={value!r}", key, value)
     if (norm := settings.get("gradient_clipping")) is not None:
-        yield Claim(f"gradient_clipping={norm!r}", "optim.clip_grad_norm", norm or None)
+        yield Constraint(f"gradient_clipping={norm!r}", "optim.clip_grad_norm", norm or None)
     if (dtype := settings.get("communication_data_type")) is not None:
-        spelt = str(dtype).lower()
-        yield Claim(f"communication_data_type={dtype!r}", "engine.comm_dtype", _DTYPES.get(spelt, spelt))
+        name = str(dtype).lower()
+        yield Constraint(f"communication_data_type={dtype!r}", "engine.comm_dtype", _DTYPES.get(name, name))
     for section, precision in _PRECISION_SWITCHES.items():
         if (enabled := lookup(settings, f"{section}.enabled")) is not None:
-            yield Claim(f"{section}.enabled={enabled}", "engine.precision", precision, denied=not enabled)
-    yield from _offload_claims(settings)
-    yield from _optimizer_claims(settings)
+            source = f"{section}.enabled={enabled}"
+            yield Constraint(source, "engine.precision", precision, excluded=not enabled)
+    yield from _offload_constraints(settings)
+    yield from _optimizer_constraints(settings)
 
 
-def _offload_claims(settings: dict[str, Any]) -> Iterator[Claim]:
+def _offload_constraints(settings: dict[str, Any]) -> Iterator[Constraint]:
     devices = {name: lookup(settings, f"zero_optimization.{name}.device") for name in _OFFLOADS}
     source = " and ".join(f"{name}.device={device!r}" for name, device in devices.items() if device)
     if offloaded := [_OFFLOADS[name] for name, device in devices.items() if device == "cpu"]:
-        yield Claim(source, "engine.offload", offloaded[0] if len(offloaded) == 1 else "all")
+        yield Constraint(source, "engine.offload", offloaded[0] if len(offloaded) == 1 else "all")
     for name, device in devices.items():
         if device == "none":
-            yield from (Claim(source, "engine.offload", no, denied=True) for no in (_OFFLOADS[name], "all"))
+            yield Constraint(source, "engine.offload", _OFFLOADS[name], excluded=True)
+            yield Constraint(source, "engine.offload", "all", excluded=True)
 
 
-def _optimizer_claims(settings: dict[str, Any]) -> Iterator[Claim]:
-    """We always build the optimizer and the schedule ourselves, so these sections only describe them."""
+def _optimizer_constraints(settings: dict[str, Any]) -> Iterator[Constraint]:
+    """Yield the optimizer's type, and refuse optimizer and scheduler settings that would be ignored.
+
+    ds-train always builds the optimizer and the schedule itself, so these JSON sections can only describe
+    them.
+    """
     if (name := lookup(settings, "optimizer.type")) is not None:
-        # DeepSpeed's "Adam" decouples the decay unless it is told not to.
+        # DeepSpeed's "Adam" decouples the weight decay, as AdamW does, unless it is told not to.
         coupled = lookup(settings, "optimizer.params.adam_w_mode") is False
         ours = {"adamw": "AdamW", "adam": "Adam" if coupled else "AdamW", "sgd": "SGD"}.get(str(name).lower())
         if ours is None:
@@ -142,8 +153,8 @@ def _optimizer_claims(settings: dict[str, Any]) -> Iterator[Claim]:
                 f"engine.deepspeed: DeepSpeed's {name} optimizer cannot be used. Remove the optimizer "
                 "section, and choose one with optim.type."
             )
-        yield Claim(f"optimizer.type={name!r} (which is {ours})", "optim.type", ours)
-    known = {key.rpartition(".")[2] for key in _SAME_MEANING if key.startswith("optimizer.")}
+        yield Constraint(f"optimizer.type={name!r} (which is {ours})", "optim.type", ours)
+    known = {key.rpartition(".")[2] for key in _CONFIG_KEYS if key.startswith("optimizer.")}
     for name in lookup(settings, "optimizer.params") or {}:
         if name not in known | {"adam_w_mode", "torch_adam"}:
             raise UserError(f"engine.deepspeed.optimizer.params.{name}: unknown key. {suggest(name, known)}")
@@ -154,14 +165,19 @@ def _optimizer_claims(settings: dict[str, Any]) -> Iterator[Claim]:
         )
 
 
-def check_agreement(claims: list[Claim], config: Config, accumulation: int | None) -> None:
+def check_agreement(constraints: list[Constraint], config: Config, accumulation: int | None) -> None:
+    """Raise `UserError` for all that the JSON and the validated config disagree on.
+
+    `accumulation` is the job's number of gradient accumulation steps, or None if that is unknown.
+    """
     resolved, problems = to_json(config), []
-    for claim in claims:
-        value = lookup(resolved, claim.key)
-        if (value == to_json(claim.value)) == claim.denied:
-            means = "" if claim.denied else f" Set {claim.key}={claim.value!r} to follow the JSON."
-            problems.append(f"{claim.source} contradicts {claim.key}={value!r}.{means}")
-    steps = stated(config.engine.deepspeed or {}).get("gradient_accumulation_steps", accumulation)
+    for constraint in constraints:
+        key, wanted = constraint.key, constraint.value
+        value = lookup(resolved, key)
+        if (value == to_json(wanted)) == constraint.excluded:
+            fix = "" if constraint.excluded else f" Set {key}={wanted!r} to follow the JSON."
+            problems.append(f"{constraint.source} contradicts {key}={value!r}.{fix}")
+    steps = explicit_settings(config.engine.deepspeed or {}).get("gradient_accumulation_steps", accumulation)
     if accumulation and steps != accumulation:
         problems.append(
             f"gradient_accumulation_steps={steps!r} contradicts data.batch_size={config.data.batch_size}, "

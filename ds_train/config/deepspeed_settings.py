@@ -1,4 +1,8 @@
-"""The dictionary that `deepspeed.initialize` gets: the config's choices over the user's own JSON."""
+"""Checks a user's DeepSpeed JSON, and builds the settings that `deepspeed.initialize` gets.
+
+The settings have three layers, each of which overrides the one before: our defaults, the user's JSON, and
+what the config and the training loop require.
+"""
 
 import copy
 import logging
@@ -6,13 +10,13 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ds_train.config.deepspeed_json import lookup, stated
+from ds_train.config.deepspeed_json import explicit_settings, lookup
 from ds_train.config.schema import HALF_WEIGHTS, Config, Engine
 from ds_train.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 
-_REPLACED = {
+_REPLACED_BY_CONFIG = {
     "communication_data_type",
     "deterministic_mode",
     "gradient_accumulation_steps",
@@ -23,9 +27,9 @@ _REPLACED = {
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
 }
-"""Keys that have been checked against the config, which states the same thing."""
+"""These keys are checked against the config in deepspeed_json.py, and then the config's values are used."""
 
-_PASSED = {
+_PASSED_THROUGH = {
     "activation_checkpointing",
     "bf16",
     "comms_logger",
@@ -45,28 +49,30 @@ _PASSED = {
     "zero_force_ds_cpu_optimizer",
     "zero_optimization",
 }
-"""DeepSpeed accepts any top-level key in silence, so we list those that work with the loop."""
+"""These keys reach DeepSpeed. It silently accepts any top-level key, so those that work here are listed."""
 
-_SMALL_SECTIONS = {
+_SECTION_KEYS = {
     "data_types": {"buffer_dtype", "grad_accum_dtype", "param_dtype"},
     "timers": {"throughput"},
     "torch_autocast": {"dtype", "enabled", "lower_precision_safe_modules"},
 }
 
-_NO_MASTERS = "the EMA and checkpoints need fp32 master weights in memory, up to date after each step"
-_OWN_LEAVES = "it fails on a block whose input needs no gradient; mark blocks with `data_dependent = True`"
+_NEEDS_MASTERS = "the EMA and checkpoints need fp32 master weights in memory, up to date after each step"
+_USE_DATA_DEPENDENT = (
+    "it fails on a block whose input needs no gradient; mark blocks with `data_dependent = True`"
+)
 _REFUSED = {
-    "bf16.bf16_master_weights_and_grads": _NO_MASTERS,
-    "bf16.bf16_optimizer_states": _NO_MASTERS,
-    "fp16.fp16_master_weights_and_grads": _NO_MASTERS,
-    "zero_optimization.offload_optimizer.super_offload": _NO_MASTERS,
-    "zero_optimization.reflow": _NO_MASTERS,
-    "zero_optimization.zenflow": _NO_MASTERS,
+    "bf16.bf16_master_weights_and_grads": _NEEDS_MASTERS,
+    "bf16.bf16_optimizer_states": _NEEDS_MASTERS,
+    "fp16.fp16_master_weights_and_grads": _NEEDS_MASTERS,
+    "zero_optimization.offload_optimizer.super_offload": _NEEDS_MASTERS,
+    "zero_optimization.reflow": _NEEDS_MASTERS,
+    "zero_optimization.zenflow": _NEEDS_MASTERS,
     "zero_optimization.cpu_offload": "it is deprecated; use engine.offload",
     "zero_optimization.cpu_offload_param": "it is deprecated; use engine.offload",
-    "zero_optimization.leaf_module": _OWN_LEAVES,
-    "zero_optimization.module_granularity_threshold": _OWN_LEAVES,
-    "zero_optimization.stage3_module_granularity_threshold": _OWN_LEAVES,
+    "zero_optimization.leaf_module": _USE_DATA_DEPENDENT,
+    "zero_optimization.module_granularity_threshold": _USE_DATA_DEPENDENT,
+    "zero_optimization.stage3_module_granularity_threshold": _USE_DATA_DEPENDENT,
     "data_types.buffer_dtype": "buffers stay in fp32, so that statistics and schedules stay exact",
     "data_types.param_dtype": "use engine.precision",
 }
@@ -78,14 +84,16 @@ _ZERO_PLUS_PLUS = (
 
 
 def check_settings(engine: Engine, *, cuda: bool) -> None:
-    """Refuse what DeepSpeed would reject late, ignore, or train wrongly with."""
+    """Raise `UserError` for JSON settings that DeepSpeed would reject late, ignore, or train wrongly with."""
     from deepspeed.comm.config import CommsLoggerConfig
     from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
-    user = stated(engine.deepspeed or {})
-    _check_keys(engine.deepspeed or {}, {"bfloat16", *_PASSED, *_REPLACED}, "engine.deepspeed")
-    for name, known in _SMALL_SECTIONS.items():
+    user = explicit_settings(engine.deepspeed or {})
+    _check_keys(
+        engine.deepspeed or {}, {"bfloat16", *_PASSED_THROUGH, *_REPLACED_BY_CONFIG}, "engine.deepspeed"
+    )
+    for name, known in _SECTION_KEYS.items():
         _check_keys(user.get(name, {}), known, f"engine.deepspeed.{name}")
     for key, reason in _refusals(user, engine, cuda).items():
         if value := lookup(user, key):
@@ -117,11 +125,11 @@ def check_settings(engine: Engine, *, cuda: bool) -> None:
 
 
 def _refusals(user: dict[str, Any], engine: Engine, cuda: bool) -> dict[str, str]:
-    """The keys that must be absent or off, given the other settings, each with the reason."""
+    """Return the keys that must be absent or off, given the other settings, each with the reason."""
     refused = dict(_REFUSED)
     for section in ("zero_optimization.offload_optimizer", "zero_optimization.offload_param"):
         if lookup(user, f"{section}.device") == "nvme":
-            refused[f"{section}.device"] = f"{_NO_MASTERS}; use 'cpu'"
+            refused[f"{section}.device"] = f"{_NEEDS_MASTERS}; use 'cpu'"
         if lookup(user, f"{section}.ratio") != 1:
             refused[f"{section}.ratio"] = "partial offload steps a second optimizer, whose state is not saved"
     if "bf" not in str(lookup(user, "torch_autocast.dtype")) and lookup(user, "torch_autocast.enabled"):
@@ -142,9 +150,10 @@ def _check_keys(values: Any, known: set[str], key: str) -> None:
 
 
 def _check_section(model: type[BaseModel], values: Any, key: str) -> None:
+    """Validate one section against DeepSpeed's own pydantic model of it."""
     from deepspeed.runtime.zero import offload_config
 
-    known = {spelt for name, field in model.model_fields.items() for spelt in (name, field.alias) if spelt}
+    known = {*model.model_fields, *(field.alias for field in model.model_fields.values() if field.alias)}
     nested = {
         "offload_optimizer": offload_config.DeepSpeedZeroOffloadOptimizerConfig,
         "offload_param": offload_config.DeepSpeedZeroOffloadParamConfig,
@@ -155,17 +164,17 @@ def _check_section(model: type[BaseModel], values: Any, key: str) -> None:
     try:
         model(**values)
     except ValidationError as error:
-        lines = [f"{'.'.join([key, *map(str, each['loc'])])}: {each['msg']}." for each in error.errors()]
+        lines = [f"{'.'.join([key, *map(str, fault['loc'])])}: {fault['msg']}." for fault in error.errors()]
         raise UserError("\n".join(lines)) from None
 
 
 def derive_settings(config: Config, net: str, *, parameters: int, ranks: int, cuda: bool) -> dict[str, Any]:
-    """The settings of one network, which has this many trained `parameters`."""
+    """Return the DeepSpeed settings for the network `net`, which has `parameters` trained elements."""
     engine, stage = config.engine, config.engine.zero_stage
     # DeepSpeed's default bucket is 2 GB. Small ones cost little memory, and overlap with the backward pass.
     bucket = min(parameters, max(2**22, min(parameters // 32, 2**26)))
     bucket += -bucket % 8
-    # By itself, stage 3 would hold up to a billion weights gathered, just when the activations peak.
+    # By default, stage 3 would hold up to a billion weights gathered, just when the activations peak.
     gathered = max(2 * bucket, 2**25)
     defaults: dict[str, Any] = {
         "zero_optimization": {
@@ -190,7 +199,7 @@ def derive_settings(config: Config, net: str, *, parameters: int, ranks: int, cu
         "train_micro_batch_size_per_gpu": config.data.micro_batch_size,
         "gradient_accumulation_steps": config.data.accumulation(ranks),
         "managed_gradient_accumulation": False,
-        # Left out, it would clip at 1.0. At stage 0 `Network` clips, since it needs the norm anyway.
+        # Without this key, DeepSpeed clips at 1.0. At stage 0 `Network` clips, as it needs the norm anyway.
         "gradient_clipping": (config.optim.of(net).clip_grad_norm or 0.0) if stage else 0.0,
         "zero_optimization": {"stage": stage, **offloads, **({"overlap_comm": False} if stage < 2 else {})},
         "fp16": {"enabled": engine.precision == "fp16"},
@@ -202,13 +211,16 @@ def derive_settings(config: Config, net: str, *, parameters: int, ranks: int, cu
         required["communication_data_type"] = engine.comm_dtype
     if engine.precision not in HALF_WEIGHTS:
         required["data_types"] = {"grad_accum_dtype": "fp32"}
-    user = {name: value for name, value in stated(engine.deepspeed or {}).items() if name in _PASSED}
-    for name in user.get("zero_optimization", {}):  # Stage 3's keys may come without their prefix.
+    explicit = explicit_settings(engine.deepspeed or {})
+    user = {name: value for name, value in explicit.items() if name in _PASSED_THROUGH}
+    # A user may write stage 3's keys without their prefix, and our default must then give way too.
+    for name in user.get("zero_optimization", {}):
         defaults["zero_optimization"].pop(f"stage3_{name}", None)
     return _merge(_merge(defaults, copy.deepcopy(user)), required)
 
 
 def _merge(base: Any, over: Any) -> Any:
+    """Merge nested dicts. Where both have a value, that of `over` wins."""
     if not (isinstance(base, dict) and isinstance(over, dict)):
         return over
     return base | {name: _merge(base.get(name), value) for name, value in over.items()}

@@ -1,4 +1,7 @@
-"""Finds and reads mmengine config files, and the modules that they name."""
+"""Finds and reads config files in Python, YAML or JSON, and imports the modules of `custom_imports`.
+
+mmengine merges a file with the `_base_` files that it inherits from.
+"""
 
 import ast
 import difflib
@@ -22,7 +25,7 @@ SUFFIXES = (".py", ".yaml", ".yml", ".json")
 
 
 def find_config(name: str) -> Path:
-    """A config file, or a built-in one such as `video_vae/tiny`."""
+    """Return the path of a config file, or of a built-in config such as `video_vae/tiny`."""
     for path in (Path(name).expanduser(), BUILT_IN / name, BUILT_IN / f"{name}.py"):
         if path.is_file():
             return path
@@ -31,6 +34,7 @@ def find_config(name: str) -> Path:
 
 
 def read_text(path: Path) -> str:
+    """Read a config file. Raise `UserError` if it is too large, empty or not UTF-8."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path.name} is larger than 1 MiB, the limit for a config file.")
     try:
@@ -43,20 +47,24 @@ def read_text(path: Path) -> str:
 
 
 def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:
-    """The file merged over its `_base_` files, without a Python config's helper variables."""
+    """Return the file's values, merged over those of its `_base_` files.
+
+    A variable that a Python config reads is taken for a helper and dropped, unless it is one of the top-level
+    `keys` or nearly so. Names that start with an underscore are dropped too.
+    """
     if path.suffix not in SUFFIXES:
         raise UserError(f"a config's name must end in {joined_with_or(SUFFIXES)}, in lower case. Rename it.")
     copy_with_variables = mmengine.config.Config._substitute_predefined_vars
-    sources: dict[str, Path] = {}
+    sources: dict[str, Path] = {}  # It maps each of mmengine's temporary copies to the real file.
     python_sources = []
 
-    def copy(source: str, temporary: str) -> None:
-        # mmengine parses a temporary copy of each file. It would trip over a byte-order mark there.
+    def checked_copy(source: str, temporary: str) -> None:
+        # mmengine parses a temporary copy of each file, and would fail on a byte-order mark in it.
         text = read_text(sources.setdefault(temporary, Path(source)))
         copy_with_variables(source, temporary)
         Path(temporary).write_text(read_text(Path(temporary)), encoding="utf-8")
         if source.endswith(".py"):
-            _check_dict_literals(ast.parse(text, source), Path(source))  # An error names the real file.
+            _check_dict_literals(ast.parse(text, source), Path(source))  # An error then names the real file.
             python_sources.append(text)
 
     def load(file: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -66,8 +74,8 @@ def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:
 
     try:
         with (
-            patched(mmengine.config.Config, _substitute_predefined_vars=copy),
-            # Its own reader drops repeated keys, and would let YAML run code.
+            patched(mmengine.config.Config, _substitute_predefined_vars=checked_copy),
+            # mmengine's own reader silently drops repeated keys, and would let YAML run code.
             patched(mmengine.config.config, load=load),
             patched(mmengine, load=load),
         ):
@@ -79,16 +87,16 @@ def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:
             raise UserError("its _base_ files include each other in a circle.") from None
         raise UserError(f"cannot be read: {TOO_DEEP}, or its code calls itself without end.") from None
     except Exception as error:
-        raise UserError(f"cannot be read. {_describe(error, path)}") from None
+        raise UserError(f"cannot be read. {_describe_error(error, path)}") from None
 
-    used = {
+    variables_read = {
         node.id if isinstance(node, ast.Name) else node.attr
         for source in python_sources
         for node in ast.walk(ast.parse(source))
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)
     }
-    helpers = {name for name in used if not difflib.get_close_matches(name, keys, cutoff=0.9)}
-    values = _finished(config.to_dict())
+    helpers = {name for name in variables_read if not difflib.get_close_matches(name, keys, cutoff=0.9)}
+    values = _clean_up(config.to_dict())
     return {name: values[name] for name in values if name not in helpers and not str(name).startswith("_")}
 
 
@@ -117,26 +125,28 @@ def _check_dict_literals(code: ast.Module, source: Path) -> None:
                 lines[key.value] = key.lineno
 
 
-def _finished(value: Any, depth: int = 0) -> Any:
-    """Give YAML's numbers their spelling back, and drop each `_delete_` that had nothing to delete."""
+def _clean_up(value: Any, depth: int = 0) -> Any:
+    """Turn YAML's numbers back into the text that was written, and drop leftover `_delete_` markers."""
     if depth > MAX_DEPTH:
         raise UserError(f"cannot be read: {TOO_DEEP}.")
     if isinstance(value, dict):
-        return {name: _finished(item, depth + 1) for name, item in value.items() if name != "_delete_"}
+        return {name: _clean_up(item, depth + 1) for name, item in value.items() if name != "_delete_"}
     if type(value) in (list, tuple):
-        return type(value)(_finished(item, depth + 1) for item in value)
+        return type(value)(_clean_up(item, depth + 1) for item in value)
     return value.spelling if isinstance(value, Number) else value
 
 
-def _describe(error: Exception, path: Path) -> str:
+def _describe_error(error: Exception, path: Path) -> str:
+    """Describe an exception from a Python config, with the number of the line that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if Path(frame.filename).resolve() == path.resolve()]
     return f"{f'Line {lines[-1]}: ' if lines else ''}{type(error).__name__}: {error}"
 
 
-def import_custom(modules: list[str], beside: Path) -> None:
+def import_custom(modules: list[str], config_folder: Path) -> None:
     """Import modules by name, also from the config's folder and the current one."""
-    sys.path += [str(folder) for folder in (beside.absolute(), Path.cwd()) if str(folder) not in sys.path]
+    folders = str(config_folder.absolute()), str(Path.cwd())
+    sys.path += [folder for folder in folders if folder not in sys.path]
     for module in modules:
         try:
             importlib.import_module(module)

@@ -1,4 +1,4 @@
-"""Lengths and intervals, in steps, in epochs or in time."""
+"""Parses a config's lengths and intervals, which are in steps or epochs, and its time limits."""
 
 import math
 import re
@@ -22,12 +22,11 @@ def parse_seconds(value: object) -> float:
     """Read a number of seconds, "3h50m", "3h50", "230 minutes", or SLURM's "3:50:00" and "1-12"."""
     text = str(value).strip().lower()
     if match := _CLOCK_TIME.fullmatch(text) or _DAYS_AND_HOURS.fullmatch(text):
-        return sum(
-            int(count or 0) * unit for count, unit in zip(match.groups(), _SECONDS.values(), strict=False)
-        )
+        fields = zip(match.groups(), _SECONDS.values(), strict=False)  # Both start with the days.
+        return sum(int(digits or 0) * seconds for digits, seconds in fields)
     if match := _TIME_IN_UNITS.fullmatch(text):
         parts = [(float(count), unit[0]) for count, unit in re.findall(_TIME_PART, text)]
-        if match["rest"]:  # As in speech, a last number without a unit counts the next smaller one.
+        if match["rest"]:  # As in "3h50", a last number without a unit has the next smaller unit.
             rest, (count, unit) = float(match["rest"].strip("_ ")), parts[-1]
             smaller = _NEXT_UNIT.get(unit)
             if not smaller or not count.is_integer() or rest * _SECONDS[smaller] >= _SECONDS[unit]:
@@ -44,7 +43,7 @@ def parse_seconds(value: object) -> float:
 
 @dataclass(frozen=True)
 class Length:
-    """A config writes it as 1000, "1000_steps" or "2.5_epochs"."""
+    """A number of steps or of epochs. A config writes it as 1000, "1000_steps" or "2.5_epochs"."""
 
     count: float
     unit: Literal["steps", "epochs"] = "steps"
@@ -69,18 +68,21 @@ class Length:
 
 @dataclass(frozen=True)
 class Clock:
-    """Turns lengths into steps. Batches run on across epochs, so an epoch need not be whole steps."""
+    """Converts lengths to steps.
+
+    A batch may span two epochs, so steps per epoch can be a fraction.
+    """
 
     steps_per_epoch: Fraction
 
     def steps(self, length: Length) -> int:
-        return math.ceil(self._exact(length))
+        return math.ceil(self._exact_steps(length))
 
     def is_due(self, step: int, every: Length | None) -> bool:
-        """Whether an interval ended during the step that brought the count to `step`."""
+        """Tell whether a multiple of `every` was reached during the step that brought the count to `step`."""
         if every is None or every.count == 0 or step == 0:
             return False
-        return step // self._exact(every) > (step - 1) // self._exact(every)
+        return step // self._exact_steps(every) > (step - 1) // self._exact_steps(every)
 
-    def _exact(self, length: Length) -> Fraction:
+    def _exact_steps(self, length: Length) -> Fraction:
         return Fraction(str(length.count)) * (self.steps_per_epoch if length.unit == "epochs" else 1)

@@ -1,4 +1,8 @@
-"""`--cfg-options KEY=VALUE`. A value stays text until the field's type says what it means."""
+"""Applies the overrides of `--cfg-options KEY=VALUE` to a config's values.
+
+A value stays text, as a `Typed` string, until validation knows the type of its field. So `007` can be a
+folder's name for one key and a number for another.
+"""
 
 import re
 from collections.abc import Iterator
@@ -16,21 +20,25 @@ _WORDS = {"none": None, "null": None, "true": True, "false": False}
 
 
 class Typed(str):
-    """Text as a user typed it on the command line, or without quotes in a YAML file."""
+    """Text as a user typed it on the command line, or without quotes in a YAML file.
+
+    Its methods are the ways to read it: as None, a string, a list, a dict, or whichever is likeliest.
+    """
 
     def is_none(self) -> bool:
         return self.lower() in ("none", "null")
 
     def text(self) -> str:
+        """Return it as a plain string, without any quotes around it."""
         return self[1:-1] if _QUOTED.fullmatch(self) else str(self)
 
     def items(self) -> list["Typed"]:
-        """The items of `[a, b]`, `(a, b)` or `a,b`."""
+        """Split `[a, b]`, `(a, b)` or `a,b` into its items."""
         match = _SEQUENCE.fullmatch(self)
         return list(_split(match[1] or match[2] or "" if match else self))
 
     def entries(self) -> dict[str, "Typed"] | None:
-        """The entries of `{a: 1}` or `dict(a=1)`, or None if it is not written as a mapping."""
+        """Split `{a: 1}` or `dict(a=1)` into its entries. Return None if it is not written as a dict."""
         if not (match := _MAPPING.fullmatch(self)):
             return None
         pairs = [_ENTRY.fullmatch(entry) for entry in _split(match[1] or match[2] or "")]
@@ -44,7 +52,10 @@ class Typed(str):
         return entries
 
     def guess(self) -> Any:
-        """The value for a field without a type. Zeros in front make a name, not a number."""
+        """Return its likeliest meaning, for a field without a type.
+
+        With leading zeros, as in 007, it is text.
+        """
         if self.lower() in _WORDS:
             return _WORDS[self.lower()]
         if re.fullmatch(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)", self):
@@ -52,8 +63,8 @@ class Typed(str):
         if re.fullmatch(r"[-+]?(0|[1-9]\d*|(?=\.\d))(\.\d*)?([eE][-+]?\d+)?", self):
             return float(self)
         if (entries := self.entries()) is not None:
-            return untyped(entries)
-        return untyped(self.items()) if _SEQUENCE.fullmatch(self) else self.text()
+            return with_guessed_types(entries)
+        return with_guessed_types(self.items()) if _SEQUENCE.fullmatch(self) else self.text()
 
 
 def _split(text: str) -> Iterator[Typed]:
@@ -72,19 +83,19 @@ def _split(text: str) -> Iterator[Typed]:
         yield Typed(item.strip())
 
 
-def untyped(value: Any) -> Any:
-    """A value with all typed text in it replaced by its likeliest meaning."""
+def with_guessed_types(value: Any) -> Any:
+    """Return a copy of `value` in which all `Typed` text is replaced by its likeliest meaning."""
     if isinstance(value, Typed):
         return value.guess()
     if isinstance(value, dict):
-        return {name: untyped(item) for name, item in value.items()}
+        return {name: with_guessed_types(item) for name, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(untyped(item) for item in value)
+        return type(value)(with_guessed_types(item) for item in value)
     return value
 
 
-def unambiguous(value: Any, key: str) -> Any:
-    """Do as `untyped` does for a field without a type, where `no` could be a switch or a word."""
+def guess_unambiguously(value: Any, key: str) -> Any:
+    """Do as `with_guessed_types` does, but refuse yes, no, on and off, which could be booleans or words."""
     if isinstance(value, Typed):
         if value.lower() in ("yes", "no", "on", "off"):
             raise UserError(
@@ -93,14 +104,14 @@ def unambiguous(value: Any, key: str) -> Any:
             )
         value = value.items() if _SEQUENCE.fullmatch(value) else as_mapping(value)
     if isinstance(value, dict):
-        return {name: unambiguous(item, f"{key}.{name}") for name, item in value.items()}
+        return {name: guess_unambiguously(item, f"{key}.{name}") for name, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(unambiguous(item, f"{key}.{index}") for index, item in enumerate(value))
-    return untyped(value)
+        return type(value)(guess_unambiguously(item, f"{key}.{index}") for index, item in enumerate(value))
+    return with_guessed_types(value)
 
 
 def as_mapping(value: Any) -> Any:
-    """Typed text as a dict, if it is written as one. Anything else is returned as it is."""
+    """Return `Typed` text as a dict if it is written as one, and any other value unchanged."""
     entries = value.entries() if isinstance(value, Typed) else None
     return value if entries is None else entries
 
@@ -116,13 +127,14 @@ def override(config: dict[str, Any], option: str) -> None:
     if key.count(".") > MAX_DEPTH:
         raise UserError(f"--cfg-options: a key cannot be set: {TOO_DEEP}.")
     try:
-        Typed(text).guess()  # What is wrong in it is found here, where its key is known.
+        Typed(text).guess()  # This finds syntax errors here, where the message can name the key.
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
     _assign(config, key.strip().split("."), Typed(text), key)
 
 
 def _assign(node: Any, path: list[str], value: Typed, key: str) -> Any:
+    """Set `value` at `path` below `node`, and return the updated node. Missing dicts are created."""
     if not path:
         return value
     name, *rest = path

@@ -1,4 +1,8 @@
-"""Every key of a config. docs/config.md says what each one does."""
+"""Defines every key of a config, as one dataclass for each section. docs/config.md explains the keys.
+
+validate.py checks a config against these annotations. `Annotated[Component, REGISTRY]` marks a key that holds
+a `dict(type=..., ...)`, whose type is looked up in that registry.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +18,13 @@ from ds_train.registry import DATASETS, OPTIMIZERS, SCHEDULES, TASKS
 Precision = Literal["fp32", "bf16", "bf16-true", "fp16"]
 Seconds = Annotated[PositiveFloat, BeforeValidator(parse_seconds)]
 HALF_WEIGHTS = ("bf16-true", "fp16")
+"""The precisions in which the weights themselves have 16 bits. "bf16" is autocast over fp32 weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Data:
+    """The data sets and the batch. `batch_size` counts the samples of one optimizer step, over all ranks."""
+
     train: Annotated[Component, DATASETS]
     val: Annotated[Component, DATASETS] | None = None
     test: Annotated[Component, DATASETS] | None = None
@@ -36,11 +43,14 @@ class Data:
 
     @property
     def micro_batches(self) -> int:
-        """How many a step has, on any layout."""
+        """Return the number of micro-batches in a step, over all ranks."""
         return self.batch_size // self.micro_batch_size
 
     def accumulation(self, ranks: int) -> int:
-        """How many micro-batches of a step fall to each rank."""
+        """Return each rank's number of gradient accumulation steps.
+
+        Raise `UserError` if the split is uneven.
+        """
         if self.micro_batches % ranks:
             unit = self.micro_batch_size * ranks
             below = self.batch_size // unit * unit
@@ -59,6 +69,8 @@ def _divisors(number: int) -> list[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
+    """One rule of `optim.groups`, for the parameters whose name fits the shell pattern `match`."""
+
     match: str
     lr_mult: NonNegativeFloat | None = None
     layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -69,6 +81,11 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True)
 class Optim:
+    """The optimizer and its schedule. `nets` has the complete settings of each network that overrides any.
+
+    The optimizer is "inline": a config writes its `type` and arguments directly in this section.
+    """
+
     optimizer: Annotated[Component, OPTIMIZERS] = field(metadata={"inline": True})
     clip_grad_norm: PositiveFloat | None = None
     max_loss: float | None = None
@@ -78,11 +95,14 @@ class Optim:
     nets: dict[str, "Optim"] = field(default_factory=dict)
 
     def of(self, net: str) -> "Optim":
+        """Return the settings that apply to this network."""
         return self.nets.get(net, self)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ema:
+    """The exponential moving average of the weights."""
+
     decay: Annotated[float, Field(ge=0, lt=1)] = 0.999
     start: Length = Length(0)
     every: PositiveInt = 1
@@ -92,6 +112,8 @@ class Ema:
 
 @dataclass(frozen=True, kw_only=True)
 class Engine:
+    """How DeepSpeed runs the networks: sharding, precision and ways to save memory."""
+
     zero_stage: Literal[0, 1, 2, 3] = 2
     precision: Precision = "bf16"
     tf32: bool = True
@@ -104,7 +126,8 @@ class Engine:
     deepspeed: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        # Stage 0 loses the update in fp16, and keeps half-precision masters where we cannot shard them.
+        # Stage 0 loses the update in fp16, and keeps the master weights of a half-precision model where we
+        # cannot shard them.
         if self.zero_stage == 0 and self.precision in HALF_WEIGHTS:
             raise UserError(
                 f"engine.precision={self.precision!r} does not train correctly at engine.zero_stage=0. "
@@ -121,6 +144,8 @@ class Engine:
 
 @dataclass(frozen=True, kw_only=True)
 class Train:
+    """How long the run is, and when a job stops early."""
+
     length: Length
     stop_at: Length | None = None
     time_limit: Seconds | None = None
@@ -130,6 +155,8 @@ class Train:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
+    """When and how the held-out data is scored."""
+
     every: Length | None = Length(1000)
     test_every: Length | None = None
     start: Length = Length(0)
@@ -148,6 +175,8 @@ class Checkpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Resume:
+    """What may be reset or may have changed when a run resumes from a checkpoint."""
+
     reset_optimizer: bool = False
     reset_nets: list[str] = field(default_factory=list)
     allow_changed_data: bool = False
@@ -155,6 +184,8 @@ class Resume:
 
 @dataclass(frozen=True, kw_only=True)
 class InitFrom:
+    """One source of initial weights for a new run."""
+
     path: str
     nets: list[str] | None = None
     ema: bool = True
@@ -190,6 +221,8 @@ class Logging:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """A whole validated config."""
+
     task: Annotated[Component, TASKS]
     data: Data
     optim: Optim

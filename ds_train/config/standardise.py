@@ -1,4 +1,4 @@
-"""Brings the networks that a task has built into the form that the engine and the file formats assume."""
+"""Converts a task's networks to the dtype and memory layout that the engine and the checkpoints assume."""
 
 import torch
 from torch import Tensor, nn
@@ -7,24 +7,26 @@ HALF = (torch.float16, torch.bfloat16)
 
 
 def standardise(net: nn.Module, *, widen: bool = False) -> None:
-    """Give every tensor the usual strides and dense gradients, and make a half-precision network fp32.
+    """Make every tensor contiguous and every gradient dense, and convert a half-precision network to fp32.
 
-    Frozen half-precision weights beside trained fp32 ones are the user's choice. Only `widen` changes them.
+    The conversion happens if any trained parameter is in half precision, or if `widen` is set. Frozen
+    half-precision weights beside trained fp32 ones are the user's choice, and otherwise stay as they are.
     """
-    widen = widen or any(
-        parameter.requires_grad and parameter.dtype in HALF for parameter in net.parameters()
-    )
+    widen = widen or any(weight.requires_grad and weight.dtype in HALF for weight in net.parameters())
     for tensor in (*net.parameters(), *net.buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
             continue
         dtype = torch.float32 if widen and tensor.dtype in HALF else tensor.dtype
-        if dtype != tensor.dtype or not _has_usual_strides(tensor):
+        if dtype != tensor.dtype or not _has_contiguous_strides(tensor):
             tensor.data = tensor.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
     for module in net.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False
 
 
-def _has_usual_strides(tensor: Tensor) -> bool:
-    """`is_contiguous` overlooks the axes of length 1, which a channels-last 1x1 kernel has."""
+def _has_contiguous_strides(tensor: Tensor) -> bool:
+    """Tell whether the strides are exactly those of a new tensor of this shape.
+
+    `is_contiguous` is not enough, since it ignores axes of length 1, as in a channels-last 1x1 kernel.
+    """
     return tensor.stride() == torch.empty(tensor.shape, device="meta").stride()

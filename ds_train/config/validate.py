@@ -1,4 +1,9 @@
-"""Checks a config against type annotations: those of the schema, and those of registered constructors."""
+"""Checks config values against type annotations, and converts them to those types.
+
+The annotations are those of the dataclasses in schema.py, and those of the registered constructors that a
+`type` key names. `Typed` values are text from the command line or from YAML, whose meaning depends on the
+annotation (see overrides.py).
+"""
 
 import dataclasses
 import inspect
@@ -15,7 +20,7 @@ from torch import nn
 
 from ds_train.config.component import Component
 from ds_train.config.lengths import Length
-from ds_train.config.overrides import Typed, as_mapping, unambiguous, untyped
+from ds_train.config.overrides import Typed, as_mapping, guess_unambiguously, with_guessed_types
 from ds_train.errors import UserError, joined_with_or, suggest
 from ds_train.registry import MODELS, LazyRegistry
 
@@ -23,44 +28,50 @@ _PYDANTIC = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 
 def validate(annotation: Any, value: Any, key: str = "") -> Any:
-    """`value` as `annotation` wants it, or a `UserError` with a line for every mistake in it."""
-    kind, *notes = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
+    """Return `value` converted to `annotation`, or raise `UserError` with a line for every mistake in it.
+
+    `key` is the value's dotted config key, for the messages.
+    """
+    kind, *metadata = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if kind in (Any, Parameter.empty):
-        return unambiguous(value, key)
+        return guess_unambiguously(value, key)
     if origin in (Union, UnionType) and NoneType in arguments:
         if value is None or (isinstance(value, Typed) and value.is_none()):
             return None
-        if len(arguments) == 2 and not notes:
+        if len(arguments) == 2 and not metadata:
             return validate(next(option for option in arguments if option is not NoneType), value, key)
     if kind is Component:
-        return _component(notes[0], value, key)
+        return _validate_component(metadata[0], value, key)
     if origin is kind and inspect.isclass(kind) and issubclass(kind, nn.Module):
-        return _component(MODELS, value, key)
+        return _validate_component(MODELS, value, key)
     if inspect.isclass(kind) and dataclasses.is_dataclass(kind) and kind is not Length:
-        return _section(kind, value, key)
+        return _validate_section(kind, value, key)
     if origin in (dict, Mapping):
         item_kind = arguments[1] if arguments else Any
-        given = _mapping(value, key)
-        return _all({name: partial(validate, item_kind, given[name], f"{key}.{name}") for name in given})
+        given = _require_dict(value, key)
+        return _run_all({name: partial(validate, item_kind, given[name], f"{key}.{name}") for name in given})
     if origin in (list, Sequence):
         item_kind = arguments[0] if arguments else Any
         items = value.items() if isinstance(value, Typed) else value
         items = items if isinstance(items, list | tuple) else [items]
         checks = {i: partial(validate, item_kind, item, f"{key}.{i}") for i, item in enumerate(items)}
-        return list(_all(checks).values())
-    return _leaf(annotation, value, key)
+        return list(_run_all(checks).values())
+    return _validate_leaf(annotation, value, key)
 
 
 def validate_options(
     function: Callable[..., Any], given: dict[str, Any], key: str, supplied: Iterable[str]
 ) -> dict[str, Any]:
-    """Keyword arguments for a function, from a command line."""
-    return _arguments(_parameters(function, supplied), given, key)
+    """Validate command-line options as keyword arguments of `function`, other than those in `supplied`."""
+    return _validate_arguments(_parameters(function, supplied), given, key)
 
 
-def _all(checks: Mapping[Any, Callable[[], Any]], problems: Iterable[str] = ()) -> dict[Any, Any]:
-    """Run every check, so that one message can list every mistake."""
+def _run_all(checks: Mapping[Any, Callable[[], Any]], problems: Iterable[str] = ()) -> dict[Any, Any]:
+    """Run every check and return the results by name.
+
+    One `UserError` lists all failures, after `problems`.
+    """
     results, problems = {}, list(problems)
     for name, check in checks.items():
         try:
@@ -72,23 +83,28 @@ def _all(checks: Mapping[Any, Callable[[], Any]], problems: Iterable[str] = ()) 
     return results
 
 
-def _mapping(value: Any, key: str) -> dict[str, Any]:
+def _require_dict(value: Any, key: str) -> dict[str, Any]:
     if not isinstance(mapping := as_mapping(value), dict):
         raise UserError(f"{key}={value!r}: expected a dict.")
     return dict(mapping)
 
 
-def _leaf(annotation: Any, value: Any, key: str) -> Any:
-    readings = [untyped(value)]
+def _validate_leaf(annotation: Any, value: Any, key: str) -> Any:
+    """Validate a value with pydantic.
+
+    Text has several possible readings, of which the first valid one wins.
+    """
+    readings = [with_guessed_types(value)]
+    is_switch = isinstance(readings[0], bool)
     if isinstance(value, Typed):
         readings = [value.text(), value.guess(), [item.text() for item in value.items()]]
-        if isinstance(readings[1], list | dict):  # In brackets, it is text only where nothing else fits.
+        if isinstance(readings[1], list | dict):  # Text in brackets stays text only if nothing else fits.
             readings.reverse()
-    if isinstance(value, list):  # A YAML list of names, such as [none, 7].
+    if isinstance(value, list):  # In a YAML list such as [none, 7], the items may be meant as names.
         readings.append([item.text() if isinstance(item, Typed) else item for item in value])
     if isinstance(value, str):
         readings += [value.strip().lower(), Typed(value.strip()).guess()]
-    if isinstance(untyped(value), bool) and not _admits(annotation, str) and not _admits(annotation, bool):
+    if is_switch and not _admits(annotation, str) and not _admits(annotation, bool):
         raise UserError(f"{key}={value!r}: this setting is not a switch; give it a value.")
     adapter, failures = TypeAdapter(annotation, config=None if annotation is Length else _PYDANTIC), []
     for reading in readings:
@@ -99,25 +115,24 @@ def _leaf(annotation: Any, value: Any, key: str) -> Any:
         else:
             return result.expanduser().absolute() if isinstance(result, Path) else result
     reasons = [detail["msg"].removeprefix("Value error, ") for detail in failures[0].errors()]
-    wanted = joined_with_or(
-        dict.fromkeys(reason.replace("Input should be ", "expected ") for reason in reasons)
-    )
+    reasons = [reason.replace("Input should be ", "expected ") for reason in reasons]
+    wanted = joined_with_or(dict.fromkeys(reasons))
     raise UserError(f"{key}={value!r}: {wanted.replace('or expected ', 'or ')}.")
 
 
 def _admits(annotation: Any, kind: type) -> bool:
+    """Tell whether the annotation mentions this type, or a literal of it."""
     if get_origin(annotation) is Literal:
         return any(type(choice) is kind for choice in get_args(annotation))
     return annotation is kind or any(_admits(argument, kind) for argument in get_args(annotation))
 
 
 def _parameters(factory: Callable[..., Any], supplied: Iterable[str] = ()) -> dict[str, Parameter]:
-    """What a config may pass to a factory, with annotations resolved."""
+    """Return the parameters that a config may pass to a class or function, with resolved annotations."""
     annotated = factory.__init__ if inspect.isclass(factory) else factory
+    annotated = factory if dataclasses.is_dataclass(factory) else annotated
     try:
-        hints = typing.get_type_hints(
-            factory if dataclasses.is_dataclass(factory) else annotated, include_extras=True
-        )
+        hints = typing.get_type_hints(annotated, include_extras=True)
     except NameError:  # The annotations name something that only a type checker imports.
         hints = {}
     return {
@@ -127,56 +142,63 @@ def _parameters(factory: Callable[..., Any], supplied: Iterable[str] = ()) -> di
     }
 
 
-def _arguments(parameters: dict[str, Parameter], given: dict[str, Any], key: str) -> dict[str, Any]:
-    """Checked arguments, with the defaults that a resolved config can state."""
-    named = {name: each for name, each in parameters.items() if each.kind is not Parameter.VAR_KEYWORD}
+def _validate_arguments(parameters: dict[str, Parameter], given: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return the validated arguments, and also those defaults that are simple enough for config.json."""
+    named = {name: spec for name, spec in parameters.items() if spec.kind is not Parameter.VAR_KEYWORD}
+    takes_any_keyword = len(named) < len(parameters)
     prefix = f"{key}." if key else ""
     problems, checks = [], {}
     for name, value in given.items():
-        if name in named or len(named) < len(parameters):
+        if name in named or takes_any_keyword:
             kind = named[name].annotation if name in named else Any
             checks[name] = partial(validate, kind, value, f"{prefix}{name}")
         else:
             problems.append(f"{prefix}{name}: unknown key. {suggest(str(name), named)}")
     for name, parameter in named.items():
+        # A required key that was just suggested for a misspelt one is not reported a second time.
         misspelt = any(repr(name) in problem for problem in problems)
         if name not in given and parameter.default is Parameter.empty and not misspelt:
             problems.append(f"{prefix}{name}: this key is required.")
-    plain = (NoneType, str, int, float, tuple, Length)
-    defaults = {name: each.default for name, each in named.items() if isinstance(each.default, plain)}
-    return defaults | _all(checks, problems)
+    simple_types = (NoneType, str, int, float, tuple, Length)
+    defaults = {name: spec.default for name, spec in named.items() if isinstance(spec.default, simple_types)}
+    return defaults | _run_all(checks, problems)
 
 
-def _find(catalog: LazyRegistry, given: dict[str, Any], key: str) -> tuple[str, Callable[..., Any]]:
-    """Take `type` out of `given`, and return its registered spelling and its factory."""
+def _pop_type(registry: LazyRegistry, given: dict[str, Any], key: str) -> tuple[str, Callable[..., Any]]:
+    """Remove `type` from `given`, and return its name as registered and its class or function."""
     if "type" not in given:
-        raise UserError(f"{key}.type: this key is required, and names the {catalog.name}.")
+        raise UserError(f"{key}.type: this key is required, and names the {registry.name}.")
     wanted = validate(str, given.pop("type"), f"{key}.type").strip()
     try:
-        factory = catalog.find(wanted)
+        factory = registry.find(wanted)
     except UserError as error:
         raise UserError(f"{key}.type: {error}") from None
-    return next(name for name, known in catalog.module_dict.items() if known is factory), factory
+    return next(name for name, known in registry.module_dict.items() if known is factory), factory
 
 
-def _component(catalog: LazyRegistry, value: Any, key: str) -> Component:
-    given = _mapping(value, key)
-    name, factory = _find(catalog, given, key)
-    arguments = _arguments(_parameters(factory, catalog.supplied), given, key)
-    try:  # What a factory would look up elsewhere, it may put into the resolved config.
+def _validate_component(registry: LazyRegistry, value: Any, key: str) -> Component:
+    """Validate a `dict(type=..., ...)` against the signature of the class or function that it names."""
+    given = _require_dict(value, key)
+    name, factory = _pop_type(registry, given, key)
+    arguments = _validate_arguments(_parameters(factory, registry.supplied), given, key)
+    try:  # `complete_arguments` adds what the factory would look up elsewhere, so that checkpoints store it.
         return Component(key, name, factory, getattr(factory, "complete_arguments", dict)(arguments))
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
 
 
-def _section(section: type, value: Any, key: str) -> Any:
-    """A dataclass. The keys of a component that it marks as inline stand among its own."""
-    given, own = _mapping(value, key), _parameters(section)
-    inline = next((each.name for each in dataclasses.fields(section) if each.metadata.get("inline")), None)
+def _validate_section(section: type, value: Any, key: str) -> Any:
+    """Build a dataclass from a dict.
+
+    If one of its fields is a component marked "inline", as the optimizer is in `optim`, that component's
+    `type` and arguments are written among the section's own keys.
+    """
+    given, fields = _require_dict(value, key), _parameters(section)
+    inline = next((field.name for field in dataclasses.fields(section) if field.metadata.get("inline")), None)
     if inline is None:
-        return section(**_arguments(own, given, key))
-    catalog = get_args(own.pop(inline).annotation)[1]
-    name, factory = _find(catalog, given, key)
-    arguments = _arguments(_parameters(factory, catalog.supplied) | own, given, key)
-    kept = {each: arguments.pop(each) for each in own if each in arguments}
-    return section(**kept, **{inline: Component(key, name, factory, arguments)})
+        return section(**_validate_arguments(fields, given, key))
+    registry = get_args(fields.pop(inline).annotation)[1]
+    type_name, factory = _pop_type(registry, given, key)
+    arguments = _validate_arguments(_parameters(factory, registry.supplied) | fields, given, key)
+    field_values = {name: arguments.pop(name) for name in fields if name in arguments}
+    return section(**field_values, **{inline: Component(key, type_name, factory, arguments)})

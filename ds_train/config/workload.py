@@ -1,4 +1,4 @@
-"""Builds the data sets that a config names, and holds them together with its task."""
+"""Builds a config's data sets and checks that its task accepts them. A `Workload` holds the results."""
 
 from collections.abc import Sized
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ class Workload:
 
 
 def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples]:
+    """Build those of the splits that the config has. Each is seeded separately, and must have a length."""
     datasets = {}
     for split in splits:
         if component := getattr(config.data, split):
@@ -48,12 +49,14 @@ def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples
 
 
 def check_batches(task: Task, datasets: dict[str, Samples]) -> None:
+    """Raise `UserError` unless the task accepts the first sample of each data set."""
     for split, dataset in datasets.items():
         with errors_prefixed_with(f"data.{split}"):
             check_batch(task, split, read_batch(dataset, MicroBatch((Draw(0, 0),), 0))[1])
 
 
 def check_batch(task: Task, split: str, batch: Batch) -> None:
+    """Raise `UserError` if the task rejects this batch, or has no `evaluate` for a held-out one."""
     task.check(batch, training=split == "train")
     if split != "train" and type(task).evaluate is Task.evaluate:
         raise UserError(f"{type(task).__name__} has no `evaluate`. Add one, or drop this set.")

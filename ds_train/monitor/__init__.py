@@ -1,1 +1,1 @@
-"""What a run shows of itself: the console, train.log, metrics.jsonl and previews."""
+"""Reports on a run: the console, train.log, metrics.jsonl, previews, dashboards and the HTML report."""

@@ -1,4 +1,4 @@
-"""What the makers state of their GPUs."""
+"""Lists the memory and the peak speed of common NVIDIA GPUs, from the maker's specifications."""
 
 import re
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Card(NamedTuple):
     gib: float
     tflops: float
-    """Dense, in half precision with fp32 sums."""
+    """The peak for dense matrix products in half precision, with fp32 accumulation."""
 
 
 CARDS = {
@@ -35,7 +35,10 @@ CARDS = {
 
 
 def find_card(name: str) -> Card | None:
-    """By a name as `nvidia-smi` gives it, such as "NVIDIA A100-SXM4-80GB". The most exact entry wins."""
+    """Look up a GPU by a name such as `nvidia-smi`'s "NVIDIA A100-SXM4-80GB". The most specific entry wins.
+
+    MIG slices and laptop GPUs count as unknown.
+    """
     words = set(re.findall(r"[a-z0-9]+", name.lower()))
-    fitting = [known for known in CARDS if set(known.lower().split()) <= words]
-    return CARDS[max(fitting, key=len)] if fitting and not words & {"mig", "laptop"} else None
+    matches = [known for known in CARDS if set(known.lower().split()) <= words]
+    return CARDS[max(matches, key=len)] if matches and not words & {"mig", "laptop"} else None

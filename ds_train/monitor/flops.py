@@ -1,6 +1,6 @@
-"""Counts the arithmetic of products, convolutions and attention, from the shapes that the profiler sees.
+"""Counts the FLOPs of matrix products, convolutions and attention, from the profiler's record of shapes.
 
-torch's FlopCounterMode would change which kernels run, and with them the bits of the counted steps.
+torch's FlopCounterMode is avoided, because it changes which kernels run, and so the bits of the result.
 """
 
 import math
@@ -15,26 +15,29 @@ import torch
 from ds_train.task import UNCOUNTED
 
 RECOUNT_AFTER = 500
-"""Micro-batches. A loss may gain terms in the course of a run."""
+"""After this many micro-batches a kind is counted again, since a loss may gain terms during a run."""
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce each start.
 
 
 class Flops:
-    """It counts one micro-batch of each kind, and takes the others of that kind to be the same."""
+    """A FLOP counter that profiles one micro-batch of each kind, and assumes that the others cost the same.
+
+    A kind is any label for micro-batches of equal cost, such as a network's name and a shape.
+    """
 
     def __init__(self, *, enabled: bool, warm_up: int) -> None:
-        """`warm_up` leaves out the first of each kind, in which a compiler tries its kernels."""
+        """Skip the first `warm_up` micro-batches of each kind, in which a compiler tries out kernels."""
         self.enabled, self.warm_up = enabled, warm_up
         self.seen: Counter[str] = Counter()
         self.unreported: Counter[str] = Counter()
-        self.counted: dict[str, int] = {}
+        self.flops_per_kind: dict[str, int] = {}
 
     @contextmanager
     def counting(self, kind: str) -> Iterator[None]:
-        due = self.seen[kind] >= self.warm_up and (
-            kind not in self.counted or not self.seen[kind] % RECOUNT_AFTER
-        )
+        """Count the micro-batch that runs inside, and profile it if its kind is due."""
+        is_stale = kind not in self.flops_per_kind or self.seen[kind] % RECOUNT_AFTER == 0
+        due = is_stale and self.seen[kind] >= self.warm_up
         self.seen[kind] += 1
         self.unreported[kind] += 1
         if not (self.enabled and due) or torch.autograd._profiler_enabled():
@@ -42,33 +45,38 @@ class Flops:
             return
         with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as profile:
             yield
-        self.counted[kind] = total(profile.kineto_results.events() if profile.kineto_results else [])
+        self.flops_per_kind[kind] = _total(profile.kineto_results.events() if profile.kineto_results else [])
 
     def take(self) -> int | None:
-        """Since the last time, unless some kind has not been counted."""
+        """Return the FLOPs since the last call, or None if some kind in that time has not been profiled."""
         kinds, self.unreported = self.unreported, Counter()
-        if not kinds.keys() <= self.counted.keys():
+        if not kinds.keys() <= self.flops_per_kind.keys():
             return None
-        return sum(self.counted[kind] * times for kind, times in kinds.items())
+        return sum(self.flops_per_kind[kind] * times for kind, times in kinds.items())
 
 
-def total(events: Iterable[Any]) -> int:
-    """A kernel that calls another is counted once."""
+def _total(events: Iterable[Any]) -> int:
+    """Sum the FLOPs of profiler events.
+
+    Those inside a counted event or an `UNCOUNTED` range are skipped.
+    """
     flops, busy_until = 0, dict[int, int]()
     for event in sorted(events, key=lambda event: event.start_ns()):
         if event.start_ns() < busy_until.get(thread := event.start_thread_id(), 0):
             continue
-        if (own := _flops_of(event)) or event.name() == UNCOUNTED:
-            flops, busy_until[thread] = flops + own, event.end_ns()
+        if (event_flops := _flops_of(event)) or event.name() == UNCOUNTED:
+            flops, busy_until[thread] = flops + event_flops, event.end_ns()
     return flops
 
 
 def _flops_of(event: Any) -> int:
+    """Return the FLOPs of one operator, with two for each multiply-add, or 0 for one that is not counted."""
     name, shapes = event.name().removeprefix("aten::"), event.shapes()
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         left, right = shapes[:2] if name in ("mm", "bmm") else shapes[1:3]
         return 2 * math.prod(left) * right[-1]
-    if name == "_convolution":  # A checkpoint may enter `convolution` and leave before the work starts.
+    # The outer `convolution` is not counted: activation checkpointing may leave it before the work starts.
+    if name == "_convolution":
         (samples, _, *sides), weight = shapes[:2]
         stride, padding, dilation, transposed = event.concrete_inputs()[3:7]
         if not transposed:
@@ -80,9 +88,9 @@ def _flops_of(event: Any) -> int:
             ]
         return 2 * samples * math.prod(sides) * math.prod(weight)
     if name == "convolution_backward":
-        transposed, wanted = event.concrete_inputs()[7], event.concrete_inputs()[10]
+        transposed, output_mask = event.concrete_inputs()[7], event.concrete_inputs()[10]
         samples, _, *sides = shapes[1 if transposed else 0]
-        return 2 * samples * math.prod(sides) * math.prod(shapes[2]) * sum(wanted[:2])
+        return 2 * samples * math.prod(sides) * math.prod(shapes[2]) * sum(output_mask[:2])
     if name.startswith("_scaled_dot_product_") and "math" not in name:
         backward = name.endswith("backward")
         query, key, value = shapes[backward : backward + 3]

@@ -1,4 +1,7 @@
-"""metrics.jsonl: one line per reported step, in order, as if the run had never stopped."""
+"""Writes, reads and truncates metrics.jsonl, which has one JSON object for each reported step.
+
+A resumed job cuts off the lines after its checkpoint, so the file reads as if the run had never stopped.
+"""
 
 import json
 import math
@@ -10,20 +13,24 @@ from typing import NamedTuple
 from ds_train.storage.json_text import parse_json_object
 
 
-class Line(NamedTuple):
+class MetricsLine(NamedTuple):
     step: int
     metrics: dict[str, float]
-    """The finite ones."""
+    """Only the finite values are included."""
 
 
 def append(path: Path, step: int, metrics: Mapping[str, float]) -> None:
+    """Append the line of one step. A value that is not finite is written as null."""
     finite = {name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())}
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps({"step": step, **finite}) + "\n")
 
 
-def read_lines(path: Path, offset: int = 0) -> Iterator[tuple[Line, int]]:
-    """Yield the whole lines from this byte on, each with where it ends. A job may be writing the last."""
+def read_lines(path: Path, offset: int = 0) -> Iterator[tuple[MetricsLine, int]]:
+    """Yield each complete line from byte `offset` on, with the offset of its end.
+
+    Damaged lines are skipped, and so is an unfinished last line, which a job may still be writing.
+    """
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -32,27 +39,29 @@ def read_lines(path: Path, offset: int = 0) -> Iterator[tuple[Line, int]]:
             if not text.endswith(b"\n"):
                 break
             offset += len(text)
-            if line := _parsed(text):
+            if line := _parse_line(text):
                 yield line, offset
 
 
 def cut_after(path: Path, step: int) -> None:
-    """Drop the lines of later steps, and one that a kill cut short. It reads only what it drops."""
+    """Drop the lines after `step`, and a last line that a kill left unfinished.
+
+    It searches backwards from the end, so it reads little more than it drops.
+    """
     if not path.exists() or not path.stat().st_size:
         return
     with path.open("r+b") as file:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as lines:
             end = lines.rfind(b"\n") + 1
-            while end and _step(lines[(start := lines.rfind(b"\n", 0, end - 1) + 1) : end]) > step:
+            while end:
+                start = lines.rfind(b"\n", 0, end - 1) + 1
+                if (line := _parse_line(lines[start:end])) and line.step <= step:
+                    break
                 end = start
         file.truncate(end)
 
 
-def _step(text: bytes) -> float:
-    return line.step if (line := _parsed(text)) else math.inf
-
-
-def _parsed(text: bytes) -> Line | None:
+def _parse_line(text: bytes) -> MetricsLine | None:
     """Parse one line, or return None for one that is damaged."""
     try:
         values = {
@@ -60,6 +69,6 @@ def _parsed(text: bytes) -> Line | None:
             for key, value in parse_json_object(text).items()
             if isinstance(value, (int, float)) and math.isfinite(value)
         }
-        return Line(int(values.pop("step")), values)
+        return MetricsLine(int(values.pop("step")), values)
     except (KeyError, OverflowError, ValueError):
         return None

@@ -1,4 +1,4 @@
-"""The figures of the steps between two lines of metrics.jsonl."""
+"""Accumulates the losses and the throughput of the steps between two lines of metrics.jsonl."""
 
 import statistics
 import time
@@ -16,7 +16,11 @@ Item = TypeVar("Item")
 
 
 class Averages:
-    """Means over all micro-batches of all ranks. Values stay on their device until they are pooled."""
+    """Weighted means of training metrics, over all micro-batches of all ranks.
+
+    `add` keeps values on their device, `pool` sums them over the ranks, and `take` returns the means.
+    `totals` and `latest` are saved in checkpoints, so that a resumed run reports the same means.
+    """
 
     def __init__(self, totals: dict[str, list[float]], latest: Metrics) -> None:
         self.pending: dict[str, list[tuple[Tensor, float]]] = defaultdict(list)
@@ -25,26 +29,29 @@ class Averages:
         self.latest = dict(latest)
 
     def add(self, prefix: str, values: Mapping[str, Tensor], weight: float = 1) -> None:
+        """Add this rank's scalars to the means. With a weight of zero they are ignored."""
         for name, value in values.items() if weight else ():
             self.pending[prefix + name].append((value.reshape(()), weight))
 
     def note(self, prefix: str, **values: float) -> None:
-        """Values that all ranks share, and of which only the last counts."""
+        """Record values that are the same on all ranks, and of which only the latest is reported."""
         self.latest |= {prefix + name: value for name, value in values.items()}
 
     def count(self, name: str, more: int) -> None:
-        """A sum that all ranks share."""
+        """Add to a counter that is the same on all ranks."""
         self.latest[name] = self.latest.get(name, 0) + more
 
     def pool(self, gather: Callable[[Any], list[Any]]) -> None:
-        own = {name: _weighted_sum(entries) for name, entries in self.pending.items()}
+        """Move every rank's pending values into `totals`. All ranks must call this together."""
+        local_sums = {name: _weighted_sum(entries) for name, entries in self.pending.items()}
         self.pending.clear()
-        for share in gather(own):
-            for name, (total, count) in share.items():
+        for rank_sums in gather(local_sums):
+            for name, (total, count) in rank_sums.items():
                 before = self.totals.get(name, [0.0, 0])
                 self.totals[name] = [before[0] + total, before[1] + count]
 
     def take(self) -> Metrics:
+        """Return the pooled means and the latest values, and start a new interval."""
         metrics = {name: total / count for name, (total, count) in self.totals.items()} | self.latest
         self.totals, self.latest = {}, {}
         return metrics
@@ -59,19 +66,21 @@ def _weighted_sum(entries: list[tuple[Tensor, float]]) -> tuple[Tensor, float]:
 
 
 class Speed:
-    """Throughput of the training steps alone, without evaluation and saving."""
+    """Measures one rank's throughput in the training steps alone, without evaluation and saving."""
 
     def __init__(self) -> None:
         self.samples, self.seconds, self.waited = 0, 0.0, 0.0
 
     @contextmanager
     def training(self, samples: int) -> Iterator[None]:
+        """Count the time inside as training on this many samples."""
         start = time.perf_counter()
         yield
         self.samples += samples
         self.seconds += time.perf_counter() - start
 
     def waiting_for(self, items: Iterator[Item]) -> Iterator[Item]:
+        """Yield the items, and count the time that each takes to arrive as waiting for data."""
         start = time.perf_counter()
         for item in items:
             self.waited += time.perf_counter() - start
@@ -79,6 +88,7 @@ class Speed:
             start = time.perf_counter()
 
     def take(self, flops: int | None) -> Metrics:
+        """Return this rank's figures since the last call, and start a new interval."""
         metrics = {}
         if self.samples:
             metrics = {"samples_per_s": self.samples / self.seconds, "data_wait_s": self.waited}
@@ -88,10 +98,14 @@ class Speed:
 
     @staticmethod
     def combined(ranks: list[Metrics], peak_tflops: float | None) -> Metrics:
-        """The slowest rank sets the pace, and the fullest one the limit."""
-        ways: dict[str, Callable[[list[float]], float]] = {"samples_per_s": min, "tflops": statistics.fmean}
+        """Reduce the figures of all ranks to the job's `perf/` metrics.
+
+        The throughput is the slowest rank's, TFLOP/s is the mean, and waiting time and memory are the
+        maximum.
+        """
+        reduce: dict[str, Callable[[list[float]], float]] = {"samples_per_s": min, "tflops": statistics.fmean}
         metrics = {
-            f"perf/{name}": ways.get(name, max)([rank[name] for rank in ranks])
+            f"perf/{name}": reduce.get(name, max)([rank[name] for rank in ranks])
             for name in ranks[0]
             if all(name in rank for rank in ranks)
         }

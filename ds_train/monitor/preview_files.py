@@ -1,17 +1,19 @@
-"""Finds the previews in a run's folder."""
+"""Finds a run's previews, which are the pictures and videos that evaluation makes of held-out samples."""
 
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 FRAMES_PER_SECOND = 12
-_NAME = re.compile(r"step_(\d+)_((?:val|test)(?:_ema)?)_(\d+)_(.+)\.(png|mp4)", re.DOTALL)
+_NAME = re.compile(r"step_(\d+)_((?:val|test)(?:_ema)?)_(\d+)_(.+)\.(?:png|mp4)", re.DOTALL)
 
 
 class Preview(NamedTuple):
+    """One file in the run's previews/ folder."""
+
     step: int
     tag: str
-    """The same at every step, such as "val_previews/frames_0"."""
+    """A name that is the same at every step, such as "val_previews/frames_0"."""
     path: Path
 
     @property
@@ -20,9 +22,10 @@ class Preview(NamedTuple):
 
 
 def previews_at(run: Path, step: int | None = None) -> list[Preview]:
-    """Of one step, or of all."""
-    paths = (run / "previews").glob("step_*" if step is None else f"step_{step:08d}_*")
-    found = [(match, path) for path in paths if (match := _NAME.fullmatch(path.name))]
-    return sorted(
-        Preview(int(name[1]), f"{name[2]}_previews/{name[4]}_{name[3]}", path) for name, path in found
-    )
+    """Return the previews of one step, or by default of all steps, sorted by step and tag."""
+    previews = []
+    for path in (run / "previews").glob("step_*" if step is None else f"step_{step:08d}_*"):
+        if match := _NAME.fullmatch(path.name):
+            digits, split, sample, name = match.groups()
+            previews.append(Preview(int(digits), f"{split}_previews/{name}_{sample}", path))
+    return sorted(previews)

@@ -11,6 +11,7 @@ from ds_train.storage.writing import atomic_write
 
 
 def write_previews(previews: dict[str, Tensor], stem: Path) -> None:
+    """Write each uint8 picture (H, W, 3) as <stem>_<name>.png, and each video (T, H, W, 3) as .mp4."""
     for name, preview in previews.items():
         is_picture = preview.ndim == 3
         with atomic_write(Path(f"{stem}_{name}.{'png' if is_picture else 'mp4'}")) as partial:

@@ -1,4 +1,4 @@
-"""PyTorch profiler traces of chosen steps."""
+"""Records PyTorch profiler traces, for the steps in `logging.profile_steps`."""
 
 import logging
 from collections.abc import Iterator
@@ -15,6 +15,10 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def profiler_trace(path: Path, device: torch.device) -> Iterator[None]:
+    """Profile the code inside, and write a Chrome trace to `path`.
+
+    A failure to write it is only a warning.
+    """
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
     with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
         yield

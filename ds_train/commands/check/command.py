@@ -1,4 +1,8 @@
-"""`ds-train check`: all that would keep a job from starting, in one message."""
+"""`ds-train check` lists every problem that would keep a job from starting, in one message.
+
+It checks the config, the run folder, the task and each data set separately, so that one fault does not hide
+another. If they all pass, it runs the first steps on the CPU (see trial.py).
+"""
 
 import dataclasses
 import logging
@@ -8,7 +12,6 @@ import traceback
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +20,7 @@ import torch
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.run_identity import check_run_folder, clash_in_default_folder
 from ds_train.commands.check.trial import try_job
-from ds_train.commands.plan.command import kept_at_once, size
+from ds_train.commands.plan.command import format_bytes, max_checkpoints_on_disk
 from ds_train.commands.plan.state import checkpoint_bytes, count_nets
 from ds_train.config import deepspeed_json
 from ds_train.config.component import build_task
@@ -53,109 +56,113 @@ SPLITS = ("train", "val", "test")
 
 
 class Problems(list[str]):
-    def attempt(self, work: Callable[[], Result], where: str = "") -> Result | None:
+    """The messages of all checks that have failed so far."""
+
+    def attempt(self, work: Callable[..., Result], *args: Any, key: str = "", **kwargs: Any) -> Result | None:
+        """Return `work(*args, **kwargs)`. If it raises, record that under the config key, and return None."""
         try:
-            return work()
+            return work(*args, **kwargs)
         except UserError as error:
-            found = str(error)
-        except Exception as error:  # In a user's own code, most likely. The other checks can still run.
-            found = "".join(traceback.format_exception(error, limit=-2)).rstrip()
-        self.append(found if found.startswith(where) else f"{where}: {found}")
+            message = str(error)
+        except Exception as error:  # It is most likely in a user's code. The other checks can still run.
+            message = "".join(traceback.format_exception(error, limit=-2)).rstrip()
+        self.append(message if message.startswith(key) else f"{key}: {message}")
         return None
 
 
 def check(name: str, options: Sequence[str], ranks: int) -> None:
-    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # A login node has no GPU, and the job's will.
+    """Print a summary if the config `name` can start on `ranks` GPUs, and otherwise raise `UserError`."""
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # A login node has no GPU, although the job will.
     path, problems = find_config(name), Problems()
     with errors_prefixed_with(name):
         values = read_values(path, options)
-    claims = problems.attempt(partial(deepspeed_json.apply_to_config, values)) or []
-    config = problems.attempt(partial(validate_config, values))
-    if is_whole := config is not None:
-        problems.attempt(
-            partial(deepspeed_json.check_agreement, claims, config, _accumulation(config, ranks))
-        )
-    config = config or _sound_parts(values)
-    problems.attempt(partial(config.data.accumulation, ranks))
-    problems.attempt(partial(check_settings, config.engine, cuda=True))
+    constraints = problems.attempt(deepspeed_json.apply_to_config, values) or []
+    config = problems.attempt(validate_config, values)
+    if is_valid := config is not None:
+        accumulation = None if config.data.micro_batches % ranks else config.data.accumulation(ranks)
+        problems.attempt(deepspeed_json.check_agreement, constraints, config, accumulation)
+    config = config or _config_of_valid_parts(values)
+    problems.attempt(config.data.accumulation, ranks)
+    problems.attempt(check_settings, config.engine, cuda=True)
     if config.work_dir:
-        problems.attempt(partial(_check_folder, config.work_dir, path), "work_dir")
-    if is_whole and uses_default_work_dir(config, path, options):
+        problems.attempt(_check_folder, config.work_dir, path, key="work_dir")
+    if is_valid and uses_default_work_dir(config, path, options):
         problems += filter(None, [clash_in_default_folder(RunFolder(config.work_dir), path, config)])
 
     seed_host(stable_hash(config.seed, "task"))
-    built = problems.attempt(partial(build_task, config.task), "task") if config.task else None
-    task, arguments = built or (None, {})
+    built = problems.attempt(build_task, config.task, key="task") if config.task else None
+    task, net_arguments = built or (None, {})
     datasets = {}
     for split in (split for split in SPLITS if getattr(config.data, split)):
-        if dataset := problems.attempt(partial(_tried, config, task, split), f"data.{split}"):
+        if dataset := problems.attempt(_check_dataset, config, task, split, key=f"data.{split}"):
             datasets[split] = dataset
     if task:
-        held_out = [
-            split for split in SPLITS[1:] if _section(values, "data").get(split) not in (None, "None")
-        ]
+        data = _section(values, "data")
+        held_out = [split for split in ("val", "test") if data.get(split) not in (None, "None")]
         problems += unknown_names(config, task, held_out)
         problems += (unbuilt := list(tensors_without_values(task)))
+        # A run that has a checkpoint resumes from it, and so needs no initial weights.
         if not (unbuilt or (config.work_dir and RunFolder(config.work_dir).checkpoints.newest_first())):
-            problems.attempt(partial(load_initial_weights, task, config.init_from))
-    if task and is_whole and not problems:  # What is left needs all the parts.
-        setup = problems.attempt(partial(finish_setup, config, task, arguments, datasets, cuda=False))
+            problems.attempt(load_initial_weights, task, config.init_from)
+    if task and is_valid and not problems:  # The remaining checks need all the parts.
+        setup = problems.attempt(finish_setup, config, task, net_arguments, datasets, cuda=False)
         if setup:
-            problems.attempt(partial(_try_start, name, options, setup, ranks))
+            problems.attempt(_try_start, name, options, setup, ranks)
             if not problems:
                 return _summarise(name, setup, ranks)
-    listed = ("- " + each.replace("\n", "\n  ") for each in dict.fromkeys(problems))
-    raise UserError("\n".join([f"{name} cannot start:", *listed]))
+    bullets = ("- " + problem.replace("\n", "\n  ") for problem in dict.fromkeys(problems))
+    raise UserError("\n".join([f"{name} cannot start:", *bullets]))
 
 
 def _try_start(name: str, options: Sequence[str], setup: Setup, ranks: int) -> None:
+    """Check that an existing run would resume, and then run the job's first steps on the CPU."""
     if resumption := resume_from(setup, RunFolder(setup.config.work_dir), None, Ranks()):
         load_unstored_weights(setup, resumption)
     try_job(name, options, setup, ranks, resumption)
-
-
-def _accumulation(config: Config, ranks: int) -> int | None:
-    return None if config.data.micro_batches % ranks else config.data.accumulation(ranks)
 
 
 def _section(values: dict[str, Any], name: str) -> dict[str, Any]:
     return section if isinstance(section := as_mapping(values.get(name)), dict) else {}
 
 
-def _sound_parts(values: dict[str, Any]) -> Config:
-    """A config for the checks that can still run. A faulty part is at its default, or else None."""
+def _config_of_valid_parts(values: dict[str, Any]) -> Config:
+    """Build a config from those keys of an invalid one that are valid, so that further checks can run.
 
-    def sound(kind: type, given: dict[str, Any], prefix: str) -> dict[str, Any]:
-        hints, parts = typing.get_type_hints(kind, include_extras=True), dict[str, Any]()
-        for field in dataclasses.fields(kind):
+    A faulty key takes its default, or None if it has no default.
+    """
+
+    def valid_fields(section_class: type, given: dict[str, Any], prefix: str) -> dict[str, Any]:
+        hints, parts = typing.get_type_hints(section_class, include_extras=True), dict[str, Any]()
+        for field in dataclasses.fields(section_class):
             if field.default is field.default_factory is dataclasses.MISSING:
                 parts[field.name] = None
             with suppress(UserError, KeyError):
                 parts[field.name] = validate(hints[field.name], given[field.name], prefix + field.name)
         return parts
 
-    data, parts = sound(Data, _section(values, "data"), "data."), sound(Config, values | {"optim": None}, "")
+    data = valid_fields(Data, _section(values, "data"), "data.")
+    parts = valid_fields(Config, values | {"optim": None}, "")
     with suppress(UserError):
         parts["optim"] = validate_optim(values.get("optim"))
     if not data["batch_size"] or data["batch_size"] % data.get("micro_batch_size", 1):
-        data |= {"batch_size": 0}  # It divides over any ranks.
+        data |= {"batch_size": 0}  # Zero divides over any number of ranks, so it causes no second error.
     parts["data"] = Data(**data)
     return Config(**parts)
 
 
 def _check_folder(root: Path, config_file: Path) -> None:
-    nearest = _nearest(root)
+    nearest = _nearest_existing(root)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise UserError(f"{root} cannot be written, since {nearest} is no folder that you may write to.")
     check_run_folder(RunFolder(root), config_file)
 
 
-def _nearest(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if os.path.lexists(each))
+def _nearest_existing(path: Path) -> Path:
+    return next(ancestor for ancestor in (path, *path.parents) if os.path.lexists(ancestor))
 
 
-def _tried(config: Config, task: Task | None, split: str) -> Samples:
-    """The data set, once a sample has gone through it and the task has accepted that."""
+def _check_dataset(config: Config, task: Task | None, split: str) -> Samples:
+    """Build a data set, have the task check its first sample, print that sample's shapes, and return it."""
     dataset = build_datasets(config, (split,))[split]
     micro_batch, batch = read_batch(dataset, MicroBatch((Draw(0, 0),), 0))
     for failure in micro_batch.replaced.get(0, []):
@@ -163,46 +170,36 @@ def _tried(config: Config, task: Task | None, split: str) -> Samples:
     if task:
         check_batch(task, split, batch)
     items = batch.items() if isinstance(batch, Mapping) else [("", tensor) for tensor in tensors_in(batch)]
-    shapes = [
-        f"{key} {tuple(each.shape[1:])}".strip()
-        for key, each in items
-        if torch.is_tensor(each) and each.ndim > 1
-    ]
+    arrays = [(key, value) for key, value in items if torch.is_tensor(value) and value.ndim > 1]
+    shapes = [f"{key} {tuple(array.shape[1:])}".strip() for key, array in arrays]
     print(f"data.{split}: {len(dataset):,} samples. One has {', '.join(shapes) or 'no arrays'}.")
     return dataset
 
 
 def _summarise(name: str, setup: Setup, ranks: int) -> None:
+    """Print how the batch is split and how long the run is, and warn of things that may be mistakes."""
     config, data = setup.config, setup.config.data
-    steps, each = (
-        setup.clock.steps(config.train.length),
-        checkpoint_bytes(config, count_nets(config, setup.task), ranks),
-    )
+    steps = setup.clock.steps(config.train.length)
     epochs = float(steps / setup.order.steps_per_epoch)
     print(
         f"Batch {data.batch_size} = {ranks} (ranks) x {data.accumulation(ranks)} (accumulation) x "
         f"{data.micro_batch_size}. {steps:,} steps are {epochs:,.1f} epochs."
     )
-    free, needed = shutil.disk_usage(_nearest(config.work_dir)).free, each * (kept_at_once(config) or 2)
-    if needed > free + each * len(RunFolder(config.work_dir).checkpoints.newest_first()):
-        log.warning(
-            "Warning: checkpoints will need %s, and %s has %s free.",
-            size(needed),
-            config.work_dir,
-            size(free),
-        )
-    _warn(setup, ranks, steps)
-    print(f"{name} is ready to run in {config.work_dir}.")
-
-
-def _warn(setup: Setup, ranks: int, steps: int) -> None:
-    """Warn of what may be no fault."""
-    config, settings = setup.config, setup.config.logging
+    _warn_of_low_disk_space(config, checkpoint_bytes(config, count_nets(config, setup.task), ranks))
     if holder := lock_holder(config.work_dir):
         log.warning("Warning: %s is in use by %s, which must end first.", config.work_dir, holder)
-    if settings.profile_steps and (
-        max(settings.profile_steps) > steps or max(settings.profile_ranks, default=0) >= ranks
-    ):
+    traced_steps, traced_ranks = config.logging.profile_steps, config.logging.profile_ranks
+    if traced_steps and (max(traced_steps) > steps or max(traced_ranks, default=0) >= ranks):
         log.warning(
             "Warning: logging.profile_steps or .profile_ranks names a step or a rank that the job lacks."
         )
+    print(f"{name} is ready to run in {config.work_dir}.")
+
+
+def _warn_of_low_disk_space(config: Config, checkpoint_size: int) -> None:
+    free = shutil.disk_usage(_nearest_existing(config.work_dir)).free
+    needed = checkpoint_size * (max_checkpoints_on_disk(config) or 2)
+    already_used = checkpoint_size * len(RunFolder(config.work_dir).checkpoints.newest_first())
+    if needed > free + already_used:
+        message = "Warning: checkpoints will need %s, and %s has %s free."
+        log.warning(message, format_bytes(needed), config.work_dir, format_bytes(free))

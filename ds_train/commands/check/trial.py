@@ -1,4 +1,7 @@
-"""Runs the start of a job on CPU ranks, up to its first save, to see what no look at its parts can show."""
+"""Runs a shortened job on one or two CPU ranks, up to its first checkpoint, for `ds-train check`.
+
+This trial finds the errors that checking the config, the task and the data separately cannot show.
+"""
 
 import json
 import logging
@@ -13,7 +16,7 @@ from typing import Any
 import torch
 
 from ds_train.checkpoint.resume import Resumption
-from ds_train.commands.plan.estimate import trace_passes
+from ds_train.commands.plan.estimate import measure_activations
 from ds_train.commands.plan.state import count_nets, helper_bytes
 from ds_train.commands.verify import cpu_ranks
 from ds_train.config.component import to_json
@@ -23,10 +26,10 @@ from ds_train.training.setup import Setup
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 2**31
+MAX_BYTES_PER_RANK = 2**31
 MAX_SECONDS = 120
 STEPS = 4
-SAMPLES = 16
+MAX_HELD_OUT_SAMPLES = 16
 BYTES_PER_PARAMETER = 24
 NEEDS_A_GPU = re.compile("CUDA|NVIDIA|cuda")
 
@@ -34,71 +37,73 @@ NEEDS_A_GPU = re.compile("CUDA|NVIDIA|cuda")
 def try_job(
     name: str, options: Sequence[str], setup: Setup, ranks: int, resumption: Resumption | None
 ) -> None:
-    """Raise `UserError` if it fails. Warn if it cannot be tried here."""
-    config, peak, doubt = setup.config, 0, ""
+    """Run the trial, and raise `UserError` if it fails.
+
+    If it is too large or too slow for a CPU, or needs a GPU, that is only a warning.
+    """
+    config, peak, loss_error = setup.config, 0, ""
+    checkpointing = config.engine.activation_checkpointing
     try:
-        peak = trace_passes(config, setup.datasets["train"], config.engine.activation_checkpointing).peak
+        peak = measure_activations(config, setup.datasets["train"], checkpointing).peak
     except UserError as error:
-        doubt = f" {error}"
+        loss_error = f" {error}"
     parameters = sum(sum(net.sizes) for net in count_nets(config, setup.task))
-    if peak + BYTES_PER_PARAMETER * parameters + helper_bytes(setup.task) > MAX_BYTES:
+    if peak + BYTES_PER_PARAMETER * parameters + helper_bytes(setup.task) > MAX_BYTES_PER_RANK:
         log.warning(
-            "Warning: the model is too large to try on a CPU, so its loss ran without values.%s", doubt
+            "Warning: the model is too large to try on a CPU, so its loss ran without values.%s", loss_error
         )
         return
+    # A resumed run keeps its batch size, which two ranks may not be able to split.
     ranks = 1 if ranks == 1 or (resumption and config.data.micro_batches % 2) else 2
     checkpoint = resumption.checkpoint.path if resumption else None
     with tempfile.TemporaryDirectory(prefix="ds-train-check-") as temporary:
-        path = Path(temporary, "trial.json")
-        path.write_text(
-            json.dumps(_shortened(setup, ranks, resumption) | {"work_dir": f"{temporary}/run"}),
-            encoding="utf-8",
-        )
-        work = partial(_as_rank, name, options, path, checkpoint)
-        # A fork of this process could run no backward pass, since this one has run one.
-        status, said = cpu_ranks.run(
-            work, ranks, Path(temporary, "errors"), start="forkserver", seconds=MAX_SECONDS
-        )
-    ending = "\n".join(said.replace(f"{path}: ", "").splitlines()[-12:])
+        path, errors = Path(temporary, "trial.json"), Path(temporary, "errors")
+        values = _trial_config(setup, ranks, resumption) | {"work_dir": f"{temporary}/run"}
+        path.write_text(json.dumps(values), encoding="utf-8")
+        work = partial(_run_rank, name, options, path, checkpoint)
+        # This process has run a backward pass, after which a plain fork of it cannot run one.
+        status, stderr = cpu_ranks.run(work, ranks, errors, start="forkserver", timeout=MAX_SECONDS)
+    last_lines = "\n".join(stderr.replace(f"{path}: ", "").splitlines()[-12:])
     if status is None:
-        log.warning("Warning: a trial on the CPU had not ended after %d seconds.%s", MAX_SECONDS, doubt)
-    elif status and NEEDS_A_GPU.search(ending.rpartition("\n")[2]):
-        log.warning("Warning: the task needs a GPU, so it could not be tried here.\n%s", ending)
+        log.warning("Warning: a trial on the CPU had not ended after %d seconds.%s", MAX_SECONDS, loss_error)
+    elif status and NEEDS_A_GPU.search(last_lines.rpartition("\n")[2]):
+        log.warning("Warning: the task needs a GPU, so it could not be tried here.\n%s", last_lines)
     elif status:
-        raise UserError(f"A trial of the first steps fails:\n{ending}")
+        raise UserError(f"A trial of the first steps fails:\n{last_lines}")
 
 
-def _as_rank(name: str, options: Sequence[str], trial: Path, checkpoint: Path | None) -> None:
+def _run_rank(name: str, options: Sequence[str], trial: Path, checkpoint: Path | None) -> None:
     os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
-    load_config(name, options, ranks=None)  # It imports the user's modules from the config's own folder.
+    load_config(name, options, ranks=None)  # This imports the user's modules from beside their config.
     cpu_ranks.train_as_rank(trial, [], checkpoint)
 
 
-def _shortened(setup: Setup, ranks: int, resumption: Resumption | None) -> dict[str, Any]:
-    """Keep the task, the data, the optimizer and the stage, and leave out what needs a GPU or takes long."""
+def _trial_config(setup: Setup, ranks: int, resumption: Resumption | None) -> dict[str, Any]:
+    """Return the trial's config as JSON.
+
+    It keeps the task, the data, the optimizer and the ZeRO stage, and drops what needs a GPU or takes long.
+    """
     config, values = setup.config, to_json(setup.config)
-    data, end = values["data"] | {"num_workers": 0}, STEPS
-    if resumption:  # Its batch size is fixed.
-        end = resumption.checkpoint.manifest.progress.step + 1
+    data, stop_at = values["data"] | {"num_workers": 0}, STEPS
+    if resumption:  # A resumed run cannot change its batch size.
+        stop_at = resumption.checkpoint.manifest.progress.step + 1
+        reset_nets = [name for name in config.resume.reset_nets if name not in resumption.nets]
+        values["resume"]["reset_nets"] = reset_nets
     else:
         data["batch_size"] = ranks * config.data.micro_batch_size
     engine = {key: values["engine"][key] for key in ("zero_stage", "activation_checkpointing")}
     engine["precision"] = "bf16-true" if config.engine.precision == "fp16" else config.engine.precision
     evaluation = values["evaluation"] | {"every": None, "test_every": None, "start": 0, "best": None}
-    if max((len(setup.datasets[split]) for split in setup.datasets if split != "train"), default=0) > SAMPLES:
-        evaluation |= {"max_samples": 2, "score": False}  # A metric may need the whole set.
-    kept = {
-        key: values[key] for key in ("task", "optim", "ema", "seed", "custom_imports", "init_from", "resume")
-    }
-    if resumption:
-        kept["resume"] = values["resume"] | {
-            "reset_nets": [name for name in config.resume.reset_nets if name not in resumption.nets]
-        }
+    held_out = [dataset for split, dataset in setup.datasets.items() if split != "train"]
+    if any(len(dataset) > MAX_HELD_OUT_SAMPLES for dataset in held_out):
+        evaluation |= {"max_samples": 2, "score": False}  # A metric may fail on a part of the set.
+    kept = {key: values[key] for key in ("task", "optim", "ema", "seed", "custom_imports", "init_from")}
     return kept | {
+        "resume": values["resume"],
         "data": data,
         "engine": engine,
-        "train": {"length": values["train"]["length"], "stop_at": end},
+        "train": {"length": values["train"]["length"], "stop_at": stop_at},
         "evaluation": evaluation | {"previews": min(1, config.evaluation.previews)},
         "logging": {"count_flops": False},
     }

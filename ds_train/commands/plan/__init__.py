@@ -1,1 +1,1 @@
-"""`ds-train plan`: the memory of a job, worked out without a GPU and without the weights."""
+"""`ds-train plan` estimates a job's memory, without a GPU and without allocating the model's weights."""

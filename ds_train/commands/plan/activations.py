@@ -1,4 +1,4 @@
-"""What a micro-batch's forward and backward pass hold in memory."""
+"""Measures the activation memory of one micro-batch, by running the task's loss on tensors without values."""
 
 import dataclasses
 import itertools
@@ -25,59 +25,68 @@ BATCHES_READ = 4
 
 @dataclass(frozen=True)
 class Activations:
+    """The bytes that one micro-batch needs, beside the model state."""
+
     saved: int
-    """At the end of the forward pass."""
+    """What is still allocated at the end of the forward pass."""
     peak: int
-    """With the batch, and with what either pass needs only for a moment."""
+    """The most at any moment of either pass, with temporary tensors and the batches."""
 
 
-def trace(
+def measure_passes(
     config: Config, task: Task, dataset: Samples, mode: MetaTensorMode, *, checkpointing: bool
 ) -> Activations:
-    """The largest, over the networks. It uses the task up."""
+    """Run a forward and a backward pass for each network, and return the largest figures.
+
+    This casts and wraps the task's modules, so the task cannot be used again.
+    """
     order = training_order(config, dataset)
     engine = dataclasses.replace(config.engine, activation_checkpointing=checkpointing, compile=False)
     for net in task.nets.values():
         if engine.precision in HALF_WEIGHTS:
             precision.widen_norms(net)
-            _halve(net, torch.float16 if engine.precision == "fp16" else torch.bfloat16)
+            _cast_parameters(net, torch.float16 if engine.precision == "fp16" else torch.bfloat16)
         prepare_blocks(net.train(), engine)
     for helper in task.helpers.values():
         prepare_blocks(helper.requires_grad_(False).eval(), engine)
     trained = {
-        name: [each for each in net.parameters() if each.requires_grad] for name, net in task.nets.items()
+        name: [parameter for parameter in net.parameters() if parameter.requires_grad]
+        for name, net in task.nets.items()
     }
-    for parameter in (each for parameters in trained.values() for each in parameters):
+    for parameter in itertools.chain(*trained.values()):
         parameter.register_post_accumulate_grad_hook(_drop_gradient)
 
-    found, batch = [], _largest_batch(dataset, order)
-    steps = latest_steps(task, Clock(order.steps_per_epoch).steps(config.train.length))
+    results, batch = [], _largest_batch(dataset, order)
+    steps = _latest_steps(task, Clock(order.steps_per_epoch).steps(config.train.length))
     for active, step in steps.items():
         for name, parameters in trained.items():
             for parameter in parameters:
                 parameter.requires_grad_(name == active)
-        found.append(_one_pass(config, task, active, batch, step, mode))
-    return Activations(max(each.saved for each in found), max(each.peak for each in found))
+        results.append(_measure_pass(config, task, active, batch, step, mode))
+    return Activations(max(result.saved for result in results), max(result.peak for result in results))
 
 
-def latest_steps(task: Task, length: int) -> dict[str, int]:
-    """For each network. A loss may gain terms in the course of a run, as a GAN's does."""
+def _latest_steps(task: Task, length: int) -> dict[str, int]:
+    """Return the latest step that updates each network, searching only the two ends of the run.
+
+    A late step is measured because a loss may gain terms in the course of a run, as a GAN's does.
+    """
     steps = *range(min(max(length, 1), STEPS_SEARCHED)), *range(max(0, length - STEPS_SEARCHED), length)
     return {task.active_net(step): step for step in steps}
 
 
 def _largest_batch(dataset: Samples, order: TrainingOrder) -> Batch:
-    """Of the run's first ones, which have every shape that the data set plans."""
+    """Return the largest of the run's first micro-batches, which cover all of the data set's shapes."""
     count = max(len(order.shapes), BATCHES_READ)
     micro_batches = itertools.islice(order.micro_batches(range(count), rank=0, ranks=1), count)
-    return max((read_batch(dataset, each)[1] for each in micro_batches), key=_bytes_of)
+    return max((read_batch(dataset, micro_batch)[1] for micro_batch in micro_batches), key=_bytes_of)
 
 
 def _bytes_of(batch: Batch) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(batch))
 
 
-def _one_pass(
+def _measure_pass(
     config: Config, task: Task, net: str, batch: Batch, step: int, mode: MetaTensorMode
 ) -> Activations:
     start = mode.peak = mode.bytes
@@ -87,18 +96,18 @@ def _one_pass(
         saved = mode.bytes - start
         if isinstance(loss, Tensor) and loss.requires_grad:
             loss.backward()
-    return Activations(
-        saved, mode.peak - start + 2 * _bytes_of(batch)
-    )  # The next batch is on its way already.
+    # The batch counts twice, because the next one is already being loaded.
+    return Activations(saved, mode.peak - start + 2 * _bytes_of(batch))
 
 
 def _drop_gradient(parameter: Tensor) -> None:
-    """It belongs to the model's state."""
+    """Free a gradient at once, since gradients are counted with the model state."""
     parameter.grad = None
 
 
-def _halve(net: nn.Module, dtype: torch.dtype) -> None:
-    halved = {each: nn.Parameter(each.detach().to(dtype), each.requires_grad) for each in net.parameters()}
+def _cast_parameters(net: nn.Module, dtype: torch.dtype) -> None:
+    """Replace each parameter by one of this dtype. Tied parameters stay tied."""
+    cast = {old: nn.Parameter(old.detach().to(dtype), old.requires_grad) for old in net.parameters()}
     for module in net.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, halved[parameter])
+            setattr(module, name, cast[parameter])

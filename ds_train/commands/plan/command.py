@@ -1,4 +1,8 @@
-"""What `ds-train plan` prints."""
+"""`ds-train plan` prints a table of the memory that each engine setting needs, and recommends one.
+
+A setting is a ZeRO stage, activation checkpointing on or off, and an offload. The "cheapest" setting is the
+one that usually costs the least training time, among those that fit the GPU.
+"""
 
 import dataclasses
 import json
@@ -7,7 +11,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from ds_train.commands.plan.estimate import GIB, Estimate, Row, estimate, room
+from ds_train.commands.plan.estimate import GIB, Estimate, Row, estimate_memory, room
 from ds_train.config.load import errors_prefixed_with, load_config
 from ds_train.config.schema import Config
 from ds_train.errors import UserError
@@ -15,96 +19,95 @@ from ds_train.monitor.devices import CARDS, find_card
 
 log = logging.getLogger(__name__)
 
-SETTINGS = ("zero_stage", "activation_checkpointing", "offload")
-PARTS = ("weights", "gradients", "optimizer", "ema", "activations", "temporary", "total", "host")
+ENGINE_KEYS = ("zero_stage", "activation_checkpointing", "offload")
+MEMORY_COLUMNS = ("weights", "gradients", "optimizer", "ema", "activations", "temporary", "total", "host")
 
 
 def plan(name: str, options: Sequence[str], ranks: int, card: str | None, *, as_json: bool) -> None:
+    """Print the estimate for the config `name` on `ranks` GPUs. `card` is a GPU's name or its GiB."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     gib = None if card is None else _memory_of(card)
     config = load_config(name, options, ranks)
     with errors_prefixed_with(name):
-        found = estimate(config, ranks)
-    if found.unknown:
-        log.warning(
-            "The figures leave out the activations, which are often the larger part. %s", found.unknown
-        )
-    cheapest = next((row for row in found.rows if gib and not found.unknown and row.fits(gib)), None)
+        estimate = estimate_memory(config, ranks)
+    if error := estimate.activations_error:
+        log.warning("The figures leave out the activations, which are often the larger part. %s", error)
+    fitting = [row for row in estimate.rows if gib and not error and row.fits(gib)]
+    cheapest, checkpoint = next(iter(fitting), None), estimate.checkpoint_bytes
     if as_json:
-        content = {
-            "settings": [dataclasses.asdict(row) for row in found.rows],
-            "checkpoint": found.checkpoint,
-        }
+        content = {"settings": [dataclasses.asdict(row) for row in estimate.rows], "checkpoint": checkpoint}
         print(json.dumps(content | {"cheapest": cheapest and dataclasses.asdict(cheapest)}, indent=2))
-    else:
-        print(_table(config, found, ranks, gib))
-        built = 4 * sum(sum(net.sizes) for net in found.nets)
-        print(f"At the start, each rank builds {size(built)} of weights in the node's own memory.")
-        print(f"A checkpoint takes {size(found.checkpoint)}{_on_disk(config, found.checkpoint)}.")
-        if cheapest and gib:
-            fits = any(_is_own(row, config) and row.fits(gib) for row in found.rows)
-            print(f"The config's own setting {'fits' if fits else 'does not fit'}.")
-        print(_advice(found, cheapest, gib))
+        return
+    print(_table(config, estimate, ranks, gib))
+    fp32_weights = 4 * sum(sum(net.sizes) for net in estimate.nets)
+    print(f"At the start, each rank builds {format_bytes(fp32_weights)} of weights in CPU memory.")
+    count = max_checkpoints_on_disk(config)
+    in_total = f", and the run folder up to {format_bytes(count * checkpoint)}" if count else ""
+    print(f"A checkpoint takes {format_bytes(checkpoint)}{in_total}.")
+    if fitting:
+        fits = any(_is_configured(row, config) for row in fitting)
+        print(f"The config's own setting {'fits' if fits else 'does not fit'}.")
+    print(_advice(estimate, cheapest, gib))
 
 
 def _memory_of(card: str) -> float:
-    """A size that is given wins over that of the name's usual card."""
-    sized = re.fullmatch(r"(?:.*[ _-])?(\d{1,3}(?:[.,]\d+)?) ?(?:gi?b?)?", card.strip().lower())
-    if sized and (gib := float(sized[1].replace(",", "."))):
+    """Return the GiB of `--card`. A size in the text, as in "A100-80", overrides that GPU's usual size."""
+    match = re.fullmatch(r"(?:.*[ _-])?(\d{1,3}(?:[.,]\d+)?) ?(?:gi?b?)?", card.strip().lower())
+    if match and (gib := float(match[1].replace(",", "."))):
         return gib
-    if known := find_card(re.sub("(?i)rtx", " ", card)):
-        return known.gib
+    if known_card := find_card(re.sub("(?i)rtx", " ", card)):
+        return known_card.gib
     raise UserError(f"--card={card!r}: give its memory in GiB, or one of {', '.join(CARDS)}.")
 
 
-def _is_own(row: Row, config: Config) -> bool:
-    return all(getattr(row, key) == getattr(config.engine, key) for key in SETTINGS)
+def _is_configured(row: Row, config: Config) -> bool:
+    return all(getattr(row, key) == getattr(config.engine, key) for key in ENGINE_KEYS)
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
     return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / 2**20:,.1f} MiB"
 
 
-def kept_at_once(config: Config) -> int | None:
-    """A new checkpoint is whole before an old one goes."""
+def max_checkpoints_on_disk(config: Config) -> int | None:
+    """Return the most checkpoints that the run folder holds at once, or None if all are kept.
+
+    A new checkpoint is written in full before an old one is removed, and the same holds for the best one.
+    """
     return config.checkpoint.keep and config.checkpoint.keep + 1 + 2 * bool(config.evaluation.best)
 
 
-def _on_disk(config: Config, each: int) -> str:
-    return f", and the run folder up to {size(count * each)}" if (count := kept_at_once(config)) else ""
-
-
-def _table(config: Config, found: Estimate, ranks: int, gib: float | None) -> str:
-    unit, scale = ("GiB", GIB) if max(row.total for row in found.rows) >= GIB else ("MiB", 2**20)
-    cells = [["", "ZeRO", "recompute", "offload", *PARTS, *(["fits"] if gib else [])]]
-    for row in found.rows:
-        setting = [
-            "*" * _is_own(row, config),
-            str(row.zero_stage),
-            "yes" if row.activation_checkpointing else "no",
-            row.offload or "no",
-        ]
-        parts = ["?" if (count := getattr(row, part)) is None else f"{count / scale:.1f}" for part in PARTS]
-        fits = [] if gib is None else ["no" if not row.fits(gib) else "?" if found.unknown else "yes"]
-        cells.append([*setting, *parts, *fits])
+def _table(config: Config, estimate: Estimate, ranks: int, gib: float | None) -> str:
+    """Format one line for each setting, under a heading that describes the model and the job."""
+    unit, scale = ("GiB", GIB) if max(row.total for row in estimate.rows) >= GIB else ("MiB", 2**20)
+    cells = [["", "ZeRO", "recompute", "offload", *MEMORY_COLUMNS, *(["fits"] if gib else [])]]
+    yes = "?" if estimate.activations_error else "yes"  # Without the activations, only "no" is certain.
+    for row in estimate.rows:
+        recompute = "yes" if row.activation_checkpointing else "no"
+        setting = ["*" * _is_configured(row, config), str(row.zero_stage), recompute, row.offload or "no"]
+        counts = [getattr(row, column) for column in MEMORY_COLUMNS]
+        amounts = ["?" if count is None else f"{count / scale:.1f}" for count in counts]
+        fits = [] if gib is None else [yes if row.fits(gib) else "no"]
+        cells.append([*setting, *amounts, *fits])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.rjust, line, widths)) for line in cells]
-    nets = "; ".join(f"{net.name}: {net.trained:,} trained, {net.frozen:,} frozen" for net in found.nets)
+    nets = "; ".join(f"{net.name}: {net.trained:,} trained, {net.frozen:,} frozen" for net in estimate.nets)
     layout = f"{unit} per GPU of {ranks}, in {config.engine.precision}"
     layout += f", with micro_batch_size={config.data.micro_batch_size}"
     return "\n".join([f"Parameters of {nets}.", f"{layout}. * is the config's setting.", "", *lines, ""])
 
 
-def _advice(found: Estimate, cheapest: Row | None, gib: float | None) -> str:
+def _advice(estimate: Estimate, cheapest: Row | None, gib: float | None) -> str:
+    """Return the last line of the output: the options of the cheapest setting, or why there is none."""
     if gib is None:
         return "Name a card, as in --card H100 or --card 24, for the cheapest setting that fits it."
-    card = f"{gib:g} GiB, of which {size(max(0, room(gib)))} is usable"
+    card = f"{gib:g} GiB, of which {format_bytes(max(0, room(gib)))} is usable"
     if cheapest:
-        options = " ".join(f"engine.{key}={getattr(cheapest, key)}" for key in SETTINGS)
+        options = " ".join(f"engine.{key}={getattr(cheapest, key)}" for key in ENGINE_KEYS)
         return f"The cheapest that fits {card}:\n  --cfg-options {options}"
-    least = min(found.rows, key=lambda row: row.total)
+    least = min(estimate.rows, key=lambda row: row.total)
     if least.fits(gib):
         return "Whether it fits depends on the activations."
     if least.unsharded > room(gib):
-        return f"Nothing fits {card}. The weights reach each GPU whole, and take {size(least.unsharded)}."
-    return f"Nothing fits {card}. The least is {size(least.total)}: make the micro-batch smaller."
+        whole_weights = format_bytes(least.unsharded)
+        return f"Nothing fits {card}. The weights reach each GPU whole, and take {whole_weights}."
+    return f"Nothing fits {card}. The least is {format_bytes(least.total)}: make the micro-batch smaller."

@@ -1,4 +1,7 @@
-"""The memory of each setting, and the cheapest one that fits."""
+"""Estimates one GPU's memory for each combination of ZeRO stage, activation checkpointing and offload.
+
+It adds the model state, which state.py calculates, to the activations, which activations.py measures.
+"""
 
 import dataclasses
 import itertools
@@ -6,9 +9,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ds_train.commands.plan.activations import Activations, trace
+from ds_train.commands.plan.activations import Activations, measure_passes
 from ds_train.commands.plan.meta_tensor_mode import MetaTensorMode
-from ds_train.commands.plan.state import Net, State, checkpoint_bytes, count_nets, helper_bytes, state_of
+from ds_train.commands.plan.state import (
+    NetCounts,
+    StateBytes,
+    checkpoint_bytes,
+    count_nets,
+    helper_bytes,
+    state_bytes,
+)
 from ds_train.config.component import build_task
 from ds_train.config.schema import Config, Engine
 from ds_train.config.workload import build_datasets, check_batches
@@ -18,12 +28,14 @@ from ds_train.errors import UserError
 from ds_train.task import Task
 
 GIB = 2**30
-USABLE, RESERVED = 0.9, GIB
-"""The allocator's gaps take a share of a card, and CUDA, NCCL and cuDNN's work space a fixed part."""
+USABLE_SHARE, RESERVED_BYTES = 0.9, GIB
+"""Fragmentation wastes a share of GPU memory, and CUDA, NCCL and cuDNN's workspace take a fixed amount."""
 
 
 @dataclass(frozen=True)
 class Row:
+    """One engine setting, and the bytes that it needs on each rank. `--json` prints these fields."""
+
     zero_stage: int
     activation_checkpointing: bool
     offload: str | None
@@ -32,10 +44,15 @@ class Row:
     optimizer: int
     ema: int
     activations: int | None
+    """What the forward pass saves for the backward pass, or None if that could not be measured."""
     temporary: int
+    """What the peak adds to the parts above, during the passes or during the optimizer step."""
     total: int
+    """The GPU's peak in training, which is the sum of the parts above."""
     host: int
+    """CPU memory, which is not part of `total`."""
     unsharded: int
+    """The largest network's whole weights, which the GPU must hold once, at the start."""
 
     def fits(self, gib: float) -> bool:
         return max(self.total, self.unsharded) <= room(gib)
@@ -43,82 +60,85 @@ class Row:
 
 @dataclass(frozen=True)
 class Estimate:
-    nets: list[Net]
+    """The memory that a config needs with each engine setting."""
+
+    nets: list[NetCounts]
     rows: list[Row]
-    """The cheapest first: offload costs the most time, then recomputing, then each higher stage."""
-    checkpoint: int
-    unknown: str | None
-    """Why there are no activations."""
+    """They are ordered by their usual cost in time. Offload costs most, then recomputing, then each stage."""
+    checkpoint_bytes: int
+    activations_error: str | None
+    """Why the activations could not be measured, if they could not."""
 
 
 def room(gib: float) -> float:
-    return USABLE * gib * GIB - RESERVED
+    """Return the bytes that tensors can use on a GPU with this many GiB."""
+    return USABLE_SHARE * gib * GIB - RESERVED_BYTES
 
 
-def weightless_task(config: Config) -> tuple[Task, list[Net], MetaTensorMode]:
+def build_task_without_weights(config: Config) -> tuple[Task, list[NetCounts], MetaTensorMode]:
+    """Build the task with parameters that have shapes but no values. Its loss runs in the returned mode."""
     try:
         with (mode := MetaTensorMode()).building():
             task = build_task(config.task)[0]
-    except (
-        Exception
-    ):  # Its constructor needs the values, as `from_pretrained` does. A true fault comes again.
+    except Exception:
+        # The constructor may need real values, as `from_pretrained` does. A real bug is raised again here.
         task, mode = build_task(config.task)[0], MetaTensorMode()
-    if unbuilt := "\n".join(tensors_without_values(task)):
-        raise UserError(unbuilt)
+    if problems := "\n".join(tensors_without_values(task)):
+        raise UserError(problems)
     mode.empty([*task.nets.values(), *task.helpers.values()])
     return task, count_nets(config, task), mode
 
 
-def estimate(config: Config, ranks: int) -> Estimate:
-    task, nets, _ = weightless_task(config)
-    passes, unknown = dict[bool, Activations](), None
+def estimate_memory(config: Config, ranks: int) -> Estimate:
+    """Estimate the memory of every engine setting for a job on this many GPUs."""
+    task, nets, _ = build_task_without_weights(config)
+    activations, activations_error = dict[bool, Activations](), None
     try:
         datasets = build_datasets(config, ("train",))
         check_batches(task, datasets)
-        passes = {each: trace_passes(config, datasets["train"], each) for each in (False, True)}
+        activations = {flag: measure_activations(config, datasets["train"], flag) for flag in (False, True)}
     except UserError as error:
-        unknown = str(error)
-    rows = [
-        _row(engine, state, passes.get(engine.activation_checkpointing))
-        for engine in _settings(config.engine)
-        for state in [state_of(dataclasses.replace(config, engine=engine), nets, helper_bytes(task), ranks)]
-    ]
-    return Estimate(nets, rows, checkpoint_bytes(config, nets, ranks), unknown)
+        activations_error = str(error)
+    rows = []
+    for engine in _engine_variants(config.engine):
+        state = state_bytes(dataclasses.replace(config, engine=engine), nets, helper_bytes(task), ranks)
+        rows.append(_row(engine, state, activations.get(engine.activation_checkpointing)))
+    return Estimate(nets, rows, checkpoint_bytes(config, nets, ranks), activations_error)
 
 
-def trace_passes(config: Config, dataset: Samples, checkpointing: bool) -> Activations:
-    task, _, mode = weightless_task(config)
+def measure_activations(config: Config, dataset: Samples, checkpointing: bool) -> Activations:
+    """Measure one micro-batch on a fresh task without weights. Raise `UserError` if its loss fails."""
+    task, _, mode = build_task_without_weights(config)
     try:
-        return trace(config, task, dataset, mode, checkpointing=checkpointing)
-    except Exception as error:  # It is the task's own code that runs.
+        return measure_passes(config, task, dataset, mode, checkpointing=checkpointing)
+    except Exception as error:  # The task's own code runs here, and may raise anything.
         reason = str(error).partition("\n")[0]
         raise UserError(
             f"The task's loss fails on a trial run, from a bug or because the weights had no values: {reason}"
         ) from None
 
 
-def _settings(engine: Engine) -> Iterator[Engine]:
+def _engine_variants(engine: Engine) -> Iterator[Engine]:
+    """Yield each valid combination of offload, activation checkpointing and ZeRO stage, cheapest first."""
     offloads = dict.fromkeys([None, "optimizer", *([engine.offload] if engine.offload else []), "all"])
     for offload, checkpointing, stage in itertools.product(offloads, (False, True), range(4)):
-        with suppress(UserError):
+        with suppress(UserError):  # `Engine` refuses the combinations that do not work.
             changes = {"zero_stage": stage, "activation_checkpointing": checkpointing, "offload": offload}
             yield dataclasses.replace(engine, **changes)
 
 
-def _row(engine: Engine, state: State, passes: Activations | None) -> Row:
-    held = state.weights, state.gradients, state.optimizer, state.ema
-    saved, more = (
-        passes.saved if passes else 0,
-        max(state.in_step, state.in_passes + (passes.peak if passes else 0)),
-    )
+def _row(engine: Engine, state: StateBytes, activations: Activations | None) -> Row:
+    resident = state.weights, state.gradients, state.optimizer, state.ema
+    saved, peak = (activations.saved, activations.peak) if activations else (0, 0)
+    extra = max(state.extra_in_step, state.extra_in_passes + peak)
     return Row(
         engine.zero_stage,
         engine.activation_checkpointing,
         engine.offload,
-        *held,
-        activations=saved if passes else None,
-        temporary=more - saved,
-        total=sum(held) + more,
+        *resident,
+        activations=saved if activations else None,
+        temporary=extra - saved,
+        total=sum(resident) + extra,
         host=state.host,
         unsharded=state.unsharded,
     )

@@ -1,4 +1,8 @@
-"""The bytes of the model's state on one rank, as DeepSpeed lays it out."""
+"""Calculates the bytes of weights, gradients, optimizer state and EMA that DeepSpeed keeps on one rank.
+
+ZeRO stage 1 shards the optimizer state over the ranks, stage 2 also the gradients, and stage 3 also the
+weights. Master weights are the fp32 copy that the optimizer updates.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,154 +20,168 @@ from ds_train.task import Task
 
 
 @dataclass(frozen=True)
-class Net:
-    """In elements, but for the buffers."""
+class NetCounts:
+    """The size of one network. Fields count tensor elements, unless their name ends in `_bytes`."""
 
     name: str
     trained: int
     frozen: int
     moments: int
+    """The optimizer's state, such as Adam's two moments."""
     averaged: int
+    """The elements that have an EMA."""
     buffer_bytes: int
     saved_buffer_bytes: int
     name_bytes: int
+    """The total length of the parameters' names in a checkpoint."""
     sizes: list[int]
-    """Of each parameter."""
+    """The number of elements in each parameter."""
 
 
 @dataclass(frozen=True)
-class State:
-    """On the GPU, between the last backward pass and the optimizer's step."""
+class StateBytes:
+    """One rank's bytes of model state.
+
+    The first four fields are on the GPU between the last backward pass and the optimizer step.
+    """
 
     weights: int
     gradients: int
     optimizer: int
     ema: int
     host: int
-    """What stays in the node's own memory."""
-    in_passes: int
-    """More during the passes: gathered weights, and gradients on their way."""
-    in_step: int
-    """More during the optimizer's step."""
+    """What stays in CPU memory."""
+    extra_in_passes: int
+    """What the forward and backward passes add: gathered weights, and gradients that are being reduced."""
+    extra_in_step: int
+    """What the optimizer step adds."""
     unsharded: int
-    """At the start, DeepSpeed moves each network to the GPU whole, before it shards or offloads it."""
+    """The whole weights. DeepSpeed moves each network to the GPU whole, before it shards or offloads it."""
 
 
-def count_nets(config: Config, task: Task) -> list[Net]:
-    """It freezes what the config freezes."""
+def count_nets(config: Config, task: Task) -> list[NetCounts]:
+    """Count the elements of each network. This also freezes the parameters that the config freezes."""
     nets = []
     for name, module in task.nets.items():
-        moments = _moments(config, name, module)
-        trained = sum(each.numel() for each in module.parameters() if each.requires_grad)
+        moments = _count_moments(config, name, module)  # It does the freezing, so it must come first.
+        sizes = [parameter.numel() for parameter in module.parameters()]
+        trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
         has_ema = config.ema and (config.ema.nets is None or name in config.ema.nets)
-        nets.append(
-            Net(
-                name,
-                trained,
-                frozen=sum(each.numel() for each in module.parameters()) - trained,
-                moments=moments,
-                averaged=trained if has_ema else 0,
-                buffer_bytes=sum(each.nbytes for each in module.buffers()),
-                saved_buffer_bytes=sum(getattr(owner, own).nbytes for _, owner, own in saved_buffers(module)),
-                name_bytes=sum(len(f"{name}/weights/{own}") for own, _ in module.named_parameters()),
-                sizes=[each.numel() for each in module.parameters()],
-            )
+        counts = NetCounts(
+            name,
+            trained,
+            frozen=sum(sizes) - trained,
+            moments=moments,
+            averaged=trained if has_ema else 0,
+            buffer_bytes=sum(buffer.nbytes for buffer in module.buffers()),
+            saved_buffer_bytes=sum(getattr(owner, key).nbytes for _, owner, key in saved_buffers(module)),
+            name_bytes=sum(len(f"{name}/weights/{key}") for key, _ in module.named_parameters()),
+            sizes=sizes,
         )
+        nets.append(counts)
     return nets
 
 
-def _moments(config: Config, name: str, module: nn.Module) -> int:
-    """The optimizer shows what it keeps for each element, in one step on a stand-in."""
+def _count_moments(config: Config, name: str, module: nn.Module) -> int:
+    """Count the elements of a network's optimizer state.
+
+    One step on a small dummy parameter shows how many tensors the optimizer keeps for each parameter.
+    """
     optim = config.optim.of(name)
     groups = parameter_groups(name, module, optim)
-    elements = sum(each.numel() for group in groups for each in group["params"])
-    if isinstance(muon := optim.optimizer.build(params=[dict(each) for each in groups], on_gpu=False), Muon):
-        return 2 * elements - sum(each.numel() for each in muon.matrices)
-    stand_in = nn.Parameter(torch.ones(7))
-    stand_in.grad = torch.ones(7)
-    (optimizer := optim.optimizer.build(params=[groups[0] | {"params": [stand_in]}], on_gpu=False)).step()
-    kept = optimizer.state[stand_in].values()
-    return elements * sum(isinstance(each, Tensor) and each.shape == stand_in.shape for each in kept)
+    elements = sum(parameter.numel() for group in groups for parameter in group["params"])
+    optimizer = optim.optimizer.build(params=[dict(group) for group in groups], on_gpu=False)
+    if isinstance(optimizer, Muon):  # It keeps one moment for its matrices, and AdamW's two for the rest.
+        return 2 * elements - sum(matrix.numel() for matrix in optimizer.matrices)
+    dummy = nn.Parameter(torch.ones(7))
+    dummy.grad = torch.ones(7)
+    optimizer = optim.optimizer.build(params=[groups[0] | {"params": [dummy]}], on_gpu=False)
+    optimizer.step()
+    state = optimizer.state[dummy].values()
+    return elements * sum(isinstance(value, Tensor) and value.shape == dummy.shape for value in state)
 
 
 def helper_bytes(task: Task) -> int:
-    tensors = {each for helper in task.helpers.values() for each in (*helper.parameters(), *helper.buffers())}
-    return sum(each.nbytes for each in tensors)
+    """Return the bytes of the task's untrained helper networks. A shared tensor counts once."""
+    tensors = {tensor for net in task.helpers.values() for tensor in (*net.parameters(), *net.buffers())}
+    return sum(tensor.nbytes for tensor in tensors)
 
 
-def checkpoint_bytes(config: Config, nets: Sequence[Net], ranks: int) -> int:
-    """With the entries of each tensor in the manifest, and in the file of each rank that has a part of it."""
+def checkpoint_bytes(config: Config, nets: Sequence[NetCounts], ranks: int) -> int:
+    """Estimate the size of one checkpoint on disk.
+
+    Beside its values, each tensor has an entry in the manifest, and one in the file of each rank that holds a
+    part of it.
+    """
     total = 0
     for net in nets:
         elements = net.trained + net.frozen + net.moments + net.averaged
         files = 1 if config.engine.zero_stage in (1, 2) and not net.frozen else ranks
-        entries = len(net.sizes) * (100 + 80 * files) + net.name_bytes * (1 + 2 * files)
-        total += 4 * elements + net.saved_buffer_bytes + entries * elements // (net.trained + net.frozen)
+        index_bytes = len(net.sizes) * (100 + 80 * files) + net.name_bytes * (1 + 2 * files)
+        total += 4 * elements + net.saved_buffer_bytes + index_bytes * elements // (net.trained + net.frozen)
     return total
 
 
-def state_of(config: Config, nets: Sequence[Net], helpers: int, ranks: int) -> State:
-    """Below stage 3 only the network of the step has gradients, so the largest counts."""
-    each = [_state_of_net(config, net, ranks) for net in nets]
-    return State(
-        weights=sum(state.weights for state in each) + helpers,
-        gradients=(sum if config.engine.zero_stage == 3 else max)([state.gradients for state in each]),
-        optimizer=sum(state.optimizer for state in each),
-        ema=sum(state.ema for state in each),
-        host=sum(state.host for state in each),
-        in_passes=(sum if config.engine.zero_stage == 3 else max)([state.in_passes for state in each]),
-        in_step=max(state.in_step for state in each),
-        unsharded=max(state.unsharded for state in each),
+def state_bytes(config: Config, nets: Sequence[NetCounts], helpers: int, ranks: int) -> StateBytes:
+    """Return the model state of all networks on one rank. `helpers` is the result of `helper_bytes`."""
+    states = [_net_state_bytes(config, net, ranks) for net in nets]
+    # Below stage 3, only the network that a step updates has gradients, so the largest one counts.
+    combine = sum if config.engine.zero_stage == 3 else max
+    return StateBytes(
+        weights=sum(state.weights for state in states) + helpers,
+        gradients=combine([state.gradients for state in states]),
+        optimizer=sum(state.optimizer for state in states),
+        ema=sum(state.ema for state in states),
+        host=sum(state.host for state in states),
+        extra_in_passes=combine([state.extra_in_passes for state in states]),
+        extra_in_step=max(state.extra_in_step for state in states),
+        unsharded=max(state.unsharded for state in states),
     )
 
 
-def _state_of_net(config: Config, net: Net, ranks: int) -> State:
+def _net_state_bytes(config: Config, net: NetCounts, ranks: int) -> StateBytes:
+    """Return the model state of one network on one rank. Each factor of 4 is the size of an fp32 value."""
     engine, stage = config.engine, config.engine.zero_stage
     settings = derive_settings(config, net.name, parameters=net.trained, ranks=ranks, cuda=True)
 
-    def zero(key: str, default: float = 1e9) -> int:
-        given = (lookup(settings, f"zero_optimization.{prefix}{key}") for prefix in ("stage3_", ""))
-        return int(next((value for value in given if value is not None), default))
+    def zero_setting(key: str, default: float = 1e9) -> int:
+        values = (lookup(settings, f"zero_optimization.{prefix}{key}") for prefix in ("stage3_", ""))
+        return int(next((value for value in values if value is not None), default))
 
-    width = 2 if engine.precision in HALF_WEIGHTS else 4
-    summed = 4 if lookup(settings, "data_types.grad_accum_dtype") == "fp32" else width
-    sharing, offloaded = ranks if stage else 1, engine.offload in ("optimizer", "all")
-    share, bucket = net.trained // sharing, width * zero("reduce_bucket_size")
-    unsharded = width * (net.trained + net.frozen)
+    weight_size = 2 if engine.precision in HALF_WEIGHTS else 4
+    gradient_size = 4 if lookup(settings, "data_types.grad_accum_dtype") == "fp32" else weight_size
+    shards = ranks if stage else 1
+    shard = net.trained // shards  # These are the trained elements that one rank updates.
+    offloads_optimizer = engine.offload in ("optimizer", "all")
+    bucket = weight_size * zero_setting("reduce_bucket_size")
+
+    unsharded = weight_size * (net.trained + net.frozen)
     weights = unsharded // (ranks if stage == 3 else 1)
-    weights_are_masters = width == 4 and not offloaded
-    optimizer = 4 * (net.moments // sharing + (0 if weights_are_masters else share))
-    ema, host = (
-        4 * net.averaged // sharing,
-        4 * net.frozen // ranks,
-    )  # Checkpoints keep the frozen ones exact.
+    weights_are_masters = weight_size == 4 and not offloads_optimizer
+    optimizer = 4 * (net.moments // shards + (0 if weights_are_masters else shard))
+    ema = 4 * net.averaged // shards
+    host = 4 * net.frozen // ranks  # An fp32 copy of the frozen weights keeps them exact in checkpoints.
+    whole_gradients = weight_size * net.trained if stage < 2 else 0
+    gradient_shard = 0 if stage < 2 else gradient_size * shard
 
-    whole, own = (width * net.trained, 0) if stage < 2 else (0, summed * share)
-    in_passes, in_step = 0, 4 * min(share, zero("sub_group_size") if stage == 3 else share)
-    kept = 0
+    in_step = 4 * min(shard, zero_setting("sub_group_size") if stage == 3 else shard)
+    in_passes = persistent = 0
     if stage == 2:
-        in_passes = bucket * (1 + zero("overlap_comm"))
-    elif stage == 3:  # Small weights stay gathered, and others if they are needed again soon.
-        small = sum(size for size in net.sizes if size <= zero("param_persistence_threshold", 1e5))
-        reused = max(zero("max_reuse_distance"), zero("max_live_parameters")) + max(net.sizes)
-        kept, in_passes = width * small, width * min(sum(net.sizes) - small, reused)
-    if offloaded:
-        staged = own if stage == 3 else width * share + summed * share * (stage == 2)
-        host += optimizer + ema + 4 * share + staged
-        passage = width * max(net.sizes) * (stage < 3)  # Gradients cross in a buffer on each side.
-        host, own = host + passage, passage
+        in_passes = bucket * (1 + zero_setting("overlap_comm"))
+    elif stage == 3:  # Small weights always stay gathered, and others do if they are needed again soon.
+        small = sum(size for size in net.sizes if size <= zero_setting("param_persistence_threshold", 1e5))
+        reused = max(zero_setting("max_reuse_distance"), zero_setting("max_live_parameters")) + max(net.sizes)
+        persistent, in_passes = weight_size * small, weight_size * min(sum(net.sizes) - small, reused)
+    if offloads_optimizer:
+        staged = gradient_shard if stage == 3 else weight_size * shard + gradient_shard
+        # Below stage 3, gradients travel to the CPU through a buffer on each side.
+        transfer_buffer = weight_size * max(net.sizes) if stage < 3 else 0
+        host += optimizer + ema + 4 * shard + staged + transfer_buffer
+        gradient_shard = transfer_buffer
         optimizer = ema = in_step = 0
     if engine.offload in ("parameters", "all"):
         host, weights = host + weights, 0
     # `StepBuffers` keeps the saved buffers once as they are and three times in fp64.
-    buffers = net.buffer_bytes + 7 * net.saved_buffer_bytes
-    return State(
-        weights + kept + buffers,
-        whole + own + bucket * (stage in (1, 3)),
-        optimizer,
-        ema,
-        host,
-        in_passes,
-        in_step,
-        unsharded,
-    )
+    weights += persistent + net.buffer_bytes + 7 * net.saved_buffer_bytes
+    gradients = whole_gradients + gradient_shard + (bucket if stage in (1, 3) else 0)
+    return StateBytes(weights, gradients, optimizer, ema, host, in_passes, in_step, unsharded)

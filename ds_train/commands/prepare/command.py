@@ -1,4 +1,8 @@
-"""`ds-train prepare`: encodes a collection once, at training size and with frequent key frames."""
+"""`ds-train prepare` re-encodes recordings at training size and with frequent key frames, for fast seeking.
+
+A recording is a video, a folder of frames or an HDF5 file. Each becomes one MP4 file, whose comment says what
+it was made from (see provenance.py). Running the command again encodes only what has changed.
+"""
 
 import dataclasses
 import logging
@@ -10,14 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ds_train.commands.prepare.provenance import (
-    Provenance,
-    content_of,
-    files_of,
-    place_of,
-    read_provenance,
-    stamp_of,
-)
+from ds_train.commands.prepare import provenance
+from ds_train.commands.prepare.provenance import Provenance, path_hash, read_provenance
 from ds_train.data.finding import base_of, find_recordings, stem
 from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS, os_errors_explained
@@ -31,20 +29,28 @@ from ds_train.storage.writing import PARTIAL, atomic_write, folder_lock
 
 log = logging.getLogger(__name__)
 
-READING = 2
-"""Raise it when a recording's frames come to be read differently. Earlier outputs are then outdated."""
+READER_VERSION = 2
+"""Increase this when frames come to be decoded differently, so that earlier outputs count as outdated."""
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The command's flags that affect the encoded videos."""
+
     size: int
+    """The limit on the short side, in pixels."""
     gop: int
+    """The number of frames from one key frame to the next."""
     crf: int
+    """The encoder's constant rate factor. Lower is better and larger."""
     source_fps: float | None = None
+    """The frame rate of frame folders and HDF5 files."""
     assume_bt709: bool = True
+    """Whether HD video that names no colour matrix is read as BT.709."""
 
 
 def prepare(source: Path, destination: Path, settings: Settings, jobs: int | None) -> None:
+    """Encode every recording of `source` into `destination`, `jobs` at a time, and log what happened."""
     names, base = find_recordings(source), base_of(source)
     if source.is_dir() and destination.resolve().is_relative_to(source.resolve()):
         raise UserError(
@@ -53,10 +59,10 @@ def prepare(source: Path, destination: Path, settings: Settings, jobs: int | Non
     sources = {name: base / name for name in names}
     counts: Counter[str] = Counter()
     with folder_lock(destination, "destination"), outputs_of("prepare", sources.values()):
-        outputs = _outputs(sources, base, destination, jobs)
-        # The largest go first, or one of them would end the work alone.
-        order = sorted(names, key=lambda name: _size(sources[name]), reverse=True)
-        work = in_parallel(lambda name: _attempt(sources[name], outputs[name], settings), order, jobs)
+        outputs = _choose_outputs(sources, base, destination, jobs)
+        # The largest files go first, so that no long one is left running alone at the end.
+        order = sorted(names, key=lambda name: _file_size(sources[name]), reverse=True)
+        work = in_parallel(lambda name: _prepare_one(sources[name], outputs[name], settings), order, jobs)
         try:
             for name, result in with_progress(work, len(names), "Encoding"):
                 outcome, detail = ("left out", result.reason) if isinstance(result, WorkerDied) else result
@@ -67,7 +73,7 @@ def prepare(source: Path, destination: Path, settings: Settings, jobs: int | Non
                 counts[outcome] += 1
         finally:
             work.close()
-            for output in outputs.values():  # A worker that was ended could not remove its own.
+            for output in outputs.values():  # A worker that was killed leaves its partial file behind.
                 with suppress(OSError):
                     output.with_name(f"{PARTIAL}{output.name}").unlink()
     summary = ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in ("encoded", "up to date", "left out"))
@@ -76,41 +82,47 @@ def prepare(source: Path, destination: Path, settings: Settings, jobs: int | Non
     log.info("%s: %s.", destination, summary)
 
 
-def _size(source: Path) -> int:
+def _file_size(source: Path) -> int:
     try:
         return source.stat().st_size
     except OSError:
         return 0
 
 
-def _outputs(sources: dict[str, Path], base: Path, destination: Path, jobs: int | None) -> dict[str, Path]:
-    """Name each source's output: a.mov becomes a.mp4, or a.mov.mp4 if another source is called a too.
+def _choose_outputs(
+    sources: dict[str, Path], base: Path, destination: Path, jobs: int | None
+) -> dict[str, Path]:
+    """Choose each source's output path: a.mov becomes a.mp4, or a.mov.mp4 if another source is called a too.
 
-    A source keeps the output that it has, so that none is written twice when such a namesake comes or goes.
+    A source that already has an output keeps it, so that it is not encoded a second time when another source
+    with the same stem is added or removed.
     """
-    below = _below_shared_folder(base, list(sources))
-    uses = Counter(stem(path).lower() for path in below.values())
-    kept = {name: stem(path) if uses[stem(path).lower()] == 1 else path for name, path in below.items()}
-    usual = {name: destination / f"{path.removesuffix('.mp4')}.mp4" for name, path in kept.items()}
-    # Only videos whose name is not plainly one source's need to be opened, with their namesakes.
-    plain = {usual[name] for name, path in below.items() if uses[stem(path).lower()] == 1}
-    present = list(destination.rglob("[!.]*.mp4"))
-    unclear = {stem(path.name) for path in present if path not in plain}
-    unclear &= {stem(path.name) for path in usual.values()}
-    earlier = _earlier_outputs([path for path in present if stem(path.name) in unclear], jobs)
+    relative = _relative_paths(base, list(sources))
+    stem_counts = Counter(stem(path).lower() for path in relative.values())
+    unique = {name for name, path in relative.items() if stem_counts[stem(path).lower()] == 1}
+    stems = {name: stem(path) if name in unique else path for name, path in relative.items()}
+    default = {name: destination / f"{path.removesuffix('.mp4')}.mp4" for name, path in stems.items()}
+
+    # An existing video is opened only if its name does not show which source it belongs to, or if it has the
+    # same stem as such a video.
+    unambiguous = {default[name] for name in unique}
+    existing = list(destination.rglob("[!.]*.mp4"))
+    ambiguous = {stem(path.name) for path in existing if path not in unambiguous}
+    ambiguous &= {stem(path.name) for path in default.values()}
+    earlier = _earlier_outputs([path for path in existing if stem(path.name) in ambiguous], jobs)
+
     outputs: dict[str, Path] = {}
     taken: set[str] = set()
     for name, source in sources.items() if earlier else ():
-        beside = usual[name].with_name(stem(usual[name].name))
-        clues = [(beside.name, place_of(source)), (beside, source.name)]
-        found = [path for clue in clues for path in earlier.get(clue, []) if str(path).lower() not in taken]
+        keys = _source_keys(default[name], path_hash(source), source.name)
+        found = [path for key in keys for path in earlier.get(key, []) if str(path).lower() not in taken]
         if found:
-            outputs[name] = usual[name] if usual[name] in found else found[0]
+            outputs[name] = default[name] if default[name] in found else found[0]
             taken.add(str(outputs[name]).lower())
             for spare in sorted(set(found) - {outputs[name]}):
                 log.warning("%s is a second video of %s, and is not kept up to date. Remove it.", spare, name)
     for name in (name for name in sources if name not in outputs):
-        output = usual[name]
+        output = default[name]
         while str(output).lower() in taken:
             output = output.with_name(f"{output.name}.mp4")
         outputs[name] = output
@@ -118,36 +130,45 @@ def _outputs(sources: dict[str, Path], base: Path, destination: Path, jobs: int 
     return outputs
 
 
+def _source_keys(output: Path, source_path_hash: str, source_name: str | None) -> list[object]:
+    """Return two keys that tie an output to its source: by its path and, in case that moved, by its name."""
+    without_suffix = output.with_name(stem(output.name))
+    return [(without_suffix.name, source_path_hash), (without_suffix, source_name)]
+
+
 def _earlier_outputs(paths: list[Path], jobs: int | None) -> dict[object, list[Path]]:
-    """Index videos by each clue to their source: its path and, should it have moved, its name."""
+    """Read the provenance of these videos, and index those that `prepare` made by their `_source_keys`."""
 
     def read(path: Path) -> object:
-        return dataclasses.asdict(made) if (made := read_provenance(path)) else None
+        return (origin.place, origin.name) if (origin := read_provenance(path)) else None
 
-    with closing(in_parallel(read, paths, jobs)) as results:
-        known = {path: Provenance(**found) for path, found in results if isinstance(found, dict)}
+    with closing(in_parallel(read, paths, jobs)) as results:  # A result comes back as JSON, so as a list.
+        origins = {path: result for path, result in results if isinstance(result, list)}
     index: dict[object, list[Path]] = {}
-    for path, made in sorted(known.items()):
-        beside = path.with_name(stem(path.name))
-        for clue in ((beside.name, made.place), (beside, made.name)):
-            index.setdefault(clue, []).append(path)
+    for path in sorted(origins):
+        for key in _source_keys(path, *origins[path]):
+            index.setdefault(key, []).append(path)
     return index
 
 
-def _below_shared_folder(base: Path, names: list[str]) -> dict[str, str]:
-    """Give each source's path from the folder that holds them all."""
-    paths = {name: Path(os.path.abspath(base / name)) for name in names}  # noqa: PTH100 (links stay)
+def _relative_paths(base: Path, names: list[str]) -> dict[str, str]:
+    """Return each source's path relative to `base` or, if some lie outside it, to their common folder."""
+    # `Path.resolve` is avoided, because it would follow symbolic links.
+    paths = {name: Path(os.path.abspath(base / name)) for name in names}  # noqa: PTH100
     top = Path(os.path.abspath(base))  # noqa: PTH100
     if not all(top in path.parents for path in paths.values()):
         top = Path(os.path.commonpath([path.parent for path in paths.values()]))
     return {name: str(path.relative_to(top)) for name, path in paths.items()}
 
 
-def _attempt(source: Path, output: Path, settings: Settings) -> tuple[str, str | None]:
-    """Return the outcome for one recording, and its reason."""
+def _prepare_one(source: Path, output: Path, settings: Settings) -> tuple[str, str | None]:
+    """Prepare one recording in a worker process. Return the outcome and the reason for it, if there is one.
+
+    The outcome is "encoded", "up to date", "left out", or "failed", which stops the whole command.
+    """
     try:
         with resource_errors_explained("Lower --jobs, or use a machine with more."):
-            return _update(source, output, settings)
+            return _encode_if_outdated(source, output, settings)
     except Unreadable as error:
         return "left out", error.reason
     except RunError as error:
@@ -156,29 +177,31 @@ def _attempt(source: Path, output: Path, settings: Settings) -> tuple[str, str |
         return "failed", f"{output} cannot be written: {error.strerror or error}."
 
 
-def _update(source: Path, output: Path, settings: Settings) -> tuple[str, str | None]:
-    """Encode a recording unless its output is current, or was made from something else."""
+def _encode_if_outdated(source: Path, output: Path, settings: Settings) -> tuple[str, str | None]:
+    """Encode a recording, unless its output is up to date or is a file that must not be replaced."""
     earlier = read_provenance(output) if output.exists() else None
     with os_errors_explained(source):
-        stamp = stamp_of(files := files_of(source))
-        content = earlier.content if earlier and earlier.stamp == stamp else content_of(files)
-    recipe = dataclasses.asdict(settings) | {"reading": READING}
-    made = Provenance(place_of(source), recipe, source.name, content, stamp)
+        stamp = provenance.stat_hash(files := provenance.files_of(source))
+        content = earlier.content if earlier and earlier.stamp == stamp else provenance.content_hash(files)
+    recipe = dataclasses.asdict(settings) | {"reading": READER_VERSION}
+    current = Provenance(path_hash(source), recipe, source.name, content, stamp)
     if earlier and (earlier.content, earlier.recipe) == (content, recipe):
         return "up to date", None
     if os.path.lexists(output):
-        if not earlier or (earlier.place != made.place and earlier.content != content):
+        if not earlier or (earlier.place != current.place and earlier.content != content):
             return "left out", f"would replace {output}, which was not made from it"
-        # A video whose details are unknown to us has no receipt that we could check.
+        # `obstacle_at` compares the file with the hash that was recorded when it was written. A video whose
+        # provenance has no content hash has no such record.
         if output.is_symlink() or output.samefile(source) or (earlier.content and obstacle_at(output)):
             return "left out", f"would replace {output}, which is no longer as it was written"
     with atomic_write(output, known_as_ours=earlier is not None) as partial:
-        _encode(source, partial, settings, made.to_comment())
+        _encode(source, partial, settings, current.to_comment())
     return "encoded", None
 
 
 def _encode(source: Path, output: Path, settings: Settings, comment: str) -> None:
-    recording = open_recording(source)  # Not from the index, which knows a file only by its size and time.
+    # The cached index is avoided, because it recognises a file only by its size and time.
+    recording = open_recording(source)
     if isinstance(recording, Video):
         recording = dataclasses.replace(recording, assume_bt709=settings.assume_bt709)
     else:
@@ -186,7 +209,7 @@ def _encode(source: Path, output: Path, settings: Settings, comment: str) -> Non
         recording = dataclasses.replace(recording, info=dataclasses.replace(recording.info, fps=fps))
     info = recording.info
     frames = recording.stream(info.size_for(min(settings.size, info.height, info.width)))
-    # No B-frames, CABAC or deblocking: each costs more time in every epoch than it saves in space.
+    # B-frames, CABAC and deblocking are off: the space that they save is not worth slower decoding.
     options = {"crf": str(settings.crf), "g": str(settings.gop), "bf": "0", "tune": "fastdecode"}
     options |= {"preset": "veryfast", "threads": "1"}
     times = np.append(recording.times(), info.duration)

@@ -1,4 +1,8 @@
-"""`ds-train scan`: reads every frame of a collection."""
+"""`ds-train scan` decodes every frame of every recording, to find the broken ones before training does.
+
+A recording is a video, a folder of frames or an HDF5 file. On request, the scan also checks that the optional
+decord backend reads each video as the default backend, PyAV, does.
+"""
 
 import base64
 import io
@@ -24,35 +28,39 @@ from ds_train.data.sampling import Sampling
 from ds_train.errors import Unreadable
 from ds_train.storage.workers import WorkerDied, in_parallel, report_alive
 
-TILE = 160
-MAX_TILES = 96
+THUMBNAIL_SIZE = 160
+MAX_THUMBNAILS = 96
 COMPARED_FRAMES = 12
 COMPARED_SIZE = 16, 16
 TOLERANCE = 12
-"""Levels of 255, in the worst cell of that grid. Two versions of FFmpeg differ by less."""
+"""How far a pixel may differ, out of 255, at `COMPARED_SIZE`. Two versions of FFmpeg differ by less."""
 
 
 @dataclass
 class Finding:
+    """What the scan found out about one file. A "short" recording has too few frames for one clip."""
+
     name: str
     status: Literal["usable", "short", "broken", "ignored"]
     reason: str | None = None
     info: VideoInfo | None = None
     notes: list[str] = field(default_factory=list)
     decord: str | None = None
-    """How it disagrees with the default backend."""
-    tile: bytes | None = None
-    """Its middle frame as a JPEG, if it is on the contact sheet."""
+    """How decord's frames differ from PyAV's, if they do."""
+    thumbnail: bytes | None = None
+    """The middle frame as a JPEG, if the recording is on the contact sheet."""
     warnings: list[str] = field(default_factory=list)
 
 
 def scan(
     root: Path, sampling: Sampling, *, decord: bool, jobs: int | None, assume_bt709: bool = True
 ) -> list[Finding]:
+    """Return a finding for each file under `root`. `sampling` describes the clip that must fit in each."""
     if decord:
         require_decord()
     contents = find_contents(root)
     entries = load_index(root, contents.recordings, jobs=jobs, warn=False)
+    # A recording counts as broken until it has been read to its end.
     findings = {entry.name: Finding(entry.name, "broken", entry.problem) for entry in entries}
     recordings = {
         entry.name: entry.recording(base_of(root)).assuming_bt709(assume_bt709)
@@ -60,59 +68,55 @@ def scan(
         if not entry.problem
     }
     names = list(recordings)
-    tiled = {names[number] for number in evenly_spaced(MAX_TILES, len(names))}
+    on_sheet = {names[number] for number in evenly_spaced(MAX_THUMBNAILS, len(names))}
 
-    with closing(
-        in_parallel(lambda name: _read_all(recordings[name], name in tiled), names, jobs)
-    ) as results:
+    results = in_parallel(lambda name: _decode_all(recordings[name], name in on_sheet), names, jobs)
+    with closing(results):
         for name, result in with_progress(results, len(names), "Reading"):
-            info = recordings[name].info
+            finding = findings[name]
+            finding.info = info = recordings[name].info
             if problem := result.reason if isinstance(result, WorkerDied) else result.get("problem"):
-                findings[name] = Finding(name, "broken", problem, info, warnings=recordings[name].warnings)
+                finding.reason, finding.warnings = problem, recordings[name].warnings
                 continue
-            short = sampling.shortfall(info, info.frames) if info.fps or not sampling.fps else None
-            tile = base64.b64decode(result["tile"]) or None
-            findings[name] = Finding(
-                name,
-                "short" if short else "usable",
-                short,
-                info,
-                result["notes"],
-                tile=tile,
-                warnings=result["warnings"],
-            )
+            finding.reason = sampling.shortfall(info, info.frames) if info.fps or not sampling.fps else None
+            finding.status = "short" if finding.reason else "usable"
+            finding.notes, finding.warnings = result["notes"], result["warnings"]
+            finding.thumbnail = base64.b64decode(result["tile"]) or None
 
     if decord:
-        videos = {name: each for name, each in recordings.items() if isinstance(each, Video)}
+        videos = {name: video for name, video in recordings.items() if isinstance(video, Video)}
         names = [name for name in videos if findings[name].status != "broken"]
-        with closing(in_parallel(lambda name: _compare(videos[name]), names, jobs)) as results:
+        with closing(in_parallel(lambda name: _compare_with_decord(videos[name]), names, jobs)) as results:
             for name, result in with_progress(results, len(names), "Comparing with decord"):
                 findings[name].decord = result.reason if isinstance(result, WorkerDied) else result
     ignored = (Finding(name, "ignored", reason) for name, reason in sorted(contents.ignored.items()))
     return [*findings.values(), *ignored]
 
 
-def _read_all(recording: Recording, tiled: bool) -> dict[str, Any]:
-    info, tile = recording.info, io.BytesIO()
-    size = info.size_for(max(1, TILE * min(info.height, info.width) // max(info.height, info.width)))
-    sizes: dict[int, Size] = {}
+def _decode_all(recording: Recording, on_sheet: bool) -> dict[str, Any]:
+    """Decode every frame in a worker process, and return what was found in a form that JSON can hold."""
+    info, thumbnail = recording.info, io.BytesIO()
+    short_side, long_side = sorted((info.height, info.width))
+    size = info.size_for(max(1, THUMBNAIL_SIZE * short_side // long_side))
+    sizes: dict[int, Size] = {}  # It has the first frame, and each frame at which the size changes.
     try:
-        for number, (picture, own) in enumerate(_pictures_and_sizes(recording, size)):
-            if own != next(reversed(sizes.values()), None):
-                sizes[number] = own
-            if tiled and number == info.frames // 2:
-                Image.fromarray(picture).save(tile, "JPEG", quality=95)
+        for number, (picture, frame_size) in enumerate(_pictures_and_sizes(recording, size)):
+            if frame_size != next(reversed(sizes.values()), None):
+                sizes[number] = frame_size
+            if on_sheet and number == info.frames // 2:
+                Image.fromarray(picture).save(thumbnail, "JPEG", quality=95)
     except Unreadable as error:
         return {"problem": error.reason}
     return {
         "notes": recording.notes(),
-        # The index looks for changes of size only at key frames, and in the usual codecs.
+        # The index may have missed a change of size: it looks only at key frames, and in the usual codecs.
         "warnings": list(dict.fromkeys(recording.warnings + size_changes(sizes))),
-        "tile": base64.b64encode(tile.getvalue()).decode(),
+        "tile": base64.b64encode(thumbnail.getvalue()).decode(),
     }
 
 
 def _pictures_and_sizes(recording: Recording, size: Size) -> Iterator[tuple[np.ndarray, Size]]:
+    """Yield each frame resized to `size`, with its original size. Only a video reports a size that varies."""
     if isinstance(recording, Video):
         with os_errors_explained(recording.path):
             yield from recording.pictures_and_sizes(range(recording.info.frames), size)
@@ -120,16 +124,20 @@ def _pictures_and_sizes(recording: Recording, size: Size) -> Iterator[tuple[np.n
         yield from ((picture, size) for picture in recording.stream(size))
 
 
-def _compare(video: Video) -> str | None:
-    """On frames all over the video, each reached by a seek, as training reaches them."""
+def _compare_with_decord(video: Video) -> str | None:
+    """Say how decord's frames differ from PyAV's, or return None if they agree.
+
+    It compares frames from all over the video, and reaches each by a seek, as training does.
+    """
     if reason := decord_limitation(video):
         return f"{reason}, so PyAV reads it instead"
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # In this worker alone. decord's FFmpeg prints all it sees.
+    # decord's FFmpeg prints every message it has. This silences only the current worker process.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     info = video.info
-    keys = PacketTable.unpack(video.table).keys[1:4, 0].tolist()  # Open GOPs go wrong on both sides of these.
-    for number in sorted(
-        {*evenly_spaced(COMPARED_FRAMES, info.frames), *keys, *(key - 1 for key in keys), info.frames - 1}
-    ):
+    # In a video with open GOPs, decord goes wrong at a key frame and just before it.
+    keys = PacketTable.unpack(video.table).keys[1:4, 0].tolist()
+    numbers = {*evenly_spaced(COMPARED_FRAMES, info.frames), *keys, *(key - 1 for key in keys)}
+    for number in sorted(numbers | {info.frames - 1}):
         report_alive()
         try:
             picture = DecordVideo.of(video).decode([number])[0]
@@ -137,18 +145,17 @@ def _compare(video: Video) -> str | None:
             return error.reason
         if picture.shape[:2] != (info.height, info.width):
             return f"is {info.width}x{info.height}, but decord gives {picture.shape[1]}x{picture.shape[0]}"
-        near = range(max(0, number - 3), min(info.frames, number + 4))
-        ours = video.stream((info.height, info.width), near)
-        errors = dict(zip(near, (np.abs(_cells(each) - _cells(picture)) for each in ours), strict=True))
-        closest = min(near, key=lambda each: errors[each].mean())
+        nearby = range(max(0, number - 3), min(info.frames, number + 4))
+        pyav_frames = video.stream((info.height, info.width), nearby)
+        differences = (np.abs(_downscaled(frame) - _downscaled(picture)) for frame in pyav_frames)
+        errors = dict(zip(nearby, differences, strict=True))
+        closest = min(nearby, key=lambda neighbour: errors[neighbour].mean())
         if errors[closest].mean() < errors[number].mean() / 2:
             return f"has another picture at frame {number}: decord gives frame {closest}"
-        if errors[number].max() > TOLERANCE:
-            return (
-                f"has another picture at frame {number}: decord is off by up to {errors[number].max()} of 255"
-            )
+        if (worst := errors[number].max()) > TOLERANCE:
+            return f"has another picture at frame {number}: decord is off by up to {worst} of 255"
     return None
 
 
-def _cells(picture: np.ndarray) -> np.ndarray:
+def _downscaled(picture: np.ndarray) -> np.ndarray:
     return resized(Image.fromarray(picture), COMPARED_SIZE).astype(np.int16)

@@ -1,4 +1,4 @@
-"""The contact sheet of `ds-train scan`: one frame of each recording, with its name."""
+"""Draws the contact sheet of `ds-train scan`: a grid with one captioned thumbnail for each recording."""
 
 import io
 import itertools
@@ -8,17 +8,18 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from ds_train.commands.scan.command import TILE, Finding
+from ds_train.commands.scan.command import THUMBNAIL_SIZE, Finding
+from ds_train.commands.scan.report import printable
 from ds_train.storage.ownership import check_output, obstacle_at
 from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
 
-CAPTION, GAP = 16, 6
+CAPTION_HEIGHT, GAP = 16, 6
 
 
 def choose_sheet(given: Path | None) -> Path:
-    """Check the name that the user gave, or find a default that replaces no file of theirs."""
+    """Return the given path once it is checked, or else a default name that replaces no file of the user's."""
     if given:
         check_output(given)
         return given
@@ -29,22 +30,21 @@ def choose_sheet(given: Path | None) -> Path:
 
 def write_contact_sheet(findings: list[Finding], path: Path) -> Path | None:
     """Write the sheet and return its path. A sheet that cannot be written does not fail the scan."""
-    if not (tiles := [(finding.name, finding.tile) for finding in findings if finding.tile]):
+    images = {found.name: Image.open(io.BytesIO(found.thumbnail)) for found in findings if found.thumbnail}
+    if not images:
         return None
-    images = [Image.open(io.BytesIO(tile)) for _, tile in tiles]
-    columns, height = math.ceil(math.sqrt(len(tiles))), max(image.height for image in images)
-    cell = TILE + GAP, height + CAPTION + GAP
-    sheet = Image.new(
-        "RGB", (columns * cell[0] + GAP, math.ceil(len(tiles) / columns) * cell[1] + GAP), "#202020"
-    )
+    columns = math.ceil(math.sqrt(len(images)))
+    rows, height = math.ceil(len(images) / columns), max(image.height for image in images.values())
+    cell_width, cell_height = THUMBNAIL_SIZE + GAP, height + CAPTION_HEIGHT + GAP
+    sheet = Image.new("RGB", (columns * cell_width + GAP, rows * cell_height + GAP), "#202020")
     pen = ImageDraw.Draw(sheet)
-    for number, ((name, _), image) in enumerate(zip(tiles, images, strict=True)):
-        left, top = GAP + number % columns * cell[0], GAP + number // columns * cell[1]
-        sheet.paste(image, (left + (TILE - image.width) // 2, top + height - image.height))
-        caption = name if name.isprintable() else repr(name)
-        while pen.textlength(caption) > TILE:
+    for number, (name, image) in enumerate(images.items()):
+        left, top = GAP + number % columns * cell_width, GAP + number // columns * cell_height
+        sheet.paste(image, (left + (THUMBNAIL_SIZE - image.width) // 2, top + height - image.height))
+        caption = printable(name)
+        while pen.textlength(caption) > THUMBNAIL_SIZE:
             caption = "..." + caption[4:]
-        pen.text((left + TILE // 2, top + height + 2), caption, anchor="ma")
+        pen.text((left + THUMBNAIL_SIZE // 2, top + height + 2), caption, anchor="ma")
     try:
         with atomic_write(path) as partial:
             sheet.save(partial, quality=90)

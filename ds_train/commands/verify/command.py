@@ -1,4 +1,8 @@
-"""Runs the plain loop and each stage, compares them, and says what went wrong."""
+"""`ds-train verify` trains a few steps in a plain loop and at each ZeRO stage, and compares the weights.
+
+Each ZeRO run has two CPU ranks, and is stopped and resumed halfway. If one differs, fails or hangs, the
+message names the likely causes among those that the plain loop observed (see causes.py).
+"""
 
 import json
 import math
@@ -14,7 +18,7 @@ import torch
 from safetensors import safe_open
 
 from ds_train.commands.verify import cpu_ranks
-from ds_train.commands.verify.plain_loop import FINDINGS, FIRST, LAST, train_plainly
+from ds_train.commands.verify.plain_loop import FINAL_WEIGHTS, FINDINGS, INITIAL_WEIGHTS, train_plainly
 from ds_train.config.component import to_json
 from ds_train.config.load import load_config
 from ds_train.config.schema import Config
@@ -24,141 +28,151 @@ from ds_train.errors import RunError, UserError, first_few
 from ds_train.weights.sources import open_model
 
 TOLERANCE = 1e-2
+"""How far the weights may differ from the plain loop's, relative to how far that loop moved them."""
 MICRO_BATCHES = 4
-# Small weights stay gathered by default, and a faulty task would pass by luck.
+# By default ZeRO-3 keeps small weights gathered, which would let a small faulty task pass by luck.
 STRICT_ZERO = {
     "stage3_param_persistence_threshold": 0,
     "stage3_max_reuse_distance": 0,
     "stage3_max_live_parameters": 0,
 }
+FINDING_LABELS = {
+    "outside": "Read outside its module",
+    "state": "Changing, and not saved",
+    "generators": "Not seeded",
+}
 
 
 def verify(name: str, options: Sequence[str], steps: int) -> None:
+    """Print the result for each stage, and raise `RunError` if the config's task is not safe to shard."""
     if steps < 2:
         raise UserError("--steps must be 2 or more, so that there is a place to resume.")
     os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)  # Threads do not survive a fork.
     with tempfile.TemporaryDirectory(prefix="ds-train-verify-") as temporary:
         folder, path = Path(temporary), Path(temporary, "verified.json")
-        path.write_text(
-            json.dumps(_shortened(load_config(name, options, ranks=None), steps)), encoding="utf-8"
-        )
+        values = _test_config(load_config(name, options, ranks=None), steps)
+        path.write_text(json.dumps(values), encoding="utf-8")
         prepare_process(config := load_config(str(path)), Ranks())
-        import torch._inductor.compile_fx as _  # noqa: F401 (each engine would import it, for seconds)
+        # Every DeepSpeed engine imports this, which takes seconds. Forked ranks inherit it from here.
+        import torch._inductor.compile_fx as _  # noqa: F401
 
-        print(
-            f"{steps} steps of {MICRO_BATCHES} micro-batches, in fp32 with SGD. First a plain loop.",
-            flush=True,
-        )
-        status, said = cpu_ranks.run(partial(train_plainly, config, folder), 1, folder / "errors")
+        heading = f"{steps} steps of {MICRO_BATCHES} micro-batches, in fp32 with SGD. First a plain loop."
+        print(heading, flush=True)
+        status, stderr = cpu_ranks.run(partial(train_plainly, config, folder), 1, folder / "errors")
         if status:
-            raise (UserError if status == UserError.exit_status else RunError)(
-                f"{name}: the plain loop fails.\n{said}"
-            )
+            error_class = UserError if status == UserError.exit_status else RunError
+            raise error_class(f"{name}: the plain loop fails.\n{stderr}")
         findings = json.loads((folder / FINDINGS).read_bytes())
         failures: dict[int, str] = {}
         for stage in range(4):
             outcome, failure = _try_stage(stage, steps, path, findings)
             print(f"ZeRO-{stage} on two ranks, resumed after step {steps // 2}: {outcome}", flush=True)
-            failures |= {} if failure is None else {stage: failure}
+            if failure is not None:
+                failures[stage] = failure
     if findings["unrepeatable"]:
         print(f"One micro-batch, repeated in the plain loop: DIFFERENT {findings['unrepeatable']}")
     if failures or findings["unrepeatable"]:
         causes = list(_causes(findings, failures)) or ["None of the usual causes was seen."]
-        said = next(filter(None, failures.values()), "")
-        raise RunError(
-            "\n".join([f"{name} is not safe to shard.", *(f"- {each}" for each in causes), said]).strip()
-        )
-    seen = {
-        "Read outside its module": "outside",
-        "Changing, and not saved": "state",
-        "Not seeded": "generators",
-    }
-    for what in (what for what in seen if findings[seen[what]]):
-        print(f"{what}, which made no difference in these steps: {first_few(findings[seen[what]])}.")
+        first_error = next(filter(None, failures.values()), "")
+        lines = [f"{name} is not safe to shard.", *(f"- {cause}" for cause in causes), first_error]
+        raise RunError("\n".join(lines).strip())
+    for key, label in FINDING_LABELS.items():
+        if findings[key]:
+            print(f"{label}, which made no difference in these steps: {first_few(findings[key])}.")
     idle = first_few([net for net in findings["nets"] if net not in findings["active"]])
     print(f"{name} is safe to shard{f', as far as it ran: no step updated {idle}' if idle else ''}.")
 
 
-def _shortened(config: Config, steps: int) -> dict[str, Any]:
-    """SGD, since Adam hides a wrongly scaled gradient. Clipping gives every task steps of one length."""
+def _test_config(config: Config, steps: int) -> dict[str, Any]:
+    """Return a short fp32 version of the config, as JSON.
+
+    It uses SGD, since Adam would hide a wrongly scaled gradient. Gradient clipping gives every task updates
+    of the same length.
+    """
     values = to_json(config)
 
-    def frozen(optim: dict[str, Any]) -> dict[str, Any]:
+    def freezing_rules(optim: dict[str, Any]) -> dict[str, Any]:
         rules = [rule for rule in optim["groups"] if rule["frozen"] is not None]
         return {"groups": [{"match": rule["match"], "frozen": rule["frozen"]} for rule in rules]}
 
-    optim = {"type": "SGD", "lr": 0.01, "momentum": 0.9, "clip_grad_norm": 1.0, **frozen(values["optim"])}
+    sgd = {"type": "SGD", "lr": 0.01, "momentum": 0.9, "clip_grad_norm": 1.0}
+    nets = {net: freezing_rules(optim) for net, optim in values["optim"]["nets"].items()}
+    data = {"batch_size": MICRO_BATCHES * config.data.micro_batch_size, "num_workers": 0, "test": None}
+    evaluation = {"start": steps, "max_samples": 3, "micro_batch_size": 1, "previews": 1, "score": False}
     engine = {"precision": "fp32", "activation_checkpointing": config.engine.activation_checkpointing}
     kept = {key: values[key] for key in ("task", "init_from", "seed", "custom_imports")}
     return kept | {
-        "data": values["data"]
-        | {"batch_size": MICRO_BATCHES * config.data.micro_batch_size, "num_workers": 0, "test": None},
-        "optim": optim | {"nets": {net: frozen(own) for net, own in values["optim"]["nets"].items()}},
+        "data": values["data"] | data,
+        "optim": {**sgd, **freezing_rules(values["optim"]), "nets": nets},
         "engine": engine | {"deepspeed": {"zero_optimization": STRICT_ZERO}},
         "train": {"length": steps},
-        "evaluation": {
-            "start": steps,
-            "max_samples": 3,
-            "micro_batch_size": 1,
-            "previews": 1,
-            "score": False,
-        },
+        "evaluation": evaluation,
         "logging": {"count_flops": False},
         "checkpoint": {"keep": 1},
     }
 
 
 def _try_stage(stage: int, steps: int, config: Path, findings: dict[str, Any]) -> tuple[str, str | None]:
-    """What to print, and if it failed, the end of what it said."""
+    """Train at one ZeRO stage with a resume halfway. Return the outcome to print, and the failure.
+
+    The failure is None if the weights match the plain loop's, empty if they differ, and the end of the job's
+    standard error if it crashed or hung.
+    """
     run = config.with_name("run")
     shutil.rmtree(run, ignore_errors=True)
-    options = [
-        f"work_dir={run}",
-        f"engine.zero_stage={stage}",
-        f"train.hang_timeout={30 + 10 * findings['seconds']}",
-    ]
+    hang_timeout = 30 + 10 * findings["seconds"]  # These are the seconds of one step in the plain loop.
+    options = [f"work_dir={run}", f"engine.zero_stage={stage}", f"train.hang_timeout={hang_timeout}"]
     for stop in (steps // 2, steps):
         work = partial(cpu_ranks.train_as_rank, config, [*options, f"train.stop_at={stop}"])
-        status, said = cpu_ranks.run(work, 2, config.with_name("errors"))
+        status, stderr = cpu_ranks.run(work, 2, config.with_name("errors"))
         if status:
-            ending = "\n".join(f"  {line}" for line in said.splitlines()[-12:])
-            return "HANGS" if "train.hang_timeout" in said else "FAILS", f"ZeRO-{stage} ended with:\n{ending}"
-    shares, worst = _differences(run, set(findings["buffers"]))
-    figures = " and ".join(f"{kind} differ by {share:.1e}" for kind, share in shares.items())
-    if all(share <= TOLERANCE for share in shares.values()):
+            tail = "\n".join(f"  {line}" for line in stderr.splitlines()[-12:])
+            return "HANGS" if "train.hang_timeout" in stderr else "FAILS", f"ZeRO-{stage} ended with:\n{tail}"
+    errors, worst = _differences(run, set(findings["buffers"]))
+    figures = " and ".join(f"{kind} differ by {error:.1e}" for kind, error in errors.items())
+    if all(error <= TOLERANCE for error in errors.values()):
         return f"the same, with {figures.replace(' differ by', ' within')}", None
     return f"DIFFERENT: {figures}, most in {worst}", ""
 
 
 def _differences(run: Path, buffers: set[str]) -> tuple[dict[str, float], str]:
-    """As a share of how far the plain loop moved them: the weights of the worst network, and its buffers."""
+    """Compare a run with the plain loop. Return its relative errors, and the tensor that differs most.
+
+    An error is the distance from the plain loop's result, divided by the distance that the plain loop moved.
+    There is one for "updates" of parameters and one for "buffers", each from the network where it is largest.
+    """
     stored, squares, gaps = open_model(run), dict[tuple[str, str], torch.Tensor](), {}
-    with safe_open(run.with_name(FIRST), "pt") as first, safe_open(run.with_name(LAST), "pt") as last:
-        for key in last.keys():  # noqa: SIM118 (it is no dict)
+    initial_path, final_path = run.with_name(INITIAL_WEIGHTS), run.with_name(FINAL_WEIGHTS)
+    with safe_open(initial_path, "pt") as initial, safe_open(final_path, "pt") as final:
+        for key in final.keys():  # noqa: SIM118 (a safetensors file is not a dict)
             net, _, name = key.partition("/")
-            plain = _real(last.get_tensor(key))
-            others = stored.nets[net][name].read(), first.get_tensor(key)
-            sums = torch.stack([(_real(each) - plain).square().sum() for each in others])
+            expected = _as_real(final.get_tensor(key))
+            sharded_and_initial = stored.nets[net][name].read(), initial.get_tensor(key)
+            sums = torch.stack([(_as_real(other) - expected).square().sum() for other in sharded_and_initial])
             group = net, "buffers" if key in buffers else "updates"
             squares[group], gaps[key] = squares.get(group, 0) + sums, sums[0].item()
-    shares: dict[str, float] = {}
+    errors: dict[str, float] = {}
     for (_, kind), (gap, moved) in squares.items():
         if gap or moved:
-            shares[kind] = max(shares.get(kind, 0), math.sqrt(gap / moved))
-    if "updates" not in shares:
+            errors[kind] = max(errors.get(kind, 0), math.sqrt(gap / moved))
+    if "updates" not in errors:
         raise UserError("No weight moved in these steps, so there is nothing to compare. Is the loss finite?")
-    return shares, max(gaps, key=gaps.__getitem__)
+    return errors, max(gaps, key=gaps.__getitem__)
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().nan_to_num()
 
 
 def _causes(findings: dict[str, Any], failures: dict[int, str]) -> Iterator[str]:
-    """What was seen counts only where it explains a failure: much of it is harmless."""
-    everywhere, unrepeatable = 0 in failures or findings["unrepeatable"], findings["unrepeatable"]
-    if 3 in failures and (failures[3] or not everywhere):
+    """Yield a message for each finding that can explain the failures. Many findings are harmless.
+
+    Branches and weights read outside their module break only ZeRO-3. Unseeded randomness and unsaved state
+    break every stage, including stage 0.
+    """
+    fails_unsharded, unrepeatable = 0 in failures or findings["unrepeatable"], findings["unrepeatable"]
+    if 3 in failures and (failures[3] or not fails_unsharded):
         if findings["branches"]:
             yield (
                 f"A branch that only some ranks take: {first_few(findings['branches'])} ran for only some "
@@ -170,11 +184,11 @@ def _causes(findings: dict[str, Any], failures: dict[int, str]) -> Iterator[str]
                 "while its own module is being called, so move that code into the module's forward. "
                 "Do not write to a weight at all."
             )
-    state = findings["state"] if everywhere else []
-    if (everywhere and findings["generators"]) or findings["entropy"]:
-        seen = first_few(findings["generators"]) or f"the same seed gave another {unrepeatable}"
+    state = findings["state"] if fails_unsharded else []
+    if (fails_unsharded and findings["generators"]) or findings["entropy"]:
+        evidence = first_few(findings["generators"]) or f"the same seed gave another {unrepeatable}"
         yield (
-            f"Randomness not drawn from torch: {seen}. Only the global generators of torch, NumPy and "
+            f"Randomness not drawn from torch: {evidence}. Only the global generators of torch, NumPy and "
             "Python are seeded for each sample and micro-batch."
         )
     if state or (unrepeatable and not findings["entropy"] and not findings["generators"]):

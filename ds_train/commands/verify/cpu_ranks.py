@@ -1,4 +1,4 @@
-"""The CPU ranks of a verification or a trial."""
+"""Runs a function in several CPU processes that form one job, for `ds-train verify` and `ds-train check`."""
 
 import multiprocessing
 import os
@@ -20,46 +20,43 @@ GRACE_SECONDS = 3
 
 
 def run(
-    work: Callable[[], object], ranks: int, errors: Path, *, start: str = "fork", seconds: float | None = None
+    work: Callable[[], object], ranks: int, errors: Path, *, start: str = "fork", timeout: float | None = None
 ) -> tuple[int | None, str]:
-    """Return the first status that is not 0, and all that the processes wrote to standard error.
+    """Run `work` in `ranks` processes, and return their exit status and their standard error.
 
-    The status is None if they were still running after `seconds`. Forking spares each the import of torch.
+    The status is the first that is not 0, or None if they were still running after `timeout` seconds. The
+    file `errors` collects standard error. `start` is multiprocessing's start method: forking saves each
+    process the time to import torch.
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = {
-            "WORLD_SIZE": str(ranks),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(probe.getsockname()[1]),
-        }
+        free_port = str(probe.getsockname()[1])
+    job = {**os.environ, "WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port}
     errors.write_bytes(b"")
     sys.stdout.flush()
     context: Any = multiprocessing.get_context(start)
-    running = [
-        context.Process(
-            target=_process, args=(work, {**os.environ, **job, "RANK": rank, "LOCAL_RANK": rank}, errors)
-        )
+    processes = [
+        context.Process(target=_run_process, args=(work, job | {"RANK": rank, "LOCAL_RANK": rank}, errors))
         for rank in map(str, range(ranks))
     ]
     status: int | None = 0
-    deadline = seconds and time.monotonic() + seconds
+    deadline = timeout and time.monotonic() + timeout
     try:
-        for each in running:
-            each.start()
-        while not status and (alive := [each.sentinel for each in running if each.is_alive()]):
+        for process in processes:
+            process.start()
+        while not status and (alive := [process.sentinel for process in processes if process.is_alive()]):
             if not wait(alive, deadline and deadline - time.monotonic()):
                 return None, ""
-            status = next((each.exitcode for each in running if each.exitcode), 0)
-        status = status or next((each.exitcode for each in running if each.exitcode), 0)
+            status = next((process.exitcode for process in processes if process.exitcode), 0)
+        status = status or next((process.exitcode for process in processes if process.exitcode), 0)
     finally:
-        for each in (each for each in running if each.pid):
-            each.join(GRACE_SECONDS if status else 0)
-            each.kill()
-            each.join()
+        for process in (process for process in processes if process.pid):
+            process.join(GRACE_SECONDS if status else 0)
+            process.kill()
+            process.join()
     return status, errors.read_text(encoding="utf-8", errors="replace").strip()
 
 
-def _process(work: Callable[[], object], environment: dict[str, str], errors: Path) -> None:
+def _run_process(work: Callable[[], object], environment: dict[str, str], errors: Path) -> None:
     die_with_parent()
     os.environ.update(environment)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -73,4 +70,5 @@ def _process(work: Callable[[], object], environment: dict[str, str], errors: Pa
 
 
 def train_as_rank(config: Path, options: Sequence[str], checkpoint: Path | None = None) -> None:
+    """Train as one rank of a job that `run` has started."""
     run_job(str(config), options, None, checkpoint, Ranks.from_environment(), StopListener())

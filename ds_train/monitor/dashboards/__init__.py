@@ -1,4 +1,6 @@
-"""Weights & Biases and TensorBoard. Each is fed from the run's folder by a process of its own.
+"""Sends a run's metrics and previews to Weights & Biases and TensorBoard.
 
-So nothing that they do can block training, end it, or draw from its random numbers.
+Each dashboard has a separate process, its feeder, which reads them from the run's folder. So a dashboard
+cannot block training, crash it, or draw from its random generators. feeder.py is that process, and feeding.py
+starts and stops it.
 """

@@ -1,4 +1,8 @@
-"""The process that follows metrics.jsonl, and hands each line with its previews to one dashboard."""
+"""Follows a run's metrics.jsonl in its own process, and sends each line and its previews to a dashboard.
+
+feeding.py starts it as `python -m ... NAME RUN FIRST_STEP`. It finishes when its standard input gets a line
+or is closed.
+"""
 
 import fcntl
 import importlib
@@ -11,49 +15,55 @@ from typing import Protocol
 
 import av
 
-from ds_train.monitor.history import Line, read_lines
+from ds_train.monitor.history import MetricsLine, read_lines
 from ds_train.monitor.preview_files import Preview, previews_at
 
-SAYS = "> "
-"""In front of a line that the user should see."""
+USER_MESSAGE_PREFIX = "> "
+"""A line of the feeder's output that starts with this is shown to the user. The others are only logged."""
 POLL_SECONDS = 1.0
 
 
 class Dashboard(Protocol):
-    def write(self, line: Line, previews: list[Preview]) -> None: ...
+    """What the `Writer` class in each <name>_writer.py provides."""
+
+    def write(self, line: MetricsLine, previews: list[Preview]) -> None: ...
     def close(self) -> None: ...
 
 
-def feed(name: str, run: Path, first: int) -> None:
+def feed(name: str, run: Path, first_step: int) -> None:
+    """Send the lines from `first_step` on to the dashboard `name`, and any earlier ones that it lacks.
+
+    The file .next_step in the dashboard's folder records the first step that has not been delivered.
+    """
     (folder := run / name).mkdir(exist_ok=True)
-    with (folder / ".next_step").open("a+", encoding="utf-8") as mark:
-        with suppress(OSError):  # A crashed job's feeder may still be at work.
-            fcntl.lockf(mark, fcntl.LOCK_EX)
-        mark.seek(0)
-        first = min(first, int(mark.read() or 0))
+    with (folder / ".next_step").open("a+", encoding="utf-8") as next_step_file:
+        with suppress(OSError):  # The lock waits for a crashed job's feeder, which may still be at work.
+            fcntl.lockf(next_step_file, fcntl.LOCK_EX)
+        next_step_file.seek(0)
+        first_step = min(first_step, int(next_step_file.read() or 0))
         config = json.loads((run / "config.json").read_bytes())
-        dashboard: Dashboard = importlib.import_module(f"{__package__}.{name}_writer").Writer(
-            folder, config, first
-        )
-        offset, ending, following = 0, False, first
-        while not ending:
-            ending = bool(select.select([sys.stdin], [], [], POLL_SECONDS)[0])
+        writer_module = importlib.import_module(f"{__package__}.{name}_writer")
+        dashboard: Dashboard = writer_module.Writer(folder, config, first_step)
+        offset, stopping, next_step = 0, False, first_step
+        while not stopping:
+            stopping = bool(select.select([sys.stdin], [], [], POLL_SECONDS)[0])
             for line, end in read_lines(run / "metrics.jsonl", offset):
                 offset = end
-                if line.step >= first:
+                if line.step >= first_step:
                     _send(dashboard, line, run)
-                    following = line.step + 1
+                    next_step = line.step + 1
         dashboard.close()
-        mark.truncate(0)  # Only now is it delivered.
-        print(following, file=mark)
+        next_step_file.truncate(0)  # The lines count as delivered only once the dashboard has closed.
+        print(next_step, file=next_step_file)
 
 
-def _send(dashboard: Dashboard, line: Line, run: Path) -> None:
-    scored = any(not key.startswith(("train/", "perf/")) for key in line.metrics)
+def _send(dashboard: Dashboard, line: MetricsLine, run: Path) -> None:
+    """Send one line, with its step's previews if it has evaluation results. Bad previews are left out."""
+    has_evaluation = any(not key.startswith(("train/", "perf/")) for key in line.metrics)
     try:
-        dashboard.write(line, previews_at(run, line.step) if scored else [])
+        dashboard.write(line, previews_at(run, line.step) if has_evaluation else [])
     except (OSError, ValueError, av.FFmpegError) as error:
-        print(f"{SAYS}step {line.step} goes without its previews: {error}", flush=True)
+        print(f"{USER_MESSAGE_PREFIX}step {line.step} goes without its previews: {error}", flush=True)
         dashboard.write(line, [])
 
 

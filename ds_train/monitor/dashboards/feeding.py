@@ -1,4 +1,7 @@
-"""Training's side: starts the feeders, and passes on what they say."""
+"""Starts and stops the feeder processes from the training job, and logs their output.
+
+A feeder sends the run's metrics to one dashboard: see feeder.py.
+"""
 
 import logging
 import subprocess
@@ -9,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ds_train.monitor.dashboards.feeder import SAYS
+from ds_train.monitor.dashboards.feeder import USER_MESSAGE_PREFIX
 from ds_train.storage.workers import children_ignore_stop_signals
 
 log = logging.getLogger(__name__)
@@ -19,9 +22,12 @@ FINISH_SECONDS = 120
 
 @contextmanager
 def running_dashboards(names: Sequence[str], run: Path, step: int) -> Iterator[None]:
-    """What the dashboards have of `step` and later ones, this job replaces."""
+    """Keep a feeder running for each named dashboard, and wait for them to finish afterwards.
+
+    Whatever the dashboards hold for `step` and later steps is replaced by what this job reports.
+    """
     feeders = [_start(name, run, step) for name in names]
-    yield  # After a failure, the end of their input tells them to finish.
+    yield  # If the job fails here, its exit closes the feeders' input, which also tells them to finish.
     deadline = time.monotonic() + FINISH_SECONDS
     for name, (process, listener) in zip(names, feeders, strict=True):
         assert process.stdin
@@ -34,26 +40,25 @@ def running_dashboards(names: Sequence[str], run: Path, step: int) -> Iterator[N
 
 
 def _start(name: str, run: Path, step: int) -> tuple[subprocess.Popen[bytes], threading.Thread]:
+    """Start one feeder, and a thread that logs its output."""
     command = [sys.executable, "-P", "-m", "ds_train.monitor.dashboards.feeder", name, str(run), str(step)]
     pipe = subprocess.PIPE
     with children_ignore_stop_signals():
         process = subprocess.Popen(
-            command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, start_new_session=True
+            command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, start_new_session=True
         )
-    listener = threading.Thread(target=_listen, args=(name, process), daemon=True)
+    listener = threading.Thread(target=_log_output, args=(name, process), daemon=True)
     listener.start()
     return process, listener
 
 
-def _listen(name: str, process: subprocess.Popen[bytes]) -> None:
-    last = ""
+def _log_output(name: str, process: subprocess.Popen[bytes]) -> None:
+    """Log a feeder's output until it exits, and warn if it failed."""
+    last_line = ""
     for line in process.stdout or []:
-        last = line.decode(errors="replace").rstrip() or last
-        log.log(
-            logging.INFO if last.startswith(SAYS) else logging.DEBUG, "%s: %s", name, last.removeprefix(SAYS)
-        )
+        last_line = line.decode(errors="replace").rstrip() or last_line
+        level = logging.INFO if last_line.startswith(USER_MESSAGE_PREFIX) else logging.DEBUG
+        log.log(level, "%s: %s", name, last_line.removeprefix(USER_MESSAGE_PREFIX))
     if status := process.wait():
-        log.warning(
-            "%s has failed with status %d, and training goes on. The next job sends what it missed. %s",
-            *(name, status, last),
-        )
+        message = "%s has failed with status %d, and training goes on. The next job sends what it missed. %s"
+        log.warning(message, name, status, last_line)

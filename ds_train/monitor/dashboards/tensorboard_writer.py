@@ -1,4 +1,4 @@
-"""TensorBoard's event files."""
+"""Writes a run's config, metrics and previews as TensorBoard event files."""
 
 import io
 import json
@@ -15,28 +15,28 @@ from tensorboard.plugins.text.metadata import create_summary_metadata
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from ds_train.monitor.history import Line
+from ds_train.monitor.history import MetricsLine
 from ds_train.monitor.preview_files import FRAMES_PER_SECOND, Preview
 
 
 class Writer:
-    def __init__(self, folder: Path, config: dict[str, Any], first: int) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], first_step: int) -> None:
         self.file = EventFileWriter(str(folder), flush_secs=10)
-        self._add(
-            first, session_log=SessionLog(status=SessionLog.START)
-        )  # Readers drop what this job repeats.
-        text = textwrap.indent(json.dumps(config, indent=2), "    ")  # As code, it is not taken for Markdown.
+        # This event makes TensorBoard discard what earlier jobs wrote for the steps that this job repeats.
+        self._add(first_step, session_log=SessionLog(status=SessionLog.START))
+        # TensorBoard renders text as Markdown, in which indented lines are a code block.
+        text = textwrap.indent(json.dumps(config, indent=2), "    ")
         value = Summary.Value(
             tag="config", tensor=make_tensor_proto(text), metadata=create_summary_metadata("", "")
         )
-        self._add(first, summary=Summary(value=[value]))
+        self._add(first_step, summary=Summary(value=[value]))
 
     def _add(self, step: int, **content: Any) -> None:
         self.file.add_event(Event(wall_time=time.time(), step=step, **content))
 
-    def write(self, line: Line, previews: list[Preview]) -> None:
+    def write(self, line: MetricsLine, previews: list[Preview]) -> None:
         values = [Summary.Value(tag=key, simple_value=value) for key, value in line.metrics.items()]
-        values += [Summary.Value(tag=each.tag, image=_image(each)) for each in previews]
+        values += [Summary.Value(tag=preview.tag, image=_image(preview)) for preview in previews]
         self._add(line.step, summary=Summary(value=values))
 
     def close(self) -> None:
@@ -44,18 +44,15 @@ class Writer:
 
 
 def _image(preview: Preview) -> Any:
-    """TensorBoard plays a video only as a GIF."""
-    if preview.is_video:
-        with av.open(str(preview.path)) as video:
-            first, *rest = (frame.to_image() for frame in video.decode(video=0))
-        first.save(
-            gif := io.BytesIO(),
-            "GIF",
-            save_all=True,
-            append_images=rest,
-            duration=1000 // FRAMES_PER_SECOND,
-            loop=0,
-        )
-    content = gif.getvalue() if preview.is_video else preview.path.read_bytes()
+    """Return a preview as an image summary. A video becomes a GIF, the only form that TensorBoard plays."""
+    content = _as_gif(preview.path) if preview.is_video else preview.path.read_bytes()
     width, height = Image.open(io.BytesIO(content)).size
     return Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=content)
+
+
+def _as_gif(path: Path) -> bytes:
+    with av.open(str(path)) as video:
+        first, *rest = (frame.to_image() for frame in video.decode(video=0))
+    gif = io.BytesIO()
+    first.save(gif, "GIF", save_all=True, append_images=rest, duration=1000 // FRAMES_PER_SECOND, loop=0)
+    return gif.getvalue()

@@ -1,4 +1,7 @@
-"""One W&B run for all jobs of a run."""
+"""Sends a run's config, metrics and previews to Weights & Biases.
+
+All jobs of a run continue the same W&B run, whose id is kept in wandb/run_id.
+"""
 
 import os
 import secrets
@@ -7,38 +10,38 @@ from typing import Any
 
 import wandb
 
-from ds_train.monitor.dashboards.feeder import SAYS
-from ds_train.monitor.history import Line
+from ds_train.monitor.dashboards.feeder import USER_MESSAGE_PREFIX
+from ds_train.monitor.history import MetricsLine
 from ds_train.monitor.preview_files import Preview
 
 
 class Writer:
-    def __init__(self, folder: Path, config: dict[str, Any], first: int) -> None:
-        if not (kept := folder / "run_id").exists():
-            kept.write_text(os.getenv("WANDB_RUN_ID") or secrets.token_hex(6), encoding="utf-8")
-        chosen = {key: value for key, value in config["logging"]["wandb"].items() if value}
-        usual: dict[str, Any] = {"project": "ds-train", "name": folder.parent.name}
+    def __init__(self, folder: Path, config: dict[str, Any], first_step: int) -> None:
+        if not (id_file := folder / "run_id").exists():
+            id_file.write_text(os.getenv("WANDB_RUN_ID") or secrets.token_hex(6), encoding="utf-8")
+        configured = {key: value for key, value in config["logging"]["wandb"].items() if value}
+        defaults: dict[str, Any] = {"project": "ds-train", "name": folder.parent.name}
+        # W&B's environment variables override our defaults, and the config overrides both.
+        defaults = {key: value for key, value in defaults.items() if f"WANDB_{key.upper()}" not in os.environ}
         self.run = wandb.init(
-            **{key: value for key, value in usual.items() if f"WANDB_{key.upper()}" not in os.environ}
-            | chosen,
-            id=kept.read_text(encoding="utf-8").strip(),
+            **defaults | configured,
+            id=id_file.read_text(encoding="utf-8").strip(),
             resume="allow",
             dir=folder.parent,
             settings=wandb.Settings(console="off"),
         )
         self.run.config.update(config, allow_val_change=True)
-        # W&B drops a step below its last, as a job repeats them after a crash. So ours is an axis of its own.
+        # W&B drops any step below the last one it got, but a job repeats steps after a crash. Our step is
+        # therefore logged as a metric, which the charts use as their x axis.
         self.run.define_metric("*", step_metric="step")
         where = f"offline, in {Path(self.run.dir).parent}" if self.run.offline else self.run.url
-        print(f"{SAYS}{where}", flush=True)
+        print(f"{USER_MESSAGE_PREFIX}{where}", flush=True)
 
-    def write(self, line: Line, previews: list[Preview]) -> None:
-        media = {
-            each.tag: wandb.Video(str(each.path), format="mp4")
-            if each.is_video
-            else wandb.Image(str(each.path))
-            for each in previews
-        }
+    def write(self, line: MetricsLine, previews: list[Preview]) -> None:
+        media: dict[str, Any] = {}
+        for preview in previews:
+            path = str(preview.path)
+            media[preview.tag] = wandb.Video(path, format="mp4") if preview.is_video else wandb.Image(path)
         self.run.log({"step": line.step, **line.metrics, **media})
 
     def close(self) -> None:

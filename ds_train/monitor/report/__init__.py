@@ -1,1 +1,1 @@
-"""`ds-train report`: one HTML page that needs no other file, no network and no script."""
+"""Builds the page of `ds-train report`: one HTML file that needs no other file, network or script."""

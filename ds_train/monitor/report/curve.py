@@ -1,16 +1,17 @@
-"""A metric's values over a run of any length, reduced to what a chart can show."""
+"""Downsamples one metric's values, from a run of any length, to the few hundred points of a chart."""
 
 import math
 import statistics
 from typing import NamedTuple
 
-MOST_BINS = 300
+MAX_BINS = 300
 
 
 class Bin(NamedTuple):
-    """Neighbouring points. A long run's spikes stay visible in `highest` and `lowest`."""
+    """A summary of consecutive points. `highest` and `lowest` keep a long run's spikes visible."""
 
     step: float
+    """The mean of the points' steps."""
     first_step: int
     last_step: int
     mean: float
@@ -19,10 +20,13 @@ class Bin(NamedTuple):
 
 
 class Curve:
-    """Takes about `count` points, one at a time, and holds only those of one bin."""
+    """Collects about `count` points into bins.
+
+    It takes one at a time, and keeps only the open bin's points.
+    """
 
     def __init__(self, count: int) -> None:
-        self.points_per_bin = math.ceil(count / MOST_BINS)
+        self.points_per_bin = math.ceil(count / MAX_BINS)
         self.bins: list[Bin] = []
         self.latest = math.nan
         self._steps: list[int] = []
@@ -35,9 +39,9 @@ class Curve:
             self.close_bin()
 
     def close_bin(self) -> None:
-        """Sum up the points that wait. Call it after the last one too."""
+        """Summarise the open bin's points, if there are any. Call this after adding the last point."""
         steps, values = self._steps, self._values
         if steps:
-            means = statistics.fmean(steps), statistics.fmean(values)
-            self.bins.append(Bin(means[0], min(steps), max(steps), means[1], max(values), min(values)))
+            mean_step, mean = statistics.fmean(steps), statistics.fmean(values)
+            self.bins.append(Bin(mean_step, min(steps), max(steps), mean, max(values), min(values)))
             self.latest, self._steps, self._values = values[-1], [], []

@@ -1,4 +1,7 @@
-"""The page. Every name, key and value in it goes through `escape`."""
+"""Assembles the HTML report: a summary table, charts, previews and the config of each run.
+
+Every name, key and value from a run must go through `escape` before it enters the page.
+"""
 
 import base64
 import json
@@ -9,14 +12,14 @@ from pathlib import Path
 
 from ds_train.errors import UserError
 from ds_train.monitor.preview_files import Preview
-from ds_train.monitor.report.chart import chart, colour, number
-from ds_train.monitor.report.runs import SPEED, Run, read_runs
+from ds_train.monitor.report.chart import chart, colour, format_number
+from ds_train.monitor.report.runs import SPEED_PREFIX, Run, read_runs
 from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
 
-MEDIA_BYTES = 30 * 2**20
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
+MAX_PREVIEW_BYTES = 30 * 2**20
+CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
 STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif; }
 body { max-width: 1240px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere; }
@@ -39,6 +42,10 @@ pre { white-space: pre-wrap; }
 
 
 def write_report(folders: Sequence[Path], output: Path | None) -> None:
+    """Write the report on these runs.
+
+    By default it goes into the run's folder or, for several, the current one.
+    """
     runs = read_runs(folders)
     output = output or Path(folders[0] if len(runs) == 1 else "", "report.html")
     output = output / "report.html" if output.is_dir() else output
@@ -55,7 +62,7 @@ def write_report(folders: Sequence[Path], output: Path | None) -> None:
 def _page(runs: Sequence[Run]) -> str:
     keys = sorted({key for run in runs for key in run.curves})
     training = [key for key in keys if key.startswith("train/")]
-    speed = [key for key in keys if key.startswith(SPEED)]
+    speed = [key for key in keys if key.startswith(SPEED_PREFIX)]
     held_out = sorted(set(keys) - {*training, *speed}, key=lambda key: key.split("/")[::-1])
     sections = {
         "Summary": _summary(runs, held_out, [key for key in training if key.endswith("/loss")], speed),
@@ -72,35 +79,37 @@ def _page(runs: Sequence[Run]) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
+        f'<meta http-equiv="Content-Security-Policy" content="{CONTENT_SECURITY_POLICY}">'
         f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1><nav>{links}</nav>\n{body}</html>\n"
     )
 
 
 def _label(runs: Sequence[Run], index: int) -> str:
+    """Return a run's name, after a square of its colour in the charts."""
     return f'<span style="color: {colour(index)}">&#9632;</span> {escape(runs[index].name)}'
 
 
 def _table(runs: Sequence[Run], rows: Iterable[Sequence[str]]) -> str:
+    """Return a table with a column for each run. Each row starts with its label."""
     head = "".join(f"<th>{_label(runs, index)}</th>" for index in range(len(runs)))
     body = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
     return f'<div class="scroll"><table><tr><th></th>{head}</tr>{body}</table></div>'
 
 
 def _summary(runs: Sequence[Run], held_out: list[str], losses: list[str], speed: list[str]) -> str:
+    """Return a table of the latest held-out metrics and losses, and the median of each throughput metric."""
+
     def cell(run: Run, key: str) -> str:
         if key not in run.curves:
             return ""
-        return number(run.medians[key] if key in speed else run.curves[key].latest)
+        return format_number(run.medians[key] if key in speed else run.curves[key].latest)
 
     rows = [
         ["task", *(run.settings.get("task.type", "") for run in runs)],
         ["step", *(f"{run.step:,}" for run in runs)],
     ]
-    rows += [
-        [key + ", median" * (key in speed), *(cell(run, key) for run in runs)]
-        for key in held_out + losses + speed
-    ]
+    for key in held_out + losses + speed:
+        rows.append([f"{key}, median" if key in speed else key, *(cell(run, key) for run in runs)])
     return _table(runs, rows)
 
 
@@ -114,19 +123,20 @@ def _charts(runs: Sequence[Run], keys: list[str]) -> str:
 
 
 def _previews(runs: Sequence[Run]) -> Iterator[str]:
-    """Of one run the first, a middle and the latest. Of several, the latest of each."""
-    room, left_out = MEDIA_BYTES, 0
-    for tag in sorted({each.tag for run in runs for each in run.previews}):
+    """Yield the previews as HTML: one run's first, middle and latest, or the latest of each of several."""
+    bytes_left, left_out = MAX_PREVIEW_BYTES, 0
+    for tag in sorted({preview.tag for run in runs for preview in run.previews}):
         figures = []
         for index, run in enumerate(runs):
-            own = [each for each in run.previews if each.tag == tag]
-            for each in own[-1:] if runs[1:] else dict.fromkeys([own[0], own[len(own) // 2], own[-1]]):
-                if (size := each.path.stat().st_size) > room:
+            series = [preview for preview in run.previews if preview.tag == tag]
+            shown = series[-1:] if len(runs) > 1 else [series[0], series[len(series) // 2], series[-1]]
+            for preview in dict.fromkeys(shown):
+                if (size := preview.path.stat().st_size) > bytes_left:
                     left_out += 1
                     continue
-                room -= size
-                caption = f"{_label(runs, index)}, step {each.step:,}"
-                figures.append(f"<figure><figcaption>{caption}</figcaption>{_embedded(each)}</figure>")
+                bytes_left -= size
+                caption = f"{_label(runs, index)}, step {preview.step:,}"
+                figures.append(f"<figure><figcaption>{caption}</figcaption>{_embedded(preview)}</figure>")
         yield f'<h3>{escape(tag)}</h3><div class="tiles wide">{"".join(figures)}</div>' if figures else ""
     if left_out:
         yield f"<p>{left_out} more are left out, to keep this page small. They are in previews/.</p>"
@@ -140,12 +150,13 @@ def _embedded(preview: Preview) -> str:
 
 
 def _configs(runs: Sequence[Run]) -> str:
+    """Return each run's whole config. For several runs, a table of the keys that differ comes first."""
     settings = [run.settings for run in runs]
-    rows = [[key, *(each.get(key, "") for each in settings)] for key in sorted(set().union(*settings))]
+    rows = [[key, *(values.get(key, "") for values in settings)] for key in sorted(set().union(*settings))]
     differences = f"<p>Where they differ:</p>{_table(runs, (row for row in rows if len(set(row[1:])) > 1))}"
-    whole = (
+    full_configs = (
         f"<details{' open' * (len(runs) == 1)}><summary>{_label(runs, index)}</summary>"
         f"<pre>{escape(json.dumps(run.config, indent=2, ensure_ascii=False))}</pre></details>"
         for index, run in enumerate(runs)
     )
-    return differences * (len(runs) > 1) + "".join(whole)
+    return differences * (len(runs) > 1) + "".join(full_configs)

@@ -1,4 +1,4 @@
-"""What the page reads of a run's folder."""
+"""Reads the config, the metrics and the previews of each run that the HTML report shows."""
 
 import itertools
 import os
@@ -18,12 +18,14 @@ from ds_train.monitor.preview_files import Preview, previews_at
 from ds_train.monitor.report.curve import Curve
 from ds_train.storage.json_text import parse_json_object
 
-SPEED = "perf/"
-"""Metrics with this prefix are summed up by their median, and the others by their latest value."""
+SPEED_PREFIX = "perf/"
+"""Metrics with this prefix are summarised by their median, and the others by their latest value."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """What the report shows of one run. `step` is the last step in its metrics.jsonl."""
+
     name: str
     config: dict[str, Any]
     step: int
@@ -33,21 +35,21 @@ class Run:
 
     @property
     def settings(self) -> dict[str, str]:
-        """The config by dotted keys."""
+        """Return the config flattened to dotted keys."""
         return flattened(self.config)
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Each is named by what tells its folder from the others."""
+    """Read each run, and name it by the part of its path that distinguishes it from the others."""
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
     common = os.path.commonpath([path.parent for path in paths])
     return [_read(path, str(path.relative_to(common))) for path in paths]
 
 
 def _read(folder: Path, name: str) -> Run:
-    if not any((folder / each).is_file() for each in ("metrics.jsonl", "train.log")):
-        inner = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
-        hint = f"It holds runs: name {first_few(inner)}." if inner else "Name the --work-dir of a training."
+    if not any((folder / file).is_file() for file in ("metrics.jsonl", "train.log")):
+        nested = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
+        hint = f"It holds runs: name {first_few(nested)}." if nested else "Name the --work-dir of a training."
         raise UserError(f"{folder} is no run's folder, since it has no metrics.jsonl. {hint}")
     try:
         config = parse_json_object((folder / "config.json").read_bytes())
@@ -58,21 +60,24 @@ def _read(folder: Path, name: str) -> Run:
         raise UserError(
             f"{folder / 'config.json'} is damaged: {error}. The run's next job writes it anew."
         ) from None
-    # Later ones are from before the run went back to an earlier checkpoint.
+    # Previews of later steps are left over from before the run went back to an earlier checkpoint.
     previews = [preview for preview in previews_at(folder) if preview.step <= step]
     return Run(name, config, step, curves, medians, previews)
 
 
 def _read_metrics(path: Path) -> tuple[int, dict[str, Curve], dict[str, float]]:
-    """Return the last step, the curves and the medians. A first pass counts, so that no line is kept."""
+    """Return the last step, the curves, and the medians of the throughput metrics.
+
+    A first pass counts each metric's points, so that the second can bin them without keeping any line.
+    """
     lines, counts = 0, Counter[str]()
     for line, _ in read_lines(path):
         lines += 1
         counts.update(line.metrics.keys())
     curves = {key: Curve(count) for key, count in counts.items()}
-    speeds = {key: array("d") for key in counts if key.startswith(SPEED)}
+    speeds = {key: array("d") for key in counts if key.startswith(SPEED_PREFIX)}
     step = 0
-    for (step, metrics), _ in itertools.islice(read_lines(path), lines):  # A running job adds more.
+    for (step, metrics), _ in itertools.islice(read_lines(path), lines):  # A running job may add lines.
         for key in metrics.keys() & curves.keys():
             curves[key].add(step, metrics[key])
         for key in metrics.keys() & speeds.keys():
