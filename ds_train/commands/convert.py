@@ -40,7 +40,7 @@ def convert(
     weights, is_ema = stored.weights(name, ema=ema), ema and name in stored.ema
     if "task" not in stored.config:
         log.warning(
-            "%s does not tell its architecture, so `load_model` needs an export made with --config.",
+            "%s does not record its architecture, so `load_model` needs an export made with --config.",
             sources[-1],
         )
     elif not stored.is_ours:  # Loading another project's weights into the network checks that they fit.

@@ -73,7 +73,7 @@ def _evaluation_config(stored: StoredModel, config_name: str | None, options: Se
     have moved. A stored config that is only a guess is ignored.
     """
     if config_name is None and "data" not in stored.config:
-        raise UserError(f"{stored.path} names no data. Give the config of its run as --config.")
+        raise UserError(f"{stored.path} has no data section. Give the config of its run as --config.")
     values = {} if stored.assumed else copy.deepcopy(stored.config)
     if config_name is not None:
         given = to_json(load_config(config_name, ranks=None))

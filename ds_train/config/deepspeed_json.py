@@ -160,7 +160,7 @@ def _optimizer_constraints(settings: dict[str, Any]) -> Iterator[Constraint]:
             raise UserError(f"engine.deepspeed.optimizer.params.{name}: unknown key. {suggest(name, known)}")
     if numbers := lookup(settings, "scheduler.params"):
         raise UserError(
-            f"engine.deepspeed: scheduler.params sets {', '.join(numbers)}, but the rate follows "
+            f"engine.deepspeed: scheduler.params sets {', '.join(numbers)}, but the learning rate follows "
             'optim.schedule. State the schedule there, and remove this section or make its values "auto".'
         )
 

@@ -119,7 +119,7 @@ def check_settings(engine: Engine, *, cuda: bool) -> None:
     if "activation_checkpointing" in user and not engine.activation_checkpointing:
         log.warning("The JSON's activation_checkpointing has no effect. Set engine.activation_checkpointing.")
     if "scheduler" in user:
-        log.warning("The JSON's scheduler has no effect. The rate follows optim.schedule.")
+        log.warning("The JSON's scheduler has no effect. The learning rate follows optim.schedule.")
     if lookup(user, "zero_optimization.overlap_comm") and engine.zero_stage < 2:
         log.warning("The JSON's overlap_comm has no effect below stage 2, where a step reduces only once.")
 

@@ -143,7 +143,7 @@ def _assign(node: Any, path: list[str], value: Typed, key: str) -> Any:
         node = node.items()
     if isinstance(node, list | tuple):
         if not name.isdecimal() or int(name) >= len(node):
-            raise UserError(f"--cfg-options {key}: {name!r} is no index of a list of {len(node)} items.")
+            raise UserError(f"--cfg-options {key}: {name!r} is not an index in a list of {len(node)} items.")
         node = list(node)
         node[int(name)] = _assign(node[int(name)], rest, value, key)
         return node

@@ -153,7 +153,7 @@ def _config_of_valid_parts(values: dict[str, Any]) -> Config:
 def _check_folder(root: Path, config_file: Path) -> None:
     nearest = _nearest_existing(root)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise UserError(f"{root} cannot be written, since {nearest} is no folder that you may write to.")
+        raise UserError(f"{root} cannot be written, since {nearest} is not a writable folder.")
     check_run_folder(RunFolder(root), config_file)
 
 
@@ -191,7 +191,7 @@ def _summarise(name: str, setup: Setup, ranks: int) -> None:
     traced_steps, traced_ranks = config.logging.profile_steps, config.logging.profile_ranks
     if traced_steps and (max(traced_steps) > steps or max(traced_ranks, default=0) >= ranks):
         log.warning(
-            "Warning: logging.profile_steps or .profile_ranks names a step or a rank that the job lacks."
+            "Warning: logging.profile_steps or .profile_ranks goes beyond the job's last step or rank."
         )
     print(f"{name} is ready to run in {config.work_dir}.")
 

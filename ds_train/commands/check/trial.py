@@ -50,7 +50,7 @@ def try_job(
     parameters = sum(sum(net.sizes) for net in count_nets(config, setup.task))
     if peak + BYTES_PER_PARAMETER * parameters + helper_bytes(setup.task) > MAX_BYTES_PER_RANK:
         log.warning(
-            "Warning: the model is too large to try on a CPU, so its loss ran without values.%s", loss_error
+            "Warning: the model is too large to try on a CPU, so only its shapes were checked.%s", loss_error
         )
         return
     # A resumed run keeps its batch size, which two ranks may not be able to split.

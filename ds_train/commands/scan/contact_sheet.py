@@ -19,7 +19,7 @@ CAPTION_HEIGHT, GAP = 16, 6
 
 
 def choose_sheet(given: Path | None) -> Path:
-    """Return the given path once it is checked, or else a default name that replaces no file of the user's."""
+    """Return the given path once it is checked, or else a default name that replaces no user's file."""
     if given:
         check_output(given)
         return given

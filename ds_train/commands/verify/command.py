@@ -46,7 +46,7 @@ FINDING_LABELS = {
 def verify(name: str, options: Sequence[str], steps: int) -> None:
     """Print the result for each stage, and raise `RunError` if the config's task is not safe to shard."""
     if steps < 2:
-        raise UserError("--steps must be 2 or more, so that there is a place to resume.")
+        raise UserError("--steps must be 2 or more, so that the run can be stopped and resumed halfway.")
     os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)  # Threads do not survive a fork.
     with tempfile.TemporaryDirectory(prefix="ds-train-verify-") as temporary:

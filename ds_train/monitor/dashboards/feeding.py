@@ -35,7 +35,7 @@ def running_dashboards(names: Sequence[str], run: Path, step: int) -> Iterator[N
             process.stdin.write(b"\n")
         listener.join(max(0, deadline - time.monotonic()))
         if listener.is_alive():
-            log.warning("%s has not finished after %d seconds, and is ended.", name, FINISH_SECONDS)
+            log.warning("%s has not finished after %d seconds, so it is killed.", name, FINISH_SECONDS)
             process.kill()
 
 
