@@ -1,4 +1,8 @@
-"""Each rank finds its config, its data and the run folder for itself. They must be the same."""
+"""Checks that all ranks have the same config, data, frozen weights and run folder.
+
+Each rank finds these for itself, perhaps on its own node's disk. The checks communicate, so all ranks must
+call each of them.
+"""
 
 import secrets
 import time
@@ -15,34 +19,36 @@ from ds_train.errors import UserError, first_few
 from ds_train.storage.fingerprints import are_alike, fingerprint, helper_fingerprints
 
 SHARING_TIMEOUT_SECONDS = 65  # NFS may remember for a minute that a folder did not exist.
-OWN_BUSINESS = ("data.num_workers", "custom_imports", "logging.profile", "train.time_limit")
+KEYS_THAT_MAY_DIFFER = ("data.num_workers", "custom_imports", "logging.profile", "train.time_limit")
 
 
 def check_same_config(workload: Workload, ranks: Ranks) -> None:
-    """Paths may differ, since code and data may be local."""
-    settings = _leaves(to_json(workload.config))
-    first, *others = ranks.gather(
-        {
-            key: [repr(value), is_existing_path(value) or str(value).startswith("/")]
-            for key, value in settings
-            if not key.startswith(OWN_BUSINESS)
-        }
-    )
-    for rank, own in enumerate(others, 1):
+    """Raise `UserError` if a rank's config differs from rank 0's.
+
+    Paths may differ, since code and data may be local to a node.
+    """
+    settings = {
+        key: [repr(value), is_existing_path(value) or str(value).startswith("/")]
+        for key, value in _leaves(to_json(workload.config))
+        if not key.startswith(KEYS_THAT_MAY_DIFFER)
+    }
+    first, *others = ranks.gather(settings)
+    for rank, other in enumerate(others, 1):
         differences = []
-        for key in first | own:
-            (text, is_path), (first_text, first_is_path) = (
-                side.get(key, ["absent", False]) for side in (own, first)
-            )
+        for key in first | other:
+            text, is_path = other.get(key, ["absent", False])
+            first_text, first_is_path = first.get(key, ["absent", False])
             if text != first_text and not (is_path and first_is_path):
                 differences.append(f"{key} is {text} and not {first_text}")
         if differences:
             raise UserError(
-                f"Rank {rank} has another config than rank 0: {first_few(differences)}. Give all nodes the same."
+                f"Rank {rank} has another config than rank 0: {first_few(differences)}. "
+                "Give all nodes the same config."
             )
 
 
 def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each setting in nested dicts and lists."""
     if isinstance(value, dict | list) and value:
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(item, f"{key}.{name}".lstrip("."))
@@ -51,25 +57,30 @@ def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def check_same_fixed_weights(workload: Workload, ranks: Ranks, restored: Collection[str]) -> None:
-    """Each rank loads its helpers and frozen weights for itself, perhaps from a file of its own node."""
-    fixed = helper_fingerprints(workload.task) | {
-        net: fingerprint(
-            {name: weight for name, weight in module.named_parameters() if not weight.requires_grad}
-        )
-        for net, module in workload.task.nets.items()
-        if net not in restored
-    }
-    first, *others = ranks.gather(fixed)
-    for rank, own in enumerate(others, 1):
-        if names := [name for name in first if not are_alike(first[name], own[name])]:
+    """Raise `UserError` if a rank's helpers or frozen weights differ from rank 0's.
+
+    Each rank loads them for itself, perhaps from a file on its own node. `restored` names the networks that
+    come from a checkpoint, which need no check.
+    """
+    fingerprints = helper_fingerprints(workload.task)
+    for net, module in workload.task.nets.items():
+        if net not in restored:
+            frozen = {name: weight for name, weight in module.named_parameters() if not weight.requires_grad}
+            fingerprints[net] = fingerprint(frozen)
+    first, *others = ranks.gather(fingerprints)
+    for rank, other in enumerate(others, 1):
+        if names := [name for name in first if not are_alike(first[name], other[name])]:
             raise UserError(
-                f"Rank {rank} has other frozen weights than rank 0 in {first_few(names)}. Give all nodes the same "
-                "files, and draw random weights from torch's global generator."
+                f"Rank {rank} has other frozen weights than rank 0 in {first_few(names)}. Give all nodes "
+                "the same files, and draw random weights from torch's global generator."
             )
 
 
 def check_shared_folder(folder: Path, ranks: Ranks) -> None:
-    """Rank 0 leaves a file, which all must see: a checkpoint is the files of all ranks in one folder."""
+    """Raise `UserError` unless every rank can see a file that rank 0 writes to `folder`.
+
+    The folder must be shared because a checkpoint consists of files from all ranks.
+    """
     token = folder / f".job_{ranks.gather(secrets.token_hex(4))[0]}"
     if ranks.is_first:
         token.touch()
@@ -77,22 +88,22 @@ def check_shared_folder(folder: Path, ranks: Ranks) -> None:
     deadline = time.monotonic() + SHARING_TIMEOUT_SECONDS
     while not token.exists() and time.monotonic() < deadline:
         time.sleep(0.5)
-    blind = [str(rank) for rank, sees in enumerate(ranks.numbers(token.exists())) if not sees]
+    blind_ranks = [str(rank) for rank, sees in enumerate(ranks.numbers(token.exists())) if not sees]
     if ranks.is_first:
         token.unlink()
-    if blind:
+    if blind_ranks:
         raise UserError(
-            f"Rank {', '.join(blind)} cannot see rank 0's files in work_dir. Put it on a file system that "
-            "all nodes share, such as a folder that one of them exports over NFS. Code and data may be local."
+            f"Rank {', '.join(blind_ranks)} cannot see rank 0's files in work_dir. Put it on a file system "
+            "that all nodes share, such as a folder that one exports over NFS. Code and data may be local."
         )
 
 
 def check_same_data(workload: Workload, ranks: Ranks) -> None:
-    """Each rank finds the data for itself, and a position must mean the same sample to all."""
+    """Raise `UserError` if the ranks found different data: an index must mean the same sample to all."""
     for split, dataset in workload.datasets.items():
-        found = ranks.gather([len(dataset), stable_hash(str(workload.listing(split)))])
-        if other := next((rank for rank, each in enumerate(found) if each != found[0]), None):
+        listings = ranks.gather([len(dataset), stable_hash(str(workload.listing(split)))])
+        if other := next((rank for rank, listing in enumerate(listings) if listing != listings[0]), None):
             raise UserError(
-                f"data.{split}: rank {other} finds other files than rank 0 ({found[other][0]:,} and "
-                f"{found[0][0]:,} samples). Give all nodes the same data, and add none while a job starts."
+                f"data.{split}: rank {other} finds other files than rank 0 ({listings[other][0]:,} and "
+                f"{listings[0][0]:,} samples). Give all nodes the same data, and add none while a job starts."
             )

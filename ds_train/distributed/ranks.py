@@ -1,4 +1,4 @@
-"""The processes of a job: who is who, how they meet, and the little that they tell each other."""
+"""Tells a process which rank it is, connects it to the others, and exchanges small values with them."""
 
 import json
 import math
@@ -23,16 +23,24 @@ NEVER_SECONDS = 7 * 24 * 3600
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among the processes, or ranks, of a job.
+
+    `barrier`, `numbers`, `mean` and `gather` are collectives: all ranks must call them in the same order, or
+    the job hangs. With a single rank they need no process group.
+    """
+
     rank: int = 0
     size: int = 1
+    """The number of ranks in the job, also called the world size."""
     local_rank: int = 0
     local_size: int = 1
+    """The number of ranks on this node."""
 
     @classmethod
     def from_environment(cls) -> "Ranks":
-        """As deepspeed, torchrun or srun describe this process. Without a launcher it is alone."""
+        """Read the variables that deepspeed, torchrun or srun set. Without a launcher there is one rank."""
         if "RANK" not in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ:
-            _translate_slurm()
+            _set_variables_from_slurm()
         size = int(os.environ.get("WORLD_SIZE", 1))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
         return cls(int(os.environ.get("RANK", 0)), size, int(os.environ.get("LOCAL_RANK", 0)), local_size)
@@ -53,7 +61,7 @@ class Ranks:
 
     @contextmanager
     def joined(self, hang_timeout: float | None = None) -> Iterator[None]:
-        """Inside, the process group exists, and an error or a hang on one rank ends all of them."""
+        """Create the process group for this block, in which an error or a hang on one rank ends them all."""
         device = self.device
         os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else self.local_rank)
         if self.size == 1 or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost"):
@@ -65,21 +73,22 @@ class Ranks:
                 store=store,
                 rank=self.rank,
                 world_size=self.size,
-                # Later than ours, which tells more.
+                # The watchdog should time out first, since its report says more than torch's.
                 timeout=timedelta(seconds=min(hang_timeout or math.inf, NEVER_SECONDS) + 120),
                 device_id=device if BACKENDS[device.type] == "nccl" else None,
             )
         with end_together(store, self.rank, self.size), watching(store, self.rank, self.size, hang_timeout):
             yield
             self.barrier()
-        self.barrier()  # Rank 0 holds the store, and must outlast those who watch it.
+        self.barrier()  # Rank 0 hosts the store, so it must wait until no rank is polling it.
         dist.destroy_process_group()
 
     def barrier(self) -> None:
+        """Wait until all ranks have come here."""
         self.numbers(0)
 
     def numbers(self, number: int) -> list[int]:
-        """Every rank's number."""
+        """Exchange one integer, and return those of all ranks in rank order."""
         heartbeat()
         if self.size == 1:
             return [number]
@@ -91,7 +100,11 @@ class Ranks:
         return (values if self.size == 1 else self._stack(values.to(self.device))).mean().item()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, sent as JSON where torch's own gather would pickle. Tensors become lists."""
+        """Exchange one value, and return those of all ranks in rank order.
+
+        Values travel as JSON, because torch's own gather would pickle them. So tensors and tuples come back
+        as lists, and the keys of a dict as strings.
+        """
         data = json.dumps(value, default=lambda array: array.tolist()).encode()
         heartbeat()
         if self.size == 1:
@@ -101,13 +114,14 @@ class Ranks:
         return [json.loads(row.tobytes()) for row in rows.cpu().numpy()]
 
     def _stack(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All-gather a tensor of shape (N,) into one of shape (ranks, N)."""
         rows = tensor.new_empty(self.size, len(tensor))
         dist.all_gather(list(rows), tensor)
         return rows
 
 
-def _translate_slurm() -> None:
-    """srun starts the processes, but leaves it to them to find each other."""
+def _set_variables_from_slurm() -> None:
+    """Derive torch.distributed's environment variables from SLURM's, since srun does not set them."""
     slurm = os.environ
     # Of "gpu[03-05,9],other", the first host is "gpu03".
     first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", slurm["SLURM_STEP_NODELIST"]).split(",")[0]

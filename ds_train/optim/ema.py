@@ -1,4 +1,8 @@
-"""An exponential moving average of the fp32 masters, sharded as they are."""
+"""Keeps an exponential moving average (EMA) of a network's weights.
+
+It averages the masters, which are this rank's fp32 shards of the weights (see distributed/shards.py). So the
+EMA is sharded too, and updating it needs no communication.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +15,10 @@ from ds_train.errors import Interrupted
 
 
 class MovingAverage:
-    """Follows the weights until its first averaging, which comes `every` updates after update `start`."""
+    """The EMA of one network's masters on this rank.
+
+    It copies the weights up to update number `start`. From there it averages once in `every` updates.
+    """
 
     def __init__(self, shards: Shards, settings: Ema, start: int) -> None:
         self.shards = shards
@@ -20,10 +27,11 @@ class MovingAverage:
         self.every = settings.every
         self.values = [master.detach().clone() for master in shards.masters]
         self.bias = 1.0 if settings.bias_correction else 0.0
-        """The share that a plain average would still give to its start. It is divided out, as in Adam."""
+        """The weight that a plain average would still give its start. It is divided out, as in Adam."""
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
+        """Update the average if that is due. `updates` counts the network's optimizer steps so far."""
         if updates > self.start and (updates - self.start) % self.every == 0:
             self.bias *= self.decay
             torch._foreach_lerp_(self.values, self.shards.masters, (1 - self.decay) / (1 - self.bias))
@@ -32,17 +40,23 @@ class MovingAverage:
 
     @torch.no_grad()
     def swap(self) -> None:
+        """Exchange the network's weights with their average. All ranks must call this."""
         for master, average in zip(self.shards.masters, self.values, strict=True):
-            for live, kept in zip(master.view(-1).split(2**24), average.view(-1).split(2**24), strict=True):
-                spare = live.clone()  # In parts, so that no third copy of the weights is needed.
-                live.copy_(kept)
-                kept.copy_(spare)
+            # Swapping in chunks avoids a third copy of the weights.
+            chunks = zip(master.view(-1).split(2**24), average.view(-1).split(2**24), strict=True)
+            for master_chunk, average_chunk in chunks:
+                spare = master_chunk.clone()
+                master_chunk.copy_(average_chunk)
+                average_chunk.copy_(spare)
         self.shards.publish()
 
 
 @contextmanager
 def swapped_in(averages: list[MovingAverage]) -> Iterator[None]:
-    """Inside, the networks compute with their averages. Training goes on bit for bit afterwards."""
+    """Make the networks compute with their averages inside this block. All ranks must enter it.
+
+    Afterwards training continues bit for bit as it would have without the swap.
+    """
 
     def swap() -> None:
         for average in averages:
@@ -51,7 +65,7 @@ def swapped_in(averages: list[MovingAverage]) -> Iterator[None]:
     swap()
     try:
         yield
-    except Interrupted:  # After any other error there is no swapping back: it takes all ranks.
+    except Interrupted:  # Swapping back needs all ranks, which any other error does not guarantee.
         swap()
         raise
     swap()

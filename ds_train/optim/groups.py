@@ -1,4 +1,8 @@
-"""Parameter groups by name pattern."""
+"""Turns the rules of `optim.groups` into the optimizer's parameter groups.
+
+A rule matches parameters by a glob pattern on their names. It can freeze them, or set their learning-rate
+multiplier, layer-wise decay, weight decay, and whether Muon updates them.
+"""
 
 import re
 from collections import defaultdict
@@ -13,29 +17,35 @@ from ds_train.errors import UserError, suggest
 
 
 def _matches(rule: Group, net: str, name: str) -> bool:
-    """A pattern covers a name with or without its network in front, and all that lies below it."""
+    """Return whether the rule covers the parameter `name`.
+
+    The pattern may have the network's name in front, and may name any module above the parameter.
+    """
     patterns = rule.match, f"{rule.match.rstrip('.')}.*"
-    return any(fnmatchcase(each, pattern) for each in (name, f"{net}.{name}") for pattern in patterns)
+    return any(fnmatchcase(form, pattern) for form in (name, f"{net}.{name}") for pattern in patterns)
 
 
 def unmatched_rules(optim: Optim, nets: Mapping[str, nn.Module]) -> Iterator[str]:
-    """A pattern that matches nothing is a misspelling."""
+    """Yield an error message for each rule that matches no parameter, since it must be misspelt."""
     for rule in dict.fromkeys(rule for net in nets for rule in optim.of(net).groups):
-        names = [
-            (net, name)
-            for net in nets
-            if rule in optim.of(net).groups
-            for name, _ in nets[net].named_parameters()
-        ]
+        covered_nets = [net for net in nets if rule in optim.of(net).groups]
+        names = [(net, name) for net in covered_nets for name, _ in nets[net].named_parameters()]
         if not any(_matches(rule, net, name) for net, name in names):
-            parts = {name.rsplit(".", depth)[0] for _, name in names for depth in range(name.count(".") + 1)}
-            near = suggest(rule.match, parts)
-            hint = near if len(near) < 200 else f"Names look like {names[0][1]!r}."
+            prefixes = {
+                name.rsplit(".", depth)[0] for _, name in names for depth in range(name.count(".") + 1)
+            }
+            suggestion = suggest(rule.match, prefixes)
+            hint = suggestion if len(suggestion) < 200 else f"Names look like {names[0][1]!r}."
             yield f"optim.groups: {rule.match!r} matches no parameter. {hint}"
 
 
 def _layer_factors(rule: Group, net: str, module: nn.Module) -> dict[str, float]:
-    """A layer is a numbered block. What precedes them is one more, and what follows has the full rate."""
+    """Return the learning-rate factor that layer-wise decay gives each parameter that the rule covers.
+
+    A layer is a numbered block, such as `blocks.3`. Parameters after the last block get the full rate. Each
+    block further back multiplies it by `layer_decay`, and those before the first block count as one more
+    layer.
+    """
     assert rule.layer_decay
     names = [name for name, _ in module.named_parameters() if _matches(rule, net, name)]
     blocks = [found[0] if (found := re.match(r"(.*?\.)??\d+\.", name)) else None for name in names]
@@ -50,30 +60,31 @@ def _layer_factors(rule: Group, net: str, module: nn.Module) -> dict[str, float]
 
 
 def parameter_groups(net: str, module: nn.Module, optim: Optim) -> list[dict[str, Any]]:
-    """Freeze what the rules freeze, and group the rest. Later rules override earlier ones, key by key.
+    """Freeze what the rules freeze, and return the other parameters as the optimizer's groups.
 
-    Freezing has to be decided here: DeepSpeed trains wrongly what is thawed after it starts.
+    Later rules override earlier ones, key by key. Freezing has to be decided here, because DeepSpeed trains a
+    parameter wrongly if it is unfrozen after the engine has started.
     """
     groups = defaultdict(list)
-    layered = {rule: _layer_factors(rule, net, module) for rule in optim.groups if rule.layer_decay}
+    layer_factors = {rule: _layer_factors(rule, net, module) for rule in optim.groups if rule.layer_decay}
     for name, parameter in module.named_parameters():
-        lr_mult, of_layer, decay, muon = 1.0, 1.0, None, True
+        lr_mult, layer_factor, weight_decay, muon = 1.0, 1.0, None, True
         for rule in optim.groups:
             if _matches(rule, net, name):
-                of_layer = layered[rule][name] if rule in layered else of_layer
+                layer_factor = layer_factors[rule][name] if rule in layer_factors else layer_factor
                 lr_mult = lr_mult if rule.lr_mult is None else rule.lr_mult
-                decay = decay if rule.weight_decay is None else rule.weight_decay
+                weight_decay = weight_decay if rule.weight_decay is None else rule.weight_decay
                 muon = muon if rule.muon is None else rule.muon
                 if rule.frozen is not None:
                     parameter.requires_grad_(not rule.frozen)
         if parameter.ndim <= 1 and not optim.decay_1d:
-            decay = 0.0
+            weight_decay = 0.0
         if parameter.requires_grad:
-            groups[lr_mult * of_layer, decay, muon].append(parameter)
+            groups[lr_mult * layer_factor, weight_decay, muon].append(parameter)
     if not groups:
-        raise UserError(f"Every parameter of {net} is frozen. Thaw some, or take it out of the task's nets.")
+        raise UserError(f"Every parameter of {net} is frozen. Unfreeze some, or remove it from Task.nets.")
     return [
         {"params": parameters, "lr_mult": lr_mult, "muon": muon}
-        | ({} if decay is None else {"weight_decay": decay})
-        for (lr_mult, decay, muon), parameters in groups.items()
+        | ({} if weight_decay is None else {"weight_decay": weight_decay})
+        for (lr_mult, weight_decay, muon), parameters in groups.items()
     ]

@@ -1,7 +1,11 @@
-"""Parameters that joined an optimizer late, as one does that is thawed on resuming.
+"""Gives parameters that joined the optimizer late a step count of their own.
 
-Their moments start at zero, so Adam's bias correction must count their steps from there. An optimizer keeps
-one count for each flat master, which is why each late_group gets parameter groups of its own.
+A "late group" is a set of parameters that joined at the same time, as when a config unfreezes them on
+resuming. Their moments, which are the optimizer's running averages, start at zero, so Adam's bias correction
+must count their steps from there.
+
+Under ZeRO the optimizer sees each parameter group as flat fp32 tensors, the masters, and keeps one count per
+master. So each late group is moved into parameter groups of its own.
 """
 
 from collections import defaultdict
@@ -20,10 +24,10 @@ from ds_train.optim.muon import Muon
 def find_late_groups(
     net: str, module: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint
 ) -> list[LateGroup]:
-    """Return the checkpoint's late_groups, and a new one of the trained parameters that have no moments."""
+    """Return the checkpoint's late groups, and a new one for the trained parameters without saved moments."""
     moments = defaultdict(set)
-    for owner, kind, name in (key.split("/", 2) for key in checkpoint.layouts):
-        if owner == net and kind.startswith("optimizer."):
+    for saved_net, kind, name in (key.split("/", 2) for key in checkpoint.layouts):
+        if saved_net == net and kind.startswith("optimizer."):
             moments[name].add(kind)
 
     def has_moments(name: str, parameter: nn.Parameter) -> bool:
@@ -31,22 +35,24 @@ def find_late_groups(
             return (parameter in optimizer.matrices) == ("optimizer.momentum_buffer" in moments[name])
         return name in moments
 
-    trained = {
+    has_saved_moments = {
         name: has_moments(name, weight) for name, weight in module.named_parameters() if weight.requires_grad
     }
     late_groups = [
-        LateGroup(parameters=[name for name in old.parameters if trained.get(name)], counters=old.counters)
+        LateGroup(parameters=list(filter(has_saved_moments.get, old.parameters)), counters=old.counters)
         for old in checkpoint.manifest.nets[net].late_groups
     ]
-    late_groups.append(
-        LateGroup(parameters=[name for name in trained if moments and not trained[name]], counters=None)
-    )
+    newcomers = [name for name, is_saved in has_saved_moments.items() if moments and not is_saved]
+    late_groups.append(LateGroup(parameters=newcomers, counters=None))
     return [late_group for late_group in late_groups if late_group.parameters]
 
 
 def split_groups(optimizer: Optimizer, module: nn.Module, late_groups: Sequence[LateGroup]) -> None:
-    """Call it before the engine starts."""
-    numbers = {module.get_parameter(name): number for name, number in _numbers(late_groups).items()}
+    """Split the optimizer's groups so that none mixes a late group with other parameters.
+
+    Call this before the engine starts, which flattens each group.
+    """
+    numbers = {module.get_parameter(name): number for name, number in _group_numbers(late_groups).items()}
     optimizer.param_groups = [
         group | {"params": members}
         for group in optimizer.param_groups
@@ -56,11 +62,15 @@ def split_groups(optimizer: Optimizer, module: nn.Module, late_groups: Sequence[
 
 
 def late_groups_of_masters(shards: Shards, late_groups: Sequence[LateGroup], ranks: Ranks) -> dict[int, int]:
-    """Return the late_group's number for each master that is in one. A rank may hold only its padding."""
-    numbers = _numbers(late_groups)
-    own = [(piece.master, numbers[piece.name]) for piece in shards.pieces if piece.name in numbers]
-    return {master: number for share in ranks.gather(own) for master, number in share}
+    """Map the index of each master that holds a late group to that group's index.
+
+    All ranks must call this. They pool what they know, since a rank may hold only a master's padding.
+    """
+    numbers = _group_numbers(late_groups)
+    local = [(piece.master, numbers[piece.name]) for piece in shards.pieces if piece.name in numbers]
+    return {master: number for pairs in ranks.gather(local) for master, number in pairs}
 
 
-def _numbers(late_groups: Sequence[LateGroup]) -> dict[str, int]:
+def _group_numbers(late_groups: Sequence[LateGroup]) -> dict[str, int]:
+    """Map each late parameter's name to the index of its late group."""
     return {name: number for number, late_group in enumerate(late_groups) for name in late_group.parameters}

@@ -1,4 +1,12 @@
-"""Muon for matrices and convolution kernels, and AdamW for the rest, on the shard view."""
+"""Implements the Muon optimizer for weights that ZeRO has sharded.
+
+Muon orthogonalises the momentum of each matrix or convolution kernel, and uses that as its update. All other
+parameters are updated by AdamW.
+
+Under ZeRO an optimizer sees only masters: flat fp32 tensors that hold this rank's pieces of the parameters
+(see distributed/shards.py). The momentum stays sharded like them. Orthogonalising needs a whole matrix, so
+`WholeMatrices` assembles each on one rank and sends the pieces of the result back.
+"""
 
 import math
 from collections.abc import Mapping
@@ -17,16 +25,19 @@ from ds_train.optim.whole_matrices import WholeMatrices
 Group = dict[str, Any]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
-QUINTIC = 3.4445, -4.7750, 2.0315
+NEWTON_SCHULZ_COEFFICIENTS = 3.4445, -4.7750, 2.0315
 
 
 def orthogonalised(update: Tensor, steps: int) -> Tensor:
-    """Newton-Schulz steps on the matrix (first axis, rest), which bring its singular values near 1."""
+    """Bring the singular values of `update` near 1 by Newton-Schulz iteration.
+
+    A tensor with more than two axes is treated as the matrix (first axis, all others).
+    """
     x = update.flatten(1)
     is_tall = x.shape[0] > x.shape[1]
     x = x.T if is_tall else x
     x = x / x.norm().clamp(min=1e-7)
-    a, b, c = QUINTIC
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     for _ in range(steps):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
@@ -34,7 +45,10 @@ def orthogonalised(update: Tensor, steps: int) -> Tensor:
 
 
 class Muon(Optimizer):
-    """The momentum stays on the shards. DeepSpeed's own Muon clips the update, and not the gradient."""
+    """Muon for matrices and AdamW for the rest. Call `attach` after DeepSpeed has sharded the parameters.
+
+    DeepSpeed's own Muon is not used, because it clips the update instead of the gradient.
+    """
 
     def __init__(
         self,
@@ -50,15 +64,16 @@ class Muon(Optimizer):
         betas: tuple[Decay, Decay] = (0.9, 0.999),
         eps: NonNegativeFloat = 1e-8,
     ) -> None:
-        # ZeRO flattens each group into one master, so a group must be all of one kind.
-        groups: list[Group] = [
-            group | {"params": chosen, "muon": muon, "lr": lr if muon or adamw_lr is None else adamw_lr}
-            for muon in (True, False)
-            for group in params
-            if (chosen := [each for each in group["params"] if (each.ndim > 1 and group["muon"]) == muon])
-        ]
+        # ZeRO flattens each group into one master, so no group may mix Muon and AdamW parameters.
+        groups: list[Group] = []
+        for muon, rate in ((True, lr), (False, lr if adamw_lr is None else adamw_lr)):
+            for group in params:
+                chosen = [weight for weight in group["params"] if (weight.ndim > 1 and group["muon"]) == muon]
+                if chosen:
+                    groups.append(group | {"params": chosen, "muon": muon, "lr": rate})
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
-        self.matrices = {each for group in groups if group["muon"] for each in group["params"]}
+        self.matrices = {weight for group in groups if group["muon"] for weight in group["params"]}
+        """The parameters that Muon updates. AdamW updates the others."""
         self.momentum, self.nesterov, self.adjust_lr = momentum, nesterov, adjust_lr
         self.ns_steps, self.ns_dtype = ns_steps, torch.bfloat16 if ns_dtype == "bf16" else torch.float32
         self.betas, self.eps = betas, eps
@@ -70,32 +85,32 @@ class Muon(Optimizer):
         shapes: Mapping[str, tuple[int, ...]],
         ranks: Ranks,
     ) -> None:
-        """Learn where the parameters lie, once DeepSpeed has cut them up. All ranks must call it."""
-        own = [piece.master for piece in shards.pieces if trained[piece.name] in self.matrices]
-        with_matrices = {master for share in ranks.gather(own) for master in share}
+        """Learn which pieces the masters hold, and create their state. All ranks must call this."""
+        local = [piece.master for piece in shards.pieces if trained[piece.name] in self.matrices]
+        muon_masters = {master for numbers in ranks.gather(local) for master in numbers}
         self.shards, self.shapes = shards, shapes
-        self.numbers = {master: number for number, master in enumerate(shards.masters)}
-        self.whole_matrices = WholeMatrices(shards, with_matrices, shapes, ranks)
-        for master, number in self.numbers.items():
-            moments = ["momentum_buffer"] if number in with_matrices else ["exp_avg", "exp_avg_sq"]
+        self.master_numbers = {master: number for number, master in enumerate(shards.masters)}
+        self.whole_matrices = WholeMatrices(shards, muon_masters, shapes, ranks)
+        for master, number in self.master_numbers.items():
+            moments = ["momentum_buffer"] if number in muon_masters else ["exp_avg", "exp_avg_sq"]
             self.state[master] = {"step": master.new_zeros(())}
             self.state[master] |= {name: torch.zeros_like(master) for name in moments}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """ZeRO shows us one master at a time, and stage 0 all at once."""
-        matrices: dict[int, Group] = {}
+        """Update the masters that have a gradient. ZeRO calls this for one at a time, and stage 0 for all."""
+        muon_groups: dict[int, Group] = {}
         for group in self.param_groups:
             masters = [master for master in group["params"] if master.grad is not None]
             if group["muon"]:
-                matrices |= {self.numbers[master]: group for master in masters}
+                muon_groups |= {self.master_numbers[master]: group for master in masters}
             elif masters:
                 self._step_adamw(masters, group)
-        if matrices:
-            self._step_muon(matrices)
+        if muon_groups:
+            self._step_muon(muon_groups)
 
     def _step_muon(self, groups: dict[int, Group]) -> None:
-        """`groups` has the group of each master, by the master's number."""
+        """Apply Muon's update to some masters. `groups` maps each one's index to its parameter group."""
         directions = {}
         for number, group in groups.items():
             master = self.shards.masters[number]
@@ -115,10 +130,11 @@ class Muon(Optimizer):
         )
         for piece in pieces:
             weights = piece.of(self.shards.masters)
-            rate = groups[piece.master]["lr"] * self._scale(self.shapes[piece.name])
+            rate = groups[piece.master]["lr"] * self._lr_factor(self.shapes[piece.name])
             weights.add_(updates[piece.name].to(weights.device), alpha=-rate)
 
-    def _scale(self, shape: tuple[int, ...]) -> float:
+    def _lr_factor(self, shape: tuple[int, ...]) -> float:
+        """Return the factor by which `adjust_lr` scales the learning rate for a matrix of this shape."""
         rows, columns = shape[0], math.prod(shape[1:])
         if self.adjust_lr == "original":
             return math.sqrt(max(1, rows / columns))

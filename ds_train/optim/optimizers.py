@@ -1,4 +1,8 @@
-"""The built-in optimizers. Under ZeRO they see flat ranges, so all but Muon work element by element."""
+"""Registers the built-in optimizers.
+
+Under ZeRO an optimizer sees flat shards instead of shaped parameters, so all of these but Muon work element
+by element. ds-train supplies `params` and `on_gpu`, and the config gives the other arguments.
+"""
 
 import importlib
 from typing import Any
@@ -52,15 +56,16 @@ def sgd(
 
 
 def _adam(params: Groups, on_gpu: bool, decoupled: bool, **settings: Any) -> Optimizer:
+    """Build apex's fused Adam on a GPU if it is installed, or else torch's. `decoupled` selects AdamW."""
     if on_gpu and (apex_adam := _apex_adam()):
         return apex_adam(params, adam_w_mode=decoupled, **settings)
     return (torch.optim.AdamW if decoupled else torch.optim.Adam)(params, fused=True, **settings)
 
 
 def _apex_adam() -> type | None:
-    """NVIDIA apex's FusedAdam. Its import can succeed without the CUDA extension, so we try that first."""
+    """Return a subclass of NVIDIA apex's FusedAdam, or None if apex or its CUDA extension is missing."""
     try:
-        importlib.import_module("amp_C")
+        importlib.import_module("amp_C")  # apex itself can be imported without this extension.
         from apex.optimizers import FusedAdam
     except ImportError:
         return None

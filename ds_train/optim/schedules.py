@@ -1,4 +1,8 @@
-"""The built-in schedules. Each gives the factor on the rate, from a network's count of updates."""
+"""Registers the built-in learning-rate schedules.
+
+A schedule maps the number of updates that a network has had to a factor on its learning rate. Each can begin
+with a linear warmup, which starts at the factor `warmup_from` and lasts for `warmup`.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,30 +20,37 @@ NO_WARMUP = Length(0)
 
 @dataclass(frozen=True)
 class Timeline:
-    """Lengths as one network sees them. In a GAN it is updated in only some of the steps."""
+    """Converts the config's lengths into numbers of updates of one network.
+
+    These can differ from the run's steps: in a GAN each network is updated in only some of them.
+    """
 
     clock: Clock
     length: Length
+    """The length of the whole run."""
     is_active: Callable[[int], bool]
+    """Says whether a step updates this network."""
 
     def updates(self, length: Length) -> int:
-        """A count of steps is taken as the network's own updates, and epochs as the updates in them."""
-        return self._planned(length) if length.unit == "epochs" else int(length.count)
+        """Return a length in updates. Steps are taken as they are, and epochs as the updates in them."""
+        return self._active_steps_in(length) if length.unit == "epochs" else int(length.count)
 
     def total(self) -> int:
-        return self._planned(self.length)
+        """Return the number of updates that this network gets in the whole run."""
+        return self._active_steps_in(self.length)
 
-    def _planned(self, length: Length) -> int:
+    def _active_steps_in(self, length: Length) -> int:
         return sum(map(self.is_active, range(self.clock.steps(length))))
 
 
-def _warmed_up(after: Schedule, warmup: int, start: float) -> Schedule:
-    return lambda update: start + (1 - start) * update / warmup if update < warmup else after(update)
+def _with_warmup(schedule: Schedule, warmup: int, start: float) -> Schedule:
+    """Replace the first `warmup` updates of a schedule with a linear ramp from `start` to 1."""
+    return lambda update: start + (1 - start) * update / warmup if update < warmup else schedule(update)
 
 
 @SCHEDULES.register_module(name="Constant")
 def constant(timeline: Timeline, warmup: Length = NO_WARMUP, warmup_from: NonNegativeFloat = 0.0) -> Schedule:
-    return _warmed_up(lambda _: 1.0, timeline.updates(warmup), warmup_from)
+    return _with_warmup(lambda _: 1.0, timeline.updates(warmup), warmup_from)
 
 
 @SCHEDULES.register_module(name="Cosine")
@@ -50,13 +61,14 @@ def cosine(
     warmup: Length = NO_WARMUP,
     warmup_from: NonNegativeFloat = 0.0,
 ) -> Schedule:
+    """Decay along a cosine from 1 to `final`, which is reached at `length` or else at the end of the run."""
     first, last = timeline.updates(warmup), timeline.total() if length is None else timeline.updates(length)
 
     def factor(update: int) -> float:
         progress = min(1, (update - first) / max(1, last - first))
         return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
 
-    return _warmed_up(factor, first, warmup_from)
+    return _with_warmup(factor, first, warmup_from)
 
 
 @SCHEDULES.register_module(name="MultiStep")
@@ -67,12 +79,13 @@ def multi_step(
     warmup: Length = NO_WARMUP,
     warmup_from: NonNegativeFloat = 0.0,
 ) -> Schedule:
+    """Multiply the rate by `gamma` at each milestone."""
     drops = [timeline.updates(milestone) for milestone in milestones]
 
     def factor(update: int) -> float:
         return gamma ** sum(update >= drop for drop in drops)
 
-    return _warmed_up(factor, timeline.updates(warmup), warmup_from)
+    return _with_warmup(factor, timeline.updates(warmup), warmup_from)
 
 
 @SCHEDULES.register_module(name="Exponential")
@@ -84,10 +97,11 @@ def exponential(
     warmup: Length = NO_WARMUP,
     warmup_from: NonNegativeFloat = 0.0,
 ) -> Schedule:
+    """Multiply the rate by `gamma` after each interval of `every`, down to the factor `final`."""
     if not (interval := timeline.updates(every)):
-        raise UserError(f"every={every} holds no update of this network. Make it longer.")
+        raise UserError(f"every={every} holds no update of this network. Choose a longer interval.")
 
     def factor(update: int) -> float:
         return max(final, gamma ** (update // interval))
 
-    return _warmed_up(factor, timeline.updates(warmup), warmup_from)
+    return _with_warmup(factor, timeline.updates(warmup), warmup_from)
