@@ -1,4 +1,8 @@
-"""Activation checkpointing and compilation of the blocks that a model marks."""
+"""Applies activation checkpointing and `torch.compile` to the blocks that a model marks.
+
+A block is a module with `checkpointable = True`. Activation checkpointing saves memory by discarding what a
+block computes in the forward pass, and running the block again in the backward pass.
+"""
 
 import functools
 import itertools
@@ -16,14 +20,18 @@ from ds_train.storage.module_state import saved_buffers
 
 
 def modules_marked(module: nn.Module, mark: str) -> list[nn.Module]:
-    """The outermost modules that have this attribute set."""
+    """Return the outermost modules whose attribute `mark` is true."""
     if getattr(module, mark, False):
         return [module]
     return list(dict.fromkeys(block for child in module.children() for block in modules_marked(child, mark)))
 
 
 def prepare_blocks(module: nn.Module, engine: Engine) -> None:
-    """We replace `forward` and wrap no module: names stay, and ZeRO-3's hooks on a block stay outside."""
+    """Compile and checkpoint the module's blocks as the config asks. Without blocks it is compiled whole.
+
+    This replaces each block's `forward` and wraps no module. So parameter names stay the same, and ZeRO-3's
+    hooks on a block stay outside the compiled or recomputed code.
+    """
     blocks = modules_marked(module, "checkpointable")
     if engine.compile:
         # All blocks of a class share one code object, which each new shape compiles again.
@@ -37,52 +45,50 @@ def prepare_blocks(module: nn.Module, engine: Engine) -> None:
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `forward` under activation checkpointing, so that a rerun sees the same arguments and buffers."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
 
     def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        """Return the contexts for the first run and for reruns."""
         before = [(owner, name, getattr(owner, name).clone()) for _, owner, name in saved_buffers(block)]
-        return nullcontext(), _BoundBuffers(before)
+        return nullcontext(), _ReplayBuffers(before)
 
-    # A block may change a list or dict that it is given, as a cache. Its second run gets them as they were.
-    given, runs = _copied((args, kwargs)), itertools.count()
+    # A block may change a list or dict that it is given, such as a cache. Reruns get them as they were.
+    original, runs = _copy_containers((args, kwargs)), itertools.count()
 
     def run(*_: Tensor) -> Any:
-        own_args, own_kwargs = _copied(given) if next(runs) else first.pop()
-        return forward(*own_args, **own_kwargs)
+        run_args, run_kwargs = _copy_containers(original) if next(runs) else first_inputs.pop()
+        return forward(*run_args, **run_kwargs)
 
-    first = [(args, kwargs)]
+    first_inputs = [(args, kwargs)]  # The first run pops these, so that `run` does not keep them alive.
+    tensors = [value for value in tree_leaves(original) if isinstance(value, Tensor)]
     # The reentrant form, and DeepSpeed's own, never train a block whose input needs no gradient.
-    return checkpoint(
-        run,
-        *(each for each in tree_leaves(given) if isinstance(each, Tensor)),
-        use_reentrant=False,
-        context_fn=contexts,
-    )
+    return checkpoint(run, *tensors, use_reentrant=False, context_fn=contexts)
 
 
-def _copied(value: Any) -> Any:
-    """New lists and dicts around the same tensors."""
+def _copy_containers(value: Any) -> Any:
+    """Copy nested lists, tuples and dicts, but not the tensors or other objects in them."""
     if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return type(value)(map(_copy_containers, value)) if type(value) in (list, tuple) else value
 
 
-class _BoundBuffers(AbstractContextManager[None]):
-    """Each further run of a block sees the buffers that the first saw, and its updates are thrown away.
+class _ReplayBuffers(AbstractContextManager[None]):
+    """A context that gives a block's rerun the buffers that its first run saw, and discards its updates.
 
-    A gradient penalty walks the block backward twice, so this is entered more than once.
+    A gradient penalty walks the block backward twice, so this can be entered more than once.
     """
 
     def __init__(self, buffers: list[tuple[nn.Module, str, Tensor]]) -> None:
         self.buffers = buffers
-        self.replaced: list[list[Tensor]] = []
+        self.live_buffers: list[list[Tensor]] = []
 
     def __enter__(self) -> None:
-        self.replaced.append([getattr(owner, name) for owner, name, _ in self.buffers])
+        self.live_buffers.append([getattr(owner, name) for owner, name, _ in self.buffers])
         for owner, name, buffer in self.buffers:
             setattr(owner, name, buffer.clone())
 
     def __exit__(self, *_: object) -> None:
-        for (owner, name, _first), buffer in zip(self.buffers, self.replaced.pop(), strict=True):
+        for (owner, name, _first), buffer in zip(self.buffers, self.live_buffers.pop(), strict=True):
             setattr(owner, name, buffer)

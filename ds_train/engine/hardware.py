@@ -1,4 +1,4 @@
-"""Process-wide settings of torch, CUDA and DeepSpeed."""
+"""Applies process-wide settings of torch, CUDA and DeepSpeed, and reports the device's memory and speed."""
 
 import logging
 import os
@@ -14,14 +14,18 @@ from ds_train.monitor.devices import find_card
 
 
 def prepare_torch(config: Config, ranks: Ranks) -> None:
-    """Call it before CUDA is first used, which reads the environment only once."""
+    """Set torch's allocator, determinism, TF32, threads and device from the config.
+
+    Call this before CUDA is first used, since CUDA reads the environment only once.
+    """
     engine = config.engine
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if engine.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    # In evaluation it would read other weights than in training, which ZeRO-3's prefetching cannot follow.
+    # Attention's fast path reads weights differently in evaluation than in training, which ZeRO-3's
+    # prefetching cannot follow.
     torch.backends.mha.set_fastpath_enabled(False)
     torch.backends.cudnn.benchmark = not engine.deterministic
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = engine.tf32
@@ -38,7 +42,7 @@ def prepare_torch(config: Config, ranks: Ranks) -> None:
 
 
 def prepare_process(config: Config, ranks: Ranks) -> None:
-    """Prepare torch, and import DeepSpeed quietly."""
+    """Prepare torch, and import DeepSpeed with its logging silenced."""
     prepare_torch(config, ranks)
     os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
 
@@ -47,27 +51,31 @@ def prepare_process(config: Config, ranks: Ranks) -> None:
     from ds_train.engine.internals import disable_shared_memory_collectives
 
     disable_shared_memory_collectives()
-    chatter = logging.getLogger("DeepSpeed")
-    chatter.handlers, chatter.propagate = [logging.NullHandler()], False
+    deepspeed_log = logging.getLogger("DeepSpeed")
+    deepspeed_log.handlers, deepspeed_log.propagate = [logging.NullHandler()], False
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"deepspeed|torch\.distributed")
     if config.engine.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("engine.precision='fp16' needs hardware that has fp16. Use 'bf16' or 'fp32' here.")
 
 
 def seed_device(seed: int, device: torch.device) -> None:
+    """Seed this rank's GPU. On a CPU there is nothing to do beyond `seed_host`."""
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
 def peak_memory_gib(device: torch.device) -> float:
-    """Since the start: allocated on the GPU, or else resident in this process."""
+    """Return the most memory used so far, in GiB: allocated on the GPU, or else resident in this process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def peak_tflops(config: Config, device: torch.device) -> float | None:
-    """Of one device. The makers' figures are for half precision."""
+    """Return one device's peak TFLOPS, from the config or the maker's figure, or None if it is unknown.
+
+    The makers' figures are for half precision, so they are not used for fp32.
+    """
     if config.logging.peak_tflops or device.type != "cuda" or config.engine.precision == "fp32":
         return config.logging.peak_tflops
     card = find_card(torch.cuda.get_device_name(device))

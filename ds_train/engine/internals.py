@@ -1,4 +1,16 @@
-"""The only file that touches DeepSpeed's private attributes. test_internals.py is its contract."""
+"""Holds every use of DeepSpeed's private attributes. Run test_internals.py first when its version changes.
+
+These terms recur:
+
+    master     a flat fp32 tensor of this rank's pieces of parameters, which the optimizer updates
+    gather     at ZeRO-3, to assemble a whole weight from the shards of all ranks
+    release    to free a gathered weight again, keeping only this rank's shard
+    reduce     to average a gradient over the ranks
+    leaf       a block that ZeRO-3 gathers and reduces as one, without hooks on its children
+
+DeepSpeed calls the forward pass's weights "fp16" or "bit16" whatever their dtype. zero3/gathering.py explains
+ZeRO-3's hooks, and is the main user of the functions from `intercept_hooks` on.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,20 +26,23 @@ from torch import Tensor, nn
 from ds_train.distributed.shards import Piece, Shards
 
 SMALLEST_LOSS_SCALE = 2.0**-24
-PIN = -1
-"""Stage 3 releases a weight when no module is using it. No module has this number."""
+PIN_ID = -1
+"""A made-up module id that keeps a weight gathered.
+
+ZeRO-3 lists the ids of the modules that are using a weight, and releases it only when none is left.
+"""
 
 
 def disable_shared_memory_collectives() -> None:
-    """Keep DeepSpeed from compiling them on a CPU, which takes 45 s and leaves 69 MB per rank behind."""
+    """Keep DeepSpeed from compiling its CPU collectives, which takes 45 s and leaves 69 MB per rank."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def find_shards(engine: Any, names: dict[Tensor, str], rank: int) -> Shards:
-    """`names` holds the trained parameters."""
+    """Return this rank's masters and the pieces in them. `names` maps each trained parameter to its name."""
     zero, stage = engine.optimizer, engine.zero_optimization_stage()
     if stage == 0:
-        pieces = [Piece(name, 0, each.numel(), index, 0) for index, (each, name) in enumerate(names.items())]
+        pieces = [Piece(names[weight], 0, weight.numel(), index, 0) for index, weight in enumerate(names)]
         return Shards(list(names), pieces, publish=lambda: None, replicated=True)
     if stage < 3:
         pieces = list(_pieces_of_flat_groups(zero, names, rank))
@@ -44,28 +59,35 @@ def find_shards(engine: Any, names: dict[Tensor, str], rank: int) -> Shards:
 
 
 def merge_masters(engine: Any, rank: int) -> None:
-    """Stages 1 and 2 keep a master copy even of fp32 weights on the same device. This drops the copy."""
+    """Make the masters share their memory with the weights, where both are fp32 and on the same device.
+
+    Stages 1 and 2 would otherwise keep a second, identical copy.
+    """
     zero = engine.optimizer
     if engine.zero_optimization_stage() not in (1, 2) or zero.cpu_offload or zero.dtype != torch.float32:
         return
     groups = zip(zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups, strict=True)
     for master, shares in groups:
         master.data = shares[rank].data
-    zero._link_all_hp_params()  # Its old views would keep the copies alive.
+    zero._link_all_hp_params()  # DeepSpeed's old views of the masters would keep the copies alive.
 
 
 @contextmanager
-def closing_calls() -> Iterator[None]:
-    """Stage 3 lists the modules that are running, and would keep each one that a recomputation breaks off."""
+def module_stack_restored() -> Iterator[None]:
+    """Remove whatever this block leaves on ZeRO-3's stack of running modules.
+
+    Activation checkpointing breaks off a recomputation early, and the modules that it was in would stay on
+    that stack for ever.
+    """
     depth = len(FWD_MODULE_STACK)
     yield
     del FWD_MODULE_STACK[depth:]
 
 
 def _pieces_of_flat_groups(zero: Any, names: dict[Tensor, str], rank: int) -> Iterator[Piece]:
-    """Stages 1 and 2 lay a group end to end, and cut that into equal parts.
+    """Yield this rank's pieces at stages 1 and 2, which concatenate a group and cut it into equal parts.
 
-    The parameters' own `_hp_mapping` would be wrong under `round_robin_gradients`.
+    The parameters' own `_hp_mapping` is not used, since it is wrong under `round_robin_gradients`.
     """
     groups = zip(
         zero.round_robin_bit16_groups, zero.round_robin_bit16_offsets, zero.partition_size, strict=True
@@ -78,7 +100,10 @@ def _pieces_of_flat_groups(zero: Any, names: dict[Tensor, str], rank: int) -> It
 
 
 def _pieces_of_split_parameters(zero: Any, names: dict[Tensor, str], rank: int) -> Iterator[Piece]:
-    """Stage 3 cuts each parameter into equal parts, the last ones padded, and lays this rank's end to end."""
+    """Yield this rank's pieces at stage 3, which cuts each parameter into equal parts.
+
+    The last parts are padded. A master holds this rank's part of each of its parameters, end to end.
+    """
     for master, parameters in enumerate(zero.fp16_groups):
         offset = 0
         for parameter in parameters:
@@ -90,7 +115,10 @@ def _pieces_of_split_parameters(zero: Any, names: dict[Tensor, str], rank: int) 
 
 
 def let_loss_scale_fall(engine: Any, *, floor_is_set: bool) -> None:
-    """A summed loss overflows fp16 even at a scale of 1, the lowest that DeepSpeed's config can state."""
+    """Let fp16's loss scale fall below 1, unless the user has set a minimum, and never raise at the minimum.
+
+    A summed loss overflows fp16 even at a scale of 1, which is the lowest that DeepSpeed's config can state.
+    """
     scaler = engine.optimizer.loss_scaler
     scaler.raise_error_at_min_scale = False  # The loop counts the skipped steps, and explains them.
     if not floor_is_set:
@@ -98,23 +126,24 @@ def let_loss_scale_fall(engine: Any, *, floor_is_set: bool) -> None:
 
 
 def loss_scaler_state(engine: Any) -> dict[str, float]:
-    """Empty without fp16. With a fixed scale it has only "cur_scale"."""
+    """Return the state of fp16's loss scaler. It is empty without fp16, and just "cur_scale" if fixed."""
     scaler = vars(engine.optimizer.loss_scaler) if engine.fp16_enabled() else {}
     names = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
     return {name: scaler[name] for name in names if name in scaler}
 
 
 def restore_loss_scaler(engine: Any, state: dict[str, float]) -> None:
-    """Only a dynamic scale has a history. A fixed one is what the config says now."""
+    """Put back the state of a dynamic loss scaler. A fixed scale keeps the value that the config gives."""
     if engine.fp16_enabled() and engine.optimizer.loss_scaler.dynamic and "cur_iter" in state:
         vars(engine.optimizer.loss_scaler).update(state)
 
 
 @contextmanager
 def gradients_divided_by(engine: Any, divisor: float) -> Iterator[None]:
-    """Inside, a step at stages 1 to 3 divides the gradients by this too, before it measures and clips them.
+    """Make a step inside this block divide the gradients by `divisor`, before it measures and clips them.
 
-    It also fixes the loss scale. DeepSpeed would raise that first, and divide by more than it had multiplied.
+    This is for stages 1 to 3. It also holds the loss scale that the step divides by. DeepSpeed would raise
+    the scale first, and then divide by more than it had multiplied the loss by.
     """
     zero = engine.optimizer
     zero.external_loss_scale, zero.custom_loss_scaler = zero.loss_scale * divisor, True
@@ -125,13 +154,15 @@ def gradients_divided_by(engine: Any, divisor: float) -> Iterator[None]:
 def intercept_hooks(
     engine: Any, before_backward: Callable[[nn.Module], None], may_release: Callable[[nn.Module, bool], bool]
 ) -> None:
-    """Stage 3 then tells when a backward pass enters a module, and asks before it releases one."""
+    """Put two callbacks in front of ZeRO-3's hooks.
+
+    `before_backward(module)` runs when a backward pass enters a module, before its weights are gathered.
+    `may_release(module, after_backward)` runs when either pass leaves a module, and can veto their release.
+    """
     hooks = engine.optimizer.parameter_offload
     gather = hooks.pre_sub_module_backward_function
-    after_forward, after_backward = (
-        hooks.post_sub_module_forward_function,
-        hooks.post_sub_module_backward_function,
-    )
+    release_after_forward = hooks.post_sub_module_forward_function
+    release_after_backward = hooks.post_sub_module_backward_function
 
     def enter(module: nn.Module) -> None:
         before_backward(module)
@@ -139,15 +170,15 @@ def intercept_hooks(
 
     hooks.pre_sub_module_backward_function = enter
     hooks.post_sub_module_forward_function = lambda module: (
-        may_release(module, False) and after_forward(module)
+        may_release(module, False) and release_after_forward(module)
     )
     hooks.post_sub_module_backward_function = lambda module: (
-        may_release(module, True) and after_backward(module)
+        may_release(module, True) and release_after_backward(module)
     )
 
 
-def before_lone_gather(weight: Any, notify: Callable[[], None]) -> None:
-    """Stage 3 gathers a weight by itself when code reads it outside its module."""
+def notify_before_direct_gather(weight: Any, notify: Callable[[], None]) -> None:
+    """Call `notify` before ZeRO-3 gathers this weight alone, as it does for a read outside its module."""
     gather = weight.all_gather
 
     def all_gather(*arguments: Any, **keywords: Any) -> Any:
@@ -158,27 +189,35 @@ def before_lone_gather(weight: Any, notify: Callable[[], None]) -> None:
 
 
 def hooked_module(node: Any) -> tuple[nn.Module | None, bool]:
-    """Return the module that stage 3 gathers or releases at this node of a graph, and whether it gathers."""
+    """Return the module whose ZeRO-3 hook is at this autograd node, if any, and whether the hook gathers.
+
+    In the backward pass, the hook at a module's outputs gathers and the one at its inputs releases.
+    """
     if hasattr(node, "pre_backward_function"):
         return node.module, True
-    return node.module if hasattr(node, "post_backward_function") else None, False
+    return (node.module if hasattr(node, "post_backward_function") else None), False
 
 
 def weights_gathered_for(module: nn.Module) -> Iterable[Any]:
+    """Return the weights that ZeRO-3 gathers to call a module: its own and, for a leaf, its children's."""
     return iter_params(module, recurse=z3_leaf_module(module))
 
 
-def is_whole(weight: Any) -> bool:
+def is_gathered(weight: Any) -> bool:
+    """Return whether this rank has all of the weight now. Below ZeRO-3 it always does."""
     return not hasattr(weight, "ds_status") or weight.ds_status.name == "AVAILABLE"
 
 
-def stays_whole(weight: Any) -> bool:
-    """Stage 3 keeps only small weights gathered from one module's call to the next."""
+def stays_gathered(weight: Any) -> bool:
+    """Return whether the weight stays whole between calls of its module. At ZeRO-3 only small ones do."""
     return getattr(weight, "ds_persist", True)
 
 
 def filter_block_hooks(engine: Any, is_wanted: Callable[[nn.Module], bool]) -> None:
-    """Stage 3 reduces a whole block's gradients whenever any backward pass leaves it. This asks first."""
+    """Let ZeRO-3 reduce a leaf's gradients only if `is_wanted(block)`.
+
+    By itself it reduces them whenever any backward pass leaves the block.
+    """
     for handle in engine.optimizer._leaf_module_hooks:
         hooks = handle.hooks_dict_ref()
         hooks[handle.id] = lambda block, *gradients, reduce=hooks[handle.id]: (
@@ -187,13 +226,15 @@ def filter_block_hooks(engine: Any, is_wanted: Callable[[nn.Module], bool]) -> N
 
 
 def gather_now(weights: Iterable[Any]) -> None:
+    """Gather these weights. All ranks must call this with the same weights in the same order."""
     for weight in weights:
         weight.all_gather()
 
 
 def pin(weights: Iterable[Any]) -> None:
+    """Keep ZeRO-3 from releasing these weights until `unpin`."""
     for weight in weights:
-        weight.ds_active_sub_modules.add(PIN)
+        weight.ds_active_sub_modules.add(PIN_ID)
 
 
 def unpin(engine: Any, modules: Collection[nn.Module]) -> None:
@@ -202,24 +243,29 @@ def unpin(engine: Any, modules: Collection[nn.Module]) -> None:
     for module in modules:
         module.applied_pre_backward_ref_cnt = 0  # type: ignore[assignment]
         for weight in weights_gathered_for(module):
-            weight.ds_active_sub_modules.discard(PIN)
+            weight.ds_active_sub_modules.discard(PIN_ID)
             if not (weight.ds_persist or weight.is_external_param or weight.ds_active_sub_modules):
                 weight.partition()
 
 
 def forget_trace(engine: Any) -> None:
-    """Stage 3 then prefetches nothing, until it has recorded the order of the modules anew."""
+    """Discard ZeRO-3's record of the order of modules. It prefetches nothing until it has a new one."""
     if not (coordinator := engine.optimizer.parameter_offload.get_param_coordinator()).is_invalid_trace():
         coordinator._invalidate_trace()
 
 
 def defer_reduction(weights: Iterable[Any]) -> None:
+    """Keep ZeRO-3 from reducing these weights' gradients until `reduce_deferred`."""
     for weight in weights:
         weight.ds_grad_is_ready = False
 
 
 def reduce_deferred(engine: Any, weights: list[Any], missing_gradient: Tensor | None) -> None:
-    """Reduce the gradients of these gathered weights in the given order. None says that there are none."""
+    """End the deferral, and reduce the gradients of these gathered weights in the given order.
+
+    The scalar `missing_gradient` fills in for a weight without a gradient. If it is None, there was no
+    backward pass and nothing is reduced. All ranks must call this with the same weights.
+    """
     for weight in weights:
         weight.ds_grad_is_ready = True
     if missing_gradient is None:

@@ -1,4 +1,4 @@
-"""Checks what a task's `loss` returns, and brings it into one form."""
+"""Checks the `Loss` that a task returns, and splits it into the scalar to train on and the values to log."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ds_train.task import Loss
 
 @dataclass(frozen=True)
 class LoggedLoss:
-    """What stays of a micro-batch's loss after its backward pass."""
+    """The detached values of a micro-batch's loss, which are kept for the log after its backward pass."""
 
     terms: dict[str, Tensor]
     """Scalars on the device, the loss itself among them as "loss"."""
@@ -20,23 +20,20 @@ class LoggedLoss:
 
 
 def unpack_loss(loss: Loss, device: torch.device) -> tuple[Tensor, LoggedLoss]:
-    """Return the fp32 scalar to differentiate, and the figures to log."""
+    """Return the fp32 scalar to differentiate and the values to log, or raise `UserError` for a bad loss."""
     if not isinstance(loss, Loss):
         raise UserError(
             f"The task's loss returned a {type(loss).__name__}. Return ds_train.task.Loss(value)."
         )
-    weight = float(
-        _scalar("weight", loss.weight).detach() if isinstance(loss.weight, Tensor) else loss.weight
-    )
+    weight = float(_scalar("weight", loss.weight).item() if isinstance(loss.weight, Tensor) else loss.weight)
     if not 0 <= weight < math.inf:
         raise UserError(f"The task's loss has the weight {weight}. It must be a finite number of 0 or more.")
     value = _scalar("value", loss.value).to(device, torch.float32)
-    if weight == 0 and not value.isfinite():  # It is the mean of nothing.
+    if weight == 0 and not value.isfinite():  # The mean of no items is NaN, but counts for nothing.
         value = torch.zeros_like(value)
-    # Copies: the mean from one of torch's losses holds on to the memory of all its elements.
-    terms = {
-        name: _scalar(name, term).detach().clone() for name, term in {"loss": value, **loss.terms}.items()
-    }
+    terms = {"loss": value, **loss.terms}
+    # They are cloned because the mean from one of torch's losses holds on to the memory of all its elements.
+    terms = {name: _scalar(name, term).detach().clone() for name, term in terms.items()}
     return value, LoggedLoss(terms if weight else {"loss": terms["loss"]}, weight)
 
 

@@ -1,7 +1,9 @@
-"""Backward passes inside the loop's own, as reentrant activation checkpointing runs them.
+"""Prevents backward passes other than the loop's own from giving parameters a gradient.
 
-They hide their parameters from the graph, and give one parameter several gradients. Stages 2 and 3 would
-mix those up across ranks. torch's reentrant checkpoint is run in its other form, and any other is refused.
+Reentrant activation checkpointing runs a nested backward pass inside the loop's. That hides its parameters
+from the outer graph, and can give one parameter several gradients, which ZeRO-2 and ZeRO-3 would mix up
+across ranks. So torch's reentrant checkpoint is switched to its non-reentrant form, and any other nested pass
+is refused at those stages. A loss that calls `backward()` itself is refused at every stage.
 """
 
 import functools
@@ -18,7 +20,10 @@ from ds_train.patching import patched
 
 
 def without_reentrant_checkpoints() -> AbstractContextManager[None]:
-    """Inside, `torch.utils.checkpoint` ignores `use_reentrant=True`, however a model has imported it."""
+    """Return a context in which `torch.utils.checkpoint` ignores `use_reentrant=True`.
+
+    It patches the autograd function underneath, so it works however a model has imported `checkpoint`.
+    """
     reentrant = CheckpointFunction.apply
 
     def apply(function: Callable[..., Any], preserve_rng_state: bool, *arguments: Any) -> Any:
@@ -33,16 +38,21 @@ def without_reentrant_checkpoints() -> AbstractContextManager[None]:
 
 
 class BackwardGuard:
-    """Refuses a gradient that does not come from the loop's backward pass. Make it before the engine."""
+    """Raises `UserError` for a gradient that does not come from the loop's backward pass.
+
+    Create it before the engine, so that its hooks run before DeepSpeed's.
+    """
 
     def __init__(self, net: str, trained: Mapping[str, nn.Parameter], stage: int) -> None:
         self.allows_nested = stage < 2
         self.graph_task: int | None = None
+        """Autograd's id of the loop's backward pass while that runs, or else None."""
         for name, parameter in trained.items():
             parameter.register_post_accumulate_grad_hook(functools.partial(self._check, f"{net}.{name}"))
 
     @contextmanager
     def backward_from(self, loss: Tensor) -> Iterator[None]:
+        """Treat the backward pass that starts at `loss` inside this block as the loop's own."""
         loss.register_hook(lambda _: setattr(self, "graph_task", torch._C._current_graph_task_id()))
         yield
         self.graph_task = None

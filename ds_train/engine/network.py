@@ -1,4 +1,12 @@
-"""One trained network in its own DeepSpeed engine."""
+"""Trains one network in its own DeepSpeed engine.
+
+A step calls `Network.accumulate` once for each of this rank's micro-batches, and then `Network.step`. Both
+communicate, so all ranks must call them equally often.
+
+DeepSpeed averages the gradients over the ranks, and shards the training state as far as the ZeRO stage says.
+The optimizer updates "masters": flat fp32 tensors with this rank's pieces of the parameters, from which the
+weights of the forward pass are refreshed. distributed/shards.py explains stages and masters.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -34,19 +42,25 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Update:
+    """The outcome of one optimizer step."""
+
     applied: bool
+    """False if the step was skipped."""
     lr: float
     loss_scale: float
     grad_norm: Tensor
-    """Before clipping. It stays on the device until it is logged."""
+    """The norm before clipping. It stays on the device until it is logged."""
     mean_weight: float
-    """Of the step's micro-batches on all ranks."""
+    """The mean `Loss.weight` of the step's micro-batches on all ranks."""
     excess_loss: float | None
     """The step's loss, if `optim.max_loss` is why it was skipped."""
 
 
-class _Entry(nn.Module):
-    """What the engine wraps. Its forward runs the task, which calls `net` as an ordinary module."""
+class _EngineModule(nn.Module):
+    """The module that DeepSpeed wraps, whose forward runs any function that it is given.
+
+    So the whole of a task's loss counts as the engine's forward pass, and calls `net` as an ordinary module.
+    """
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
@@ -56,16 +70,18 @@ class _Entry(nn.Module):
         return work()
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        """Stage 3 takes the first one's type for the network's, and refuses a frozen integer."""
-        return iter(
-            sorted(
-                super().parameters(recurse),
-                key=lambda weight: weight.element_size() == 1 or not weight.is_floating_point(),
-            )
-        )
+        """Yield the parameters, with integer and 8-bit ones last.
+
+        ZeRO-3 takes the first one's dtype for the network's, and refuses a frozen integer in that place.
+        """
+        weights = list(super().parameters(recurse))
+        weights.sort(key=lambda weight: weight.element_size() == 1 or not weight.is_floating_point())
+        return iter(weights)
 
 
 class Network:
+    """One network with its DeepSpeed engine, optimizer, learning-rate schedule and EMA."""
+
     def __init__(self, setup: NetSetup, config: Config, ranks: Ranks) -> None:
         self.name, self.module, self.optimizer = setup.name, setup.module, setup.optimizer
         self.schedule = setup.schedule
@@ -73,47 +89,52 @@ class Network:
         self.stage, self.precision = config.engine.zero_stage, config.engine.precision
         self.ranks, self.device = ranks, ranks.device
         self.accumulation = config.data.accumulation(ranks.size)
-        self.limit = LossLimit(config.optim.of(setup.name).max_loss, self.accumulation, ranks)
-        self.rates = [group["lr"] * group["lr_mult"] for group in self.optimizer.param_groups]
+        self.loss_limit = LossLimit(config.optim.of(setup.name).max_loss, self.accumulation, ranks)
+        self.group_rates = [group["lr"] * group["lr_mult"] for group in self.optimizer.param_groups]
         self.base_rate = self.optimizer.param_groups[0]["lr"]
         self.updates = 0
+        """The number of steps that were applied, which drives the schedule and the EMA."""
         self.skipped = 0
         self.skipped_in_a_row = 0
-        self.weights: list[float] = []
-        """Of this step's micro-batches so far."""
+        self.loss_weights: list[float] = []
+        """The `Loss.weight` of each of this step's micro-batches so far."""
 
         parameters = dict(self.module.named_parameters())
-        self.trained = {name: each for name, each in parameters.items() if each.requires_grad}
+        self.trained = {name: weight for name, weight in parameters.items() if weight.requires_grad}
         self.shapes = {name: tuple(as_stored(weight).shape) for name, weight in parameters.items()}
-        # Frozen parameters have no master, and half precision rounds them. Checkpoints get them from here.
+        # Frozen parameters have no master, and half precision rounds them. So each rank keeps an exact
+        # copy of its share of them, for checkpoints.
         self.frozen = {
-            name: _own_share(as_stored(weight).flatten(), ranks)
+            name: _local_share(as_stored(weight).flatten(), ranks)
             for name, weight in parameters.items()
             if name not in self.trained
         }
         half = self.precision in HALF_WEIGHTS
-        exact = {name: each.detach() for name, each in self.trained.items()} if half else {}
+        unrounded = {name: weight.detach() for name, weight in self.trained.items()} if half else {}
 
         self.gathering = self._prepare_module(config)
-        self.branches = BranchGuard(self.trained.values(), self.stage, ranks)
+        self.branch_guard = BranchGuard(self.trained.values(), self.stage, ranks)
         self.backward_guard = BackwardGuard(self.name, self.trained, self.stage)
-        self.engine = self._initialize(config, ranks)
+        self.engine = self._start_engine(config, ranks)
         if self.gathering:
             self.gathering.attach(self.engine)
-        names: dict[Tensor, str] = {each: name for name, each in self.trained.items()}
+        names: dict[Tensor, str] = {weight: name for name, weight in self.trained.items()}
         self.shards = internals.find_shards(self.engine, names, ranks.rank)
-        if half:  # DeepSpeed made its masters from the rounded weights.
+        if half:  # DeepSpeed made its masters from the rounded weights, so the fp32 values are put back.
             for piece in self.shards.pieces:
-                piece.of(self.shards.masters).copy_(exact[piece.name].flatten()[piece.start : piece.stop])
+                values = unrounded[piece.name].flatten()[piece.start : piece.stop]
+                piece.of(self.shards.masters).copy_(values)
         if isinstance(self.optimizer, Muon):
             self.optimizer.attach(self.shards, self.trained, self.shapes, ranks)
         self.late_groups: list[LateGroup] = []
+        """Parameters that joined the optimizer on a resume. See optim/late_parameters.py."""
         self.late_group_of_master: dict[int, int] = {}
         self.ema = None
         if config.ema and setup.ema_start is not None:
             self.ema = MovingAverage(self.shards, config.ema, setup.ema_start)
 
     def _prepare_module(self, config: Config) -> Gathering | None:
+        """Apply precision, checkpointing and compilation. At ZeRO-3, also add our hooks and return them."""
         self.module.train()
         if self.precision in HALF_WEIGHTS:
             precision.widen_norms(self.module)
@@ -122,27 +143,30 @@ class Network:
             return None
         # Hooks on a compiled block's children would break its graph at each of them.
         compiled = modules_marked(self.module, "checkpointable") if config.engine.compile else []
-        whole = list(dict.fromkeys(modules_marked(self.module, "data_dependent") + compiled))
-        return Gathering(self.name, self.module, whole)
+        leaf_blocks = list(dict.fromkeys(modules_marked(self.module, "data_dependent") + compiled))
+        return Gathering(self.name, self.module, leaf_blocks)
 
-    def _initialize(self, config: Config, ranks: Ranks) -> Any:
-        count, cuda = sum(each.numel() for each in self.trained.values()), self.device.type == "cuda"
+    def _start_engine(self, config: Config, ranks: Ranks) -> Any:
+        count, cuda = sum(weight.numel() for weight in self.trained.values()), self.device.type == "cuda"
         settings = derive_settings(config, self.name, parameters=count, ranks=ranks.size, cuda=cuda)
-        engine = deepspeed.initialize(model=_Entry(self.module), optimizer=self.optimizer, config=settings)[0]
+        model = _EngineModule(self.module)
+        engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)[0]
         internals.merge_masters(engine, ranks.rank)
         if self.precision == "fp16":
-            floor_is_set = lookup(settings, "fp16.min_loss_scale") not in (None, 1)  # 1 is boilerplate.
+            # A minimum of 1 is boilerplate in DeepSpeed configs, so it does not count as the user's choice.
+            floor_is_set = lookup(settings, "fp16.min_loss_scale") not in (None, 1)
             internals.let_loss_scale_fall(engine, floor_is_set=floor_is_set)
         if self.stage == 0:
-            self.optimizer.register_step_pre_hook(lambda *_: self._inspect_gradients())
+            self.optimizer.register_step_pre_hook(lambda *_: self._check_and_clip_gradients())
         return engine
 
     def set_active(self, active: bool) -> None:
+        """Unfreeze the trained parameters for this network's steps, or freeze them for another's."""
         for parameter in self.trained.values():
             parameter.requires_grad_(active)
 
     def call(self, work: Callable[[], Result]) -> Result:
-        """Run `work` in this network's precision, where ZeRO-3 expects a forward pass."""
+        """Return `work()`, run as the engine's forward pass, which ZeRO-3 needs, and in its precision."""
         results = []
         self._forward(lambda: results.append(work()))
         return results[0]
@@ -155,54 +179,66 @@ class Network:
         return self.engine(in_precision)
 
     def accumulate(self, compute: Callable[[], Loss], lockstep: Lockstep | None) -> LoggedLoss:
-        """Add one micro-batch's gradient. `lockstep` is None below stage 3."""
-        results: list[tuple[LoggedLoss, bool]] = []
+        """Run the forward and backward pass of one micro-batch, adding to the step's gradient.
+
+        `compute` calls the task's loss. `lockstep` is None below ZeRO-3.
+        """
+        # Only the loss tensor passes through the engine's forward, so these are handed out on the side.
+        logged: list[LoggedLoss] = []
+        is_constant = False
 
         def inside_engine() -> Tensor:
-            value, measured = unpack_loss(compute(), self.device)
-            results.append((measured, not value.requires_grad))
+            nonlocal is_constant
+            value, figures = unpack_loss(compute(), self.device)
+            logged.append(figures)
+            is_constant = not value.requires_grad
             # The engine expects the backward pass to reach its output, so a constant needs a graph too.
-            return value if value.requires_grad else value + torch.zeros_like(value, requires_grad=True)
+            return value + torch.zeros_like(value, requires_grad=True) if is_constant else value
 
         def forward() -> tuple[Tensor, bool]:
-            return self._forward(inside_engine), results[0][1]
+            loss = self._forward(inside_engine)
+            return loss, is_constant
 
         def backward(loss: Tensor) -> Tensor:
-            return self._backward(loss, results[0][0].weight)
+            return self._backward(loss, logged[0].weight)
 
         with without_reentrant_checkpoints():
             if lockstep:
                 lockstep.train(self.name, forward, backward)
             else:
-                self.branches.train(forward, backward)
-        return results[0][0]
+                self.branch_guard.train(forward, backward)
+        return logged[0]
 
     def _backward(self, loss: Tensor, weight: float) -> Tensor:
-        """Return the factor on the loss. NaN makes all ranks skip, which is stage 2's only way to do so."""
-        self.weights.append(weight)
-        factor = torch.where(
-            loss.isfinite(), weight, torch.nan
-        )  # An infinite loss may have a finite gradient.
-        if self.limit.exceeded_by(loss.detach(), weight):
+        """Backpropagate the weighted loss, and return the factor that it was multiplied by.
+
+        The factor is NaN if the step must be skipped. A NaN gradient makes all ranks skip, and is the only
+        way to make ZeRO-2 drop gradients that it has accumulated.
+        """
+        self.loss_weights.append(weight)
+        # An infinite loss may have a finite gradient, which would not make the step skip.
+        factor = torch.where(loss.isfinite(), weight, torch.nan)
+        if self.loss_limit.exceeded_by(loss.detach(), weight):
             factor = factor * torch.nan
         loss = loss * factor / self.accumulation
-        with internals.closing_calls(), self.backward_guard.backward_from(loss):
+        with internals.module_stack_restored(), self.backward_guard.backward_from(loss):
             self.engine.backward(loss, scale_wrt_gas=False)
         return factor
 
     def step(self) -> Update:
         """Apply the accumulated gradient, unless any rank's is not finite or the loss is above its limit."""
-        factor = self.schedule(self.updates)
-        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
-            group["lr"] = rate * factor
-        scaler = internals.loss_scaler_state(self.engine)
-        self.branches.fill_gradients()
-        # The gradients are the mean of weight times loss. Without any weight they are zero, and stay so.
-        self._mean_weight, self.weights = self.ranks.mean(self.weights) or 1.0, []
+        lr_factor = self.schedule(self.updates)
+        for group, rate in zip(self.optimizer.param_groups, self.group_rates, strict=True):
+            group["lr"] = rate * lr_factor
+        scaler_state = internals.loss_scaler_state(self.engine)
+        self.branch_guard.fill_gradients()
+        # The gradients are those of the mean of weight * loss, so dividing by the mean weight gives those of
+        # the weighted mean. If all weights are zero, so are the gradients, and 1 avoids dividing by zero.
+        self._mean_weight, self.loss_weights = self.ranks.mean(self.loss_weights) or 1.0, []
         with internals.gradients_divided_by(self.engine, self._mean_weight) if self.stage else nullcontext():
             self.engine.step()
-        if self.limit.excess is not None:  # That was no overflow.
-            internals.restore_loss_scaler(self.engine, scaler)
+        if self.loss_limit.excess is not None:  # The NaN came from optim.max_loss, so it was no overflow.
+            internals.restore_loss_scaler(self.engine, scaler_state)
         if self.stage == 0:
             applied, norm = self._finite, self._norm
         else:
@@ -214,11 +250,15 @@ class Network:
             self.updates += 1
             if self.ema:
                 self.ema.update(self.updates)
-        scale = scaler.get("cur_scale", 1.0)
-        return Update(applied, self.base_rate * factor, scale, norm, self._mean_weight, self.limit.excess)
+        lr, scale = self.base_rate * lr_factor, scaler_state.get("cur_scale", 1.0)
+        return Update(applied, lr, scale, norm, self._mean_weight, self.loss_limit.excess)
 
-    def _inspect_gradients(self) -> None:
-        """At stage 0 DeepSpeed neither measures nor skips. By now all ranks have the same gradients."""
+    def _check_and_clip_gradients(self) -> None:
+        """Measure and clip the gradients at stage 0, or drop them if they are not finite.
+
+        DeepSpeed neither measures nor skips at that stage. This runs just before the optimizer's step, when
+        all ranks have the same gradients.
+        """
         parameters = list(self.trained.values())
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if self._mean_weight != 1:
@@ -226,10 +266,11 @@ class Network:
         self._norm = nn.utils.get_total_norm(gradients)
         self._finite = bool(self._norm.isfinite())
         if not self._finite:
-            self.module.zero_grad()  # An optimizer passes over parameters without a gradient.
+            self.module.zero_grad()  # This skips the step: optimizers ignore parameters without a gradient.
         elif self.clip_grad_norm:
             nn.utils.clip_grads_with_norm_(parameters, self.clip_grad_norm, self._norm)
 
 
-def _own_share(flat: Tensor, ranks: Ranks) -> Tensor:
+def _local_share(flat: Tensor, ranks: Ranks) -> Tensor:
+    """Return a copy of this rank's even share of a flat tensor."""
     return flat[slice(*even_share(len(flat), ranks.rank, ranks.size))].clone()

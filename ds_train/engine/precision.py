@@ -1,4 +1,4 @@
-"""Lets a task ignore the precision: its batches, buffers and helpers stay in fp32 under all of them."""
+"""Sets up mixed precision so that a task can ignore it: its batches, buffers and helpers stay in fp32."""
 
 import functools
 from collections.abc import Callable
@@ -14,17 +14,23 @@ _COMPUTE_DTYPES = {"bf16": torch.bfloat16, "bf16-true": torch.bfloat16, "fp16": 
 
 
 def autocast(precision: Precision, device: torch.device) -> torch.autocast:
-    """Entered inside the engine's forward, which would switch off one from outside.
+    """Return the autocast context for this precision, which does nothing for fp32.
 
-    DeepSpeed's own `torch_autocast` would do too, but makes it ignore `communication_data_type`. With
-    half-precision weights, autocast brings fp32 inputs to them. Its cache would hold on to ZeRO-3's weights.
+    Enter it inside the engine's forward, because the engine switches off an autocast from outside.
+    DeepSpeed's own `torch_autocast` setting would work too, but makes it ignore `communication_data_type`.
+
+    With half-precision weights, autocast casts fp32 inputs to match them. Its cache is off, since that would
+    keep ZeRO-3's gathered weights alive.
     """
     dtype = _COMPUTE_DTYPES.get(precision)
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
 def widen_norms(module: nn.Module) -> None:
-    """Show norm layers their half-precision weights in fp32, or they refuse fp32 statistics and inputs."""
+    """Make normalisation layers compute with fp32 copies of their half-precision weights.
+
+    They would otherwise refuse fp32 inputs and running statistics.
+    """
     for layer in module.modules():
         if isinstance(layer, _NormBase | nn.GroupNorm) or type(layer).forward is nn.LayerNorm.forward:
             layer.forward = functools.partial(_with_fp32_weights, layer, layer.forward)
@@ -32,10 +38,10 @@ def widen_norms(module: nn.Module) -> None:
 
 def _with_fp32_weights(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # An instance attribute hides the parameter of the same name, and leaves it registered.
-    wide = {name: parameter.float() for name, parameter in layer.named_parameters(recurse=False)}
-    layer.__dict__.update(wide)
+    fp32_weights = {name: parameter.float() for name, parameter in layer.named_parameters(recurse=False)}
+    layer.__dict__.update(fp32_weights)
     try:
         return forward(*args, **kwargs)
     finally:
-        for name in wide:
+        for name in fp32_weights:
             del layer.__dict__[name]

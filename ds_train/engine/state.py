@@ -1,4 +1,12 @@
-"""Moves one network's state between the shard view and a checkpoint."""
+"""Saves one network's training state to a checkpoint, and restores it.
+
+A checkpoint stores each tensor under the key `<net>/<kind>/<parameter>`, where the kind is "weights", "ema"
+or "optimizer.<moment>". Each rank writes and reads only the ranges of elements that it owns, so a run can
+resume on another number of ranks or at another ZeRO stage.
+
+Trained weights are saved from the masters, which are the optimizer's flat fp32 shards (see
+distributed/shards.py). Frozen parameters, buffers and extra state have no master, and are handled apart.
+"""
 
 import math
 from collections.abc import Iterator
@@ -24,47 +32,52 @@ from ds_train.storage.module_state import (
     unpack_extra_state,
 )
 
-OPTIMIZER = "optimizer."
+OPTIMIZER_PREFIX = "optimizer."
 
 
 def _is_counter(name: str, value: Any, master: Tensor) -> bool:
-    """Optimizer state is either one value per element, or a number such as Adam's step."""
+    """Return whether this optimizer state is one number, such as Adam's step, and not one per element."""
     return name == "step" or not isinstance(value, Tensor) or value.shape != master.shape
 
 
-def _flats(network: Network, index: int) -> dict[str, Tensor]:
-    """A master, and each tensor that is laid out like it, by kind."""
+def _tensors_by_kind(network: Network, index: int) -> dict[str, Tensor]:
+    """Return the master at `index`, its EMA and its optimizer moments, which all have the same layout."""
     master = network.shards.masters[index]
-    flats = {"weights": master} | ({"ema": network.ema.values[index]} if network.ema else {})
-    state = network.optimizer.state.get(master, {})
-    return flats | {
-        OPTIMIZER + name: each for name, each in state.items() if not _is_counter(name, each, master)
-    }
+    tensors = {"weights": master} | ({"ema": network.ema.values[index]} if network.ema else {})
+    for name, value in network.optimizer.state.get(master, {}).items():
+        if not _is_counter(name, value, master):
+            tensors[OPTIMIZER_PREFIX + name] = value
+    return tensors
 
 
-def own_ranges(network: Network, ranks: Ranks) -> Iterator[Range]:
-    """Views of all that this rank saves. Over all ranks they cover each element once."""
+def ranges_to_save(network: Network, ranks: Ranks) -> Iterator[Range]:
+    """Yield views of everything that this rank saves. Over all ranks they cover each element once."""
     for piece in network.shards.pieces:
         first, end = 0, piece.stop - piece.start
         if network.shards.replicated:
             first, end = even_share(end, ranks.rank, ranks.size)
-        for kind, flat in _flats(network, piece.master).items():
+        for kind, flat in _tensors_by_kind(network, piece.master).items():
             key, shape = f"{network.name}/{kind}/{piece.name}", network.shapes[piece.name]
             yield Range(key, shape, piece.start + first, piece.within(flat)[first:end])
     for name, values in network.frozen.items():
         first, _ = even_share(math.prod(network.shapes[name]), ranks.rank, ranks.size)
         yield Range(f"{network.name}/weights/{name}", network.shapes[name], first, values)
     if ranks.is_first:
-        whole = {name: as_stored(getattr(owner, own)) for name, owner, own in saved_buffers(network.module)}
-        whole |= {
-            name: pack_extra_state(owner.get_extra_state())
-            for name, owner in extra_state_owners(network.module).items()
-        }
-        for name, tensor in whole.items():
+        buffers = saved_buffers(network.module)
+        unsharded = {name: as_stored(getattr(owner, attribute)) for name, owner, attribute in buffers}
+        for name, owner in extra_state_owners(network.module).items():
+            unsharded[name] = pack_extra_state(owner.get_extra_state())
+        for name, tensor in unsharded.items():
             yield Range(f"{network.name}/weights/{name}", tuple(tensor.shape), 0, tensor.flatten())
 
 
 def net_state(network: Network, optimizer: str, argument: str | None) -> NetState:
+    """Return the network's entry in a checkpoint's manifest: its counters and all else that is no tensor.
+
+    `optimizer` is the optimizer's registered name, and `argument` is the argument of the task's constructor
+    that received the network.
+    """
+
     def counters(late_group: int | None) -> dict[str, float]:
         return {
             name: float(value)
@@ -92,13 +105,16 @@ def net_state(network: Network, optimizer: str, argument: str | None) -> NetStat
 
 
 def _aliases(module: nn.Module) -> dict[str, str]:
-    """Tied parameters, and the buffers of modules that are registered twice."""
-    stored = {id(getattr(owner, own_name)): name for name, owner, own_name in saved_buffers(module)}
-    stored |= {id(parameter): name for name, parameter in module.named_parameters()}
+    """Map each further name of a tensor to the name that it is stored under.
+
+    Tied parameters have several names, as do the buffers of a module that is registered twice.
+    """
+    stored_names = {id(getattr(owner, attribute)): name for name, owner, attribute in saved_buffers(module)}
+    stored_names |= {id(parameter): name for name, parameter in module.named_parameters()}
     return {
-        name: stored[id(tensor)]
+        name: stored_names[id(tensor)]
         for name, tensor in saved_tensors(module).items()
-        if stored[id(tensor)] != name
+        if stored_names[id(tensor)] != name
     }
 
 
@@ -116,29 +132,33 @@ def restore_unsharded(net: str, module: nn.Module, checkpoint: Checkpoint) -> No
 
 @torch.no_grad()
 def restore_shards(network: Network, checkpoint: Checkpoint, *, with_optimizer: bool) -> None:
-    """Each rank reads the ranges that it owns now. The next step would undo a `load_state_dict`."""
-    state, prefix = checkpoint.manifest.nets[network.name], f"{network.name}/{OPTIMIZER}"
-    moments = {
-        key.removeprefix(prefix).partition("/")[0] for key in checkpoint.layouts if key.startswith(prefix)
-    }
-    afresh = set()
+    """Load this rank's pieces of the weights, the EMA and the optimizer's state. All ranks must call this.
+
+    It writes to the masters, because the next step would undo a `load_state_dict` on the module.
+    """
+    state, prefix = checkpoint.manifest.nets[network.name], f"{network.name}/{OPTIMIZER_PREFIX}"
+    optimizer_keys = [key.removeprefix(prefix) for key in checkpoint.layouts if key.startswith(prefix)]
+    moment_names = {key.partition("/")[0] for key in optimizer_keys}
+    fresh_masters = set()  # The optimizer starts from scratch for these.
     for number, master in enumerate(network.shards.masters):
         late_group = network.late_group_of_master.get(number)
         saved = state.optimizer_counters if late_group is None else network.late_groups[late_group].counters
-        if not (with_optimizer and moments) or saved is None:
-            afresh.add(number)
+        if not (with_optimizer and moment_names) or saved is None:
+            fresh_masters.add(number)
             continue
         counters = {name: master.new_tensor(value) for name, value in saved.items()}
-        # Muon has made its state by now, which is not of the same kind for every master.
-        made = network.optimizer.state.get(master)
-        zeros = made or {name: torch.zeros_like(master) for name in sorted(moments)}
-        network.optimizer.state[master] = zeros | counters
+        # Muon has already created its state, whose moments differ from master to master.
+        existing = network.optimizer.state.get(master)
+        moments = existing or {name: torch.zeros_like(master) for name in sorted(moment_names)}
+        network.optimizer.state[master] = moments | counters
     for piece in network.shards.pieces:
-        for kind, flat in _flats(network, piece.master).items():
+        for kind, flat in _tensors_by_kind(network, piece.master).items():
             key = f"{network.name}/{kind}/{piece.name}"
-            if kind == "ema" and key not in checkpoint.layouts:  # A new EMA, or a parameter that was frozen.
+            if kind == "ema" and key not in checkpoint.layouts:
+                # The EMA is new or the parameter was frozen, so its average starts from the weights.
                 key = f"{network.name}/weights/{piece.name}"
-            if key in checkpoint.layouts and not (kind.startswith(OPTIMIZER) and piece.master in afresh):
+            starts_fresh = kind.startswith(OPTIMIZER_PREFIX) and piece.master in fresh_masters
+            if key in checkpoint.layouts and not starts_fresh:
                 piece.within(flat).copy_(checkpoint.read(key, piece.start, piece.stop))
     network.shards.publish()
     if network.ema and checkpoint.keys(network.name, "ema"):

@@ -1,4 +1,7 @@
-"""Names what a task's networks hold that the engine cannot train exactly, before the job starts."""
+"""Finds what a task's networks hold that the engine cannot train exactly, before the job starts.
+
+Each check yields error messages instead of raising, so that the user sees all problems at once.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,40 +21,44 @@ from ds_train.storage.module_state import (
 from ds_train.storage.tensor_files import DTYPE_NAMES
 from ds_train.task import Task
 
-MAX_NORM = (
+MAX_NORM_PROBLEM = (
     "max_norm writes to the rows that one rank looks up, which the other ranks would miss. Leave it out, and "
     "limit the norm of the layer's output."
 )
 
 
 def tensors_without_values(task: Task) -> Iterator[str]:
-    """Yield a message for each network that cannot even be measured."""
+    """Yield a message for each network or helper with lazy or meta tensors, whose values do not exist yet."""
     for net, module in {**task.helpers, **task.nets}.items():
         tensors = saved_tensors(module).items()
-        if lazy := [f"{net}.{name}" for name, tensor in tensors if nn.parameter.is_lazy(tensor)]:
-            yield f"{first_few(lazy)} of a lazy module has no shape yet. Call the network once in the constructor."
-        elif empty := [f"{net}.{name}" for name, tensor in tensors if tensor.is_meta]:
-            yield f"{first_few(empty)} is on the meta device, and has no values. Build the network on the CPU."
+        if lazy := first_few([f"{net}.{name}" for name, tensor in tensors if nn.parameter.is_lazy(tensor)]):
+            yield f"{lazy} of a lazy module has no shape yet. Call the network once in the constructor."
+        elif empty := first_few([f"{net}.{name}" for name, tensor in tensors if tensor.is_meta]):
+            yield f"{empty} is on the meta device, and has no values. Build the network on the CPU."
 
 
 def unsupported_traits(task: Task, engine: Engine) -> Iterator[str]:
-    """Yield a message for each cause, with the way out. What is frozen must be decided by now."""
-    causes = defaultdict(list)
+    """Yield a message, with the way out, for each kind of tensor, layer or sharing that cannot be trained.
+
+    Call this after deciding which parameters are frozen.
+    """
+    names_by_problem = defaultdict(list)
     for net, module in task.nets.items():
         for name, tensor in saved_tensors(module).items():
-            if cause := _fault_of(tensor, engine):
-                causes[cause].append(f"{net}.{name}")
+            if problem := _problem_with_tensor(tensor, engine):
+                names_by_problem[problem].append(f"{net}.{name}")
         for name, layer in module.named_modules(prefix=net):
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
-                causes[MAX_NORM].append(name)
+                names_by_problem[MAX_NORM_PROBLEM].append(name)
         for name, owner in extra_state_owners(module).items():
-            if cause := _fault_of_extra_state(owner):
-                causes[cause].append(f"{net}.{name}")
-    yield from (f"{first_few(names)}: {cause}" for cause, names in causes.items())
-    yield from _shared_weights(task, engine)
+            if problem := _problem_with_extra_state(owner):
+                names_by_problem[problem].append(f"{net}.{name}")
+    yield from (f"{first_few(names)}: {problem}" for problem, names in names_by_problem.items())
+    yield from _shared_weight_problems(task, engine)
 
 
-def _fault_of(tensor: Tensor, engine: Engine) -> str | None:
+def _problem_with_tensor(tensor: Tensor, engine: Engine) -> str | None:
+    """Return why this tensor cannot be trained or saved, or None if it can."""
     is_sharded = isinstance(tensor, nn.Parameter) and (tensor.requires_grad or engine.zero_stage == 3)
     if tensor.is_complex() and is_sharded:
         return (
@@ -70,7 +77,8 @@ def _fault_of(tensor: Tensor, engine: Engine) -> str | None:
     return None
 
 
-def _fault_of_extra_state(owner: nn.Module) -> str | None:
+def _problem_with_extra_state(owner: nn.Module) -> str | None:
+    """Return why the module's extra state cannot be saved and restored, or None if it can."""
     if type(owner).set_extra_state is nn.Module.set_extra_state:
         return "the module has get_extra_state but no set_extra_state, so it could not be resumed. Add one."
     try:
@@ -80,18 +88,21 @@ def _fault_of_extra_state(owner: nn.Module) -> str | None:
     return None
 
 
-def _shared_weights(task: Task, engine: Engine) -> Iterator[str]:
-    """Each network has its own master copy of a weight, and would overwrite the other's updates."""
-    holders: dict[int, list[tuple[str, str, Tensor]]] = defaultdict(list)
+def _shared_weight_problems(task: Task, engine: Engine) -> Iterator[str]:
+    """Yield messages for parameters that share memory in a way that training would break.
+
+    Each network keeps its own fp32 master copy of a weight, and would overwrite the other's updates.
+    """
+    by_address: dict[int, list[tuple[str, str, Tensor]]] = defaultdict(list)
     for net, module in {**task.nets, **task.helpers}.items():
         for name, parameter in module.named_parameters():
             if parameter.numel() and parameter.layout == torch.strided:
-                holders[parameter.data_ptr()].append((net, f"{net}.{name}", parameter))
+                by_address[parameter.data_ptr()].append((net, f"{net}.{name}", parameter))
     frozen_may_be_shared = engine.zero_stage < 3 and engine.precision not in HALF_WEIGHTS
     between_nets, within_net = list[str](), list[str]()
-    for found in (found for found in holders.values() if len(found) > 1):
-        nets, names, _ = zip(*found, strict=True)
-        is_trained = any(net in task.nets and parameter.requires_grad for net, _, parameter in found)
+    for sharers in (sharers for sharers in by_address.values() if len(sharers) > 1):
+        nets, names, _ = zip(*sharers, strict=True)
+        is_trained = any(net in task.nets and parameter.requires_grad for net, _, parameter in sharers)
         if is_trained or (not frozen_may_be_shared and len(set(nets) & set(task.nets)) > 1):
             (between_nets if len(set(nets)) > 1 else within_net).append(" is ".join(names))
     if between_nets:
@@ -102,6 +113,6 @@ def _shared_weights(task: Task, engine: Engine) -> Iterator[str]:
         )
     if within_net:
         yield (
-            f"Two parameters share their memory ({first_few(within_net, 2)}), which sharding would undo. To tie "
-            "them, assign the parameter itself: `second.weight = first.weight`."
+            f"Two parameters share their memory ({first_few(within_net, 2)}), which sharding would undo. "
+            "To tie them, assign the parameter itself: `second.weight = first.weight`."
         )

@@ -1,4 +1,8 @@
-"""Scores held-out data, each sample exactly once on any number of ranks."""
+"""Scores held-out data and writes previews, counting each sample exactly once on any number of ranks.
+
+At ZeRO-3 every call of a network gathers weights from all ranks, so all must make the same number of calls. A
+rank that runs out of samples therefore repeats some as padding, whose records are dropped.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -23,37 +27,40 @@ from ds_train.training.unreadable import report_left_out
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Runs a task's `evaluate` and `preview` over a data set. All ranks must call its methods together."""
+
     task: Task
     config: Config
     ranks: Ranks
     call: Callable[[Callable[[], Any]], Any]
     """Runs a function in the networks' precision and, in training, through their engine."""
     should_stop: Callable[[], bool] = lambda: False
-    """Asked before each micro-batch. If it says so, which it must on all ranks, `Interrupted` is raised."""
+    """Is asked before each micro-batch, and must agree on all ranks. If true, `Interrupted` is raised."""
 
     def score(self, dataset: Samples, results: Path | None) -> Metrics:
-        """`results` is the folder for the task's documents."""
+        """Return the task's metrics on the data set, and write its documents to the folder `results`."""
         settings, ranks = self.config.evaluation, self.ranks
         samples = evenly_spaced(settings.max_samples, len(dataset))
         size = settings.micro_batch_size or self.config.data.micro_batch_size
         size = 1 if getattr(dataset, "evaluated_alone", False) else size
         order = held_out_order(samples, size, self.config.seed, ranks.rank, ranks.size)
         workers = min(len(order) - 1, self.config.data.num_workers)
-        records: list[Any] = []
+        records: list[Any] = []  # Each is paired with the index of its sample, to sort by.
         failures: list[str] = []
-        for micro_batch, found in self._run(self.task.evaluate, dataset, order, workers):
-            if len(found) != len(micro_batch.draws):
+        for micro_batch, batch_records in self._run(self.task.evaluate, dataset, order, workers):
+            if len(batch_records) != len(micro_batch.draws):
                 raise UserError(
-                    f"{type(self.task).__name__}.evaluate returned {len(found)} records for "
+                    f"{type(self.task).__name__}.evaluate returned {len(batch_records)} records for "
                     f"{len(micro_batch.draws)} samples. It must return one for each."
                 )
             if not micro_batch.padding:
-                # A substitute keeps this rank in step with the others, and is not scored.
-                pairs = enumerate(zip([draw.sample for draw in micro_batch.draws], found, strict=True))
-                records += [pair for place, pair in pairs if place not in micro_batch.replaced]
-                failures += [failed[0] for failed in micro_batch.replaced.values()]
+                # A substitute for an unreadable sample keeps this rank in step, but is not scored.
+                for place, (draw, record) in enumerate(zip(micro_batch.draws, batch_records, strict=True)):
+                    if place not in micro_batch.replaced:
+                        records.append((draw.sample, record))
+                failures += [messages[0] for messages in micro_batch.replaced.values()]
         shares = ranks.gather([records, failures])
-        failures = [each for _, share in shares for each in share]
+        failures = [message for _, share in shares for message in share]
         left_out = report_left_out(failures, len(samples), self.config.data.max_unreadable)
         records = sorted((pair for share, _ in shares for pair in share), key=lambda pair: pair[0])
         conclusion = self.task.conclude_evaluation([record for _, record in records], score=settings.score)
@@ -63,7 +70,10 @@ class Evaluator:
         return {name: float(value) for name, value in conclusion.metrics.items()} | left_out
 
     def preview(self, dataset: Samples, stem: Path) -> None:
-        """Every rank computes every preview, since ZeRO-3 needs them all for each call."""
+        """Write pictures and videos of a few samples, to files whose names begin with `stem`.
+
+        Only rank 0 writes, but every rank computes every preview, since ZeRO-3 needs them all for each call.
+        """
         samples = evenly_spaced(self.config.evaluation.previews, len(dataset))
         order = held_out_order(samples, 1, self.config.seed, rank=0, ranks=1)
         for number, (micro_batch, previews) in enumerate(self._run(self.task.preview, dataset, order, 0)):
@@ -73,6 +83,7 @@ class Evaluator:
     def _run(
         self, work: Callable[[Batch], Any], dataset: Samples, order: list[MicroBatch], workers: int
     ) -> Iterator[tuple[MicroBatch, Any]]:
+        """Yield each micro-batch of `order` with what `work` returns for it, seeded and in eval mode."""
         device = self.ranks.device
         with self._evaluating(), closing(load(dataset, order, workers=workers, device=device)) as batches:
             for micro_batch, batch in batches:
@@ -84,6 +95,7 @@ class Evaluator:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
+        """Switch off gradients and compilation, and put the networks in eval mode until the block ends."""
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             if self.config.engine.compile:  # Compiling again for these shapes would cost more than it saves.

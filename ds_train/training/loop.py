@@ -1,4 +1,8 @@
-"""The training loop."""
+"""Runs the training loop: update a network, evaluate and log when due, and save checkpoints.
+
+Every rank runs the same loop, and most of its methods communicate. So whether to stop, evaluate or save must
+come out the same on all ranks. step.py has the update itself.
+"""
 
 import itertools
 import logging
@@ -34,17 +38,13 @@ Batches = Iterator[tuple[MicroBatch, Batch]]
 
 
 class Loop:
+    """The state of a training job on one rank. Start reading at `run`."""
+
     def __init__(self, setup: Setup, resumption: Resumption | None, ranks: Ranks, stop: Stop) -> None:
-        self.config, self.task, self.datasets, self.clock = (
-            setup.config,
-            setup.task,
-            setup.datasets,
-            setup.clock,
-        )
-        self.order, self.ranks, self.stop = setup.order, ranks, stop
+        self.config, self.task, self.datasets = setup.config, setup.task, setup.datasets
+        self.clock, self.order, self.ranks, self.stop = setup.clock, setup.order, ranks, stop
         self.folder = RunFolder(setup.config.work_dir)
         self.trainer = Trainer(setup, resumption, ranks)
-        self.networks = list(self.trainer.networks.values())
         self.evaluator = Evaluator(
             self.task, self.config, ranks, self.trainer.call, stop.requested_on_any_rank
         )
@@ -54,12 +54,15 @@ class Loop:
 
         progress = resumption.checkpoint.manifest.progress if resumption else Progress(step=0, reported=False)
         self.step, self.reported = progress.step, progress.reported
+        """`step` counts the steps taken. `reported` says whether its metrics have been written."""
         self.averages, self.speed = Averages(progress.totals, progress.latest), Speed()
         self.substitutions = Substitutions(self.order, self.config.data.max_unreadable, ranks, self.step)
         self.length = self.clock.steps(self.config.train.length)
         self.end = min(self.length, self.clock.steps(self.config.train.stop_at or self.config.train.length))
+        """The step at which this job ends: the `length` of the whole run, or an earlier `train.stop_at`."""
 
     def run(self) -> None:
+        """Train until the end or until a stop is requested, and save a last checkpoint."""
         if not self.reported:
             self.report()
         with closing(self.batches()) as steps:
@@ -71,66 +74,74 @@ class Loop:
         self.save()
 
     def batches(self) -> Generator[Batches, None, None]:
-        """This rank's share of each step's micro-batches, until the end or until any rank is to stop."""
+        """Yield this rank's micro-batches for each step, until the end or until any rank is asked to stop."""
         data, dataset, steps = self.config.data, self.datasets["train"], range(self.step, self.end)
         share = self.order.micro_batches(steps, self.ranks.rank, self.ranks.size)
         batches = load(dataset, share, workers=data.num_workers, device=self.ranks.device)
-        with closing(batches), closing(self.reporter.progress(steps)) as counted:
-            timed = self.substitutions.noted(self.speed.waiting_for(batches))
-            for _ in counted:
+        with closing(batches), closing(self.reporter.progress(steps)) as progress_bar:
+            timed = self.substitutions.recording(self.speed.waiting_for(batches))
+            for _ in progress_bar:
                 if self.stop.requested_on_any_rank():
                     return
                 yield itertools.islice(timed, data.accumulation(self.ranks.size))
 
     def update(self, net: str, micro_batches: Batches) -> None:
+        """Take one training step on the network `net`, and record its losses for the log."""
         with self.tracing(), self.speed.training(self.order.samples_in(range(self.step, self.step + 1))):
-            update, results = self.trainer.update(net, self.step, micro_batches)
+            update, losses = self.trainer.update(net, self.step, micro_batches)
         prefix, skipped = f"train/{net}/", self.trainer.networks[net].skipped
         self.averages.note(prefix, lr=update.lr, loss_scale=update.loss_scale, skipped=skipped)
-        for measured in results if update.applied else []:
-            self.averages.add(prefix, measured.terms, measured.weight / update.mean_weight)
+        for loss in losses if update.applied else []:
+            self.averages.add(prefix, loss.terms, loss.weight / update.mean_weight)
             self.averages.add(prefix, {"grad_norm": update.grad_norm})
         self.step, self.reported = self.step + 1, False
-        self.stop.time_limit = self.config.train.time_limit  # Only now, so that every job gets somewhere.
+        # The time limit applies only after a step, so that every job makes progress.
+        self.stop.time_limit = self.config.train.time_limit
 
     def tracing(self) -> AbstractContextManager[None]:
+        """Return a context that profiles the coming step, if the config asks for that on this rank."""
         settings, step, rank = self.config.logging, self.step + 1, self.ranks.rank
-        chosen = step in settings.profile_steps and rank in settings.profile_ranks
-        return profiler_trace(self.folder.trace(step, rank), self.ranks.device) if chosen else nullcontext()
+        is_traced = step in settings.profile_steps and rank in settings.profile_ranks
+        return (
+            profiler_trace(self.folder.trace(step, rank), self.ranks.device) if is_traced else nullcontext()
+        )
 
     def is_due(self, every: Length | None) -> bool:
+        """Return whether an interval of `every` ends at this step. At the run's last step all do."""
         return self.step == self.length or self.clock.is_due(self.step, every)
 
     def report(self) -> None:
-        """Write this step's line of metrics, if it has one. If a stop cuts that short, the next job does."""
+        """Evaluate and log whatever is due at this step, and save a new best checkpoint.
+
+        If a stop interrupts the evaluation, `reported` stays false and the next job repeats it.
+        """
         try:
             metrics = self.evaluate()
         except Interrupted:
             return
         if self.is_due(self.config.logging.every):
-            metrics = self.measure() | metrics
+            metrics = self.training_metrics() | metrics
         self.reporter.report(self.step, metrics)
         self.reported = True
         if self.best.is_beaten(self.step, metrics):
             self.best.save(self.trainer.snapshot(self.progress()))
 
-    def measure(self) -> Metrics:
-        """Training's figures since the last time, over all ranks."""
+    def training_metrics(self) -> Metrics:
+        """Return the mean losses and the speed over all ranks since the last call."""
         with self.speed.training(samples=0):  # Reading the losses waits for the GPU to finish.
-            self.pool()
-        speeds = self.ranks.gather(
-            self.speed.take(self.trainer.flops.take())
-            | {"peak_memory_gib": peak_memory_gib(self.ranks.device)}
-        )
+            self.pool_ranks()
+        memory = {"peak_memory_gib": peak_memory_gib(self.ranks.device)}
+        speeds = self.ranks.gather(self.speed.take(self.trainer.flops.take()) | memory)
         return self.averages.take() | Speed.combined(speeds, peak_tflops(self.config, self.ranks.device))
 
-    def pool(self) -> None:
+    def pool_ranks(self) -> None:
+        """Combine the losses and the counts of replaced samples that the ranks have collected."""
         self.averages.pool(self.ranks.gather)
         if replaced := self.substitutions.pool(self.step):
             self.averages.count("train/replaced_samples", replaced)
 
     def evaluate(self) -> Metrics:
-        """The metrics of each held-out set that is due, with the live weights and with their averages."""
+        """Return the metrics of each held-out set that is due, with the live weights and with their EMA."""
         settings = self.config.evaluation
         if self.step < min(self.clock.steps(settings.start), self.length):
             return {}
@@ -138,27 +149,32 @@ class Loop:
         for split, every in {"val": settings.every, "test": settings.test_every}.items():
             if split in self.datasets and (self.step == 0 or self.is_due(every)):
                 metrics |= self.score(split, split)
-                if averages := [network.ema for network in self.networks if network.ema]:
+                if averages := [network.ema for network in self.trainer.networks.values() if network.ema]:
                     with swapped_in(averages):
                         metrics |= self.score(split, f"{split}_ema")
         return metrics
 
     def score(self, split: str, label: str) -> Metrics:
+        """Score and preview one held-out set, and return its metrics with `label` as their prefix."""
         metrics = self.evaluator.score(self.datasets[split], self.folder.results / label)
         self.evaluator.preview(self.datasets[split], self.folder.preview_stem(self.step, label))
         return {f"{label}/{name}": value for name, value in metrics.items()}
 
     def progress(self) -> Progress:
-        self.pool()
+        """Return what a checkpoint must hold for the loop and its logging to resume at this step."""
+        self.pool_ranks()
         totals, latest = self.averages.totals, self.averages.latest
         return Progress(
             step=self.step, reported=self.reported, best=self.best.best, totals=totals, latest=latest
         )
 
     def save(self) -> None:
-        """A step is saved once: replacing a checkpoint could not be done in one step."""
+        """Save a checkpoint of this step, and delete old ones.
+
+        If the step has one already, only its progress is updated: a checkpoint cannot be replaced atomically.
+        """
         directory, progress = self.folder.checkpoints, self.progress()
-        if not self.ranks.numbers(directory.path(self.step).exists())[0]:
+        if not self.ranks.numbers(directory.path(self.step).exists())[0]:  # All follow what rank 0 sees.
             log.info("Saved %s", self.saver.save(directory, self.trainer.snapshot(progress)))
         elif self.ranks.is_first:
             amend_progress(directory.path(self.step), progress)

@@ -1,7 +1,17 @@
-"""A training job, from its config to its last checkpoint."""
+"""Runs a training job on one rank, from reading its config to its last checkpoint.
+
+A run is all the training that goes into one folder. A job is one launch, which starts the run or resumes it.
+Every rank of a job calls `run_job`, which does this:
+
+    1. Build the task, the data sets and the optimizers (setup.py).
+    2. Connect to the other ranks, lock the run folder, and check that all have the same config and data.
+    3. Choose a checkpoint to resume from, and return if there is nothing left to do.
+    4. Train (loop.py).
+"""
 
 import dataclasses
 import errno
+import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -38,8 +48,9 @@ from ds_train.weights.warm_start import load_initial_weights
 log = logging.getLogger(__name__)
 
 OUT_OF_TIME = ("SIGUSR1", "train.time_limit")
+"""The reasons for a stop after which the job asks to be requeued."""
 LOCK_SECONDS = 180
-"""A restart waits so long for the lock of a dead node, which NFS keeps until its lease ends."""
+"""How long a restarted job waits for the lock of a dead node, which NFS keeps until its lease ends."""
 
 
 def run_job(
@@ -50,7 +61,11 @@ def run_job(
     ranks: Ranks,
     listener: StopListener,
 ) -> bool:
-    """Returns whether the job ran out of time, so that another should follow."""
+    """Train the config `name`, and return whether the job ran out of time, so that another should follow.
+
+    `options` are the command line's overrides of the config. `run_id` selects the subfolder `id<run_id>` of
+    the work directory, and `resume` is the path given to `--resume`.
+    """
     config, config_file = load_config(name, options, ranks.size), find_config(name)
     in_default_folder = uses_default_work_dir(config, config_file, options)
     if run_id is not None:
@@ -66,57 +81,55 @@ def run_job(
 
     from ds_train.training.loop import Loop  # It imports DeepSpeed, which `prepare_process` must precede.
 
-    with ExitStack() as held, ranks.joined(config.train.hang_timeout), _disk_errors_explained():
-        held.enter_context(outputs_of("train", set_aside=folder.set_aside))
+    with ExitStack() as resources, ranks.joined(config.train.hang_timeout), _disk_errors_explained():
+        resources.enter_context(outputs_of("train", set_aside=folder.set_aside))
 
-        def refuse_anothers_run() -> None:
-            is_judge = ranks.is_first and in_default_folder
-            clash = clash_in_default_folder(folder, config_file, config) if is_judge else None
+        def refuse_other_run() -> None:
+            """Raise on all ranks if the default work directory already holds a different run."""
+            should_check = ranks.is_first and in_default_folder
+            clash = clash_in_default_folder(folder, config_file, config) if should_check else None
             if clash := ranks.gather(clash)[0]:
                 raise UserError(clash)
 
-        def occupy_folder() -> None:
+        def lock_folder() -> None:
             if ranks.is_first:
-                patience = LOCK_SECONDS * (RESTARTED in os.environ)
-                held.enter_context(folder_lock(folder.root, "--work-dir", patience))
-                held.enter_context(log_to_file(folder.log))
+                wait_seconds = LOCK_SECONDS * (RESTARTED in os.environ)
+                resources.enter_context(folder_lock(folder.root, "--work-dir", wait_seconds))
+                resources.enter_context(log_to_file(folder.log))
             log.info(_describe(setup, ranks))
-            refuse_anothers_run()  # One may have begun while this job waited for the lock.
+            refuse_other_run()  # Another run may have begun while this job waited for the lock.
             check_shared_folder(folder.root, ranks)
 
-        refuse_anothers_run()
+        refuse_other_run()
         # A job with nothing to do does not even take the lock or write to the log.
-        only_looking = ranks.gather(ranks.is_first and _seems_idle(setup, folder, resume))[0]
-        if not only_looking:
-            occupy_folder()
+        seems_idle = ranks.gather(ranks.is_first and _seems_idle(setup, folder, resume))[0]
+        if not seems_idle:
+            lock_folder()
         check_same_data(setup, ranks)
         check_same_config(setup, ranks)
         resumption = resume_from(setup, folder, resume, ranks)
         progress = resumption.checkpoint.manifest.progress if resumption else None
+        dashboards = functools.partial(running_dashboards, config.logging.dashboards, folder.root)
         if progress and (reason := _why_idle(setup, progress)):
             log.info("This job takes no step and changes nothing, so none of its settings take effect.")
             log.info(reason)
-            if ranks.is_first and not resume and folder.config.exists():  # Dashboards may be behind.
-                held.enter_context(
-                    running_dashboards(config.logging.dashboards, folder.root, first_unreported(progress))
-                )
+            if ranks.is_first and not resume and folder.config.exists():  # Dashboards may need to catch up.
+                resources.enter_context(dashboards(first_unreported(progress)))
             return False
-        if only_looking:  # The newest checkpoint was damaged.
-            occupy_folder()
+        if seems_idle:  # There is work after all, because the newest checkpoint was damaged.
+            lock_folder()
         if resumption:
             setup = dataclasses.replace(setup, origin=load_unstored_weights(setup, resumption))
         check_same_fixed_weights(setup, ranks, resumption.nets if resumption else [])
         stop = Stop(listener, ranks, folder.stop_file)
         loop = Loop(setup, resumption, ranks, stop)
-        began = loop.step, loop.reported
+        starting_point = loop.step, loop.reported
         if resumption and stop.requested_on_any_rank():
             log.info("This job takes no step and changes nothing, since it is asked to stop.")
         else:
             if ranks.is_first:
                 rewind(folder, progress, setup, config_file, resume)
-                held.enter_context(
-                    running_dashboards(config.logging.dashboards, folder.root, first_unreported(progress))
-                )
+                resources.enter_context(dashboards(first_unreported(progress)))
             loop.best.recall()
             loop.run()
         stop.acknowledge()
@@ -127,26 +140,26 @@ def run_job(
             log.info("Stopped at step %d by %s. The same command goes on from here.", loop.step, stop.reason)
         else:
             log.info("Stopped at step %d by train.stop_at. Raise or remove it to go on.", loop.step)
-        # A job that was too short to get anywhere would be requeued for ever. One that restarted was not.
-        return stop.reason in OUT_OF_TIME and ((loop.step, loop.reported) != began or listener.spent > 0)
+        # A job that is too short to make progress would be requeued for ever. One that was restarted is
+        # exempt, since earlier attempts used some of its time.
+        made_progress = (loop.step, loop.reported) != starting_point
+        return stop.reason in OUT_OF_TIME and (made_progress or listener.spent > 0)
 
 
 def _why_idle(setup: Setup, progress: Progress) -> str | None:
-    """Explain why a job that resumes here has neither a step to take nor an evaluation to make up."""
+    """Return why a job that resumes here has no step or evaluation left to do, or None if it has."""
     settings, step = setup.config.train, progress.step
     if not progress.reported:
         return None
     if step >= setup.clock.steps(settings.length):
-        return (
-            f"The run is complete at step {step}. Raise train.length to go on, or choose another --work-dir."
-        )
+        return f"The run is complete at step {step}. Raise train.length to go on, or use another --work-dir."
     if settings.stop_at and step >= setup.clock.steps(settings.stop_at):
         return f"Stopped at step {step} by train.stop_at. Raise or remove it to go on."
     return None
 
 
 def _seems_idle(setup: Setup, folder: RunFolder, chosen: Path | None) -> bool:
-    """Judge by the newest manifest alone whether this job will have nothing to write."""
+    """Guess from the newest checkpoint's manifest alone whether this job will have nothing to write."""
     if setup.config.logging.dashboards or lock_holder(folder.root):
         return False
     candidates = checkpoint_candidates(chosen) if chosen else folder.checkpoints.newest_first()
@@ -156,6 +169,7 @@ def _seems_idle(setup: Setup, folder: RunFolder, chosen: Path | None) -> bool:
 
 @contextmanager
 def _disk_errors_explained() -> Iterator[None]:
+    """Turn the error of a full or read-only disk into a `RunError` that says how to go on."""
     try:
         yield
     except OSError as error:
@@ -168,6 +182,7 @@ def _disk_errors_explained() -> Iterator[None]:
 
 
 def _describe(setup: Setup, ranks: Ranks) -> str:
+    """Return the summary that opens a job's log: folder, hardware, batch size, data and parameters."""
     config, data = setup.config, setup.config.data
     sizes = ", ".join(f"{len(dataset):,} {split}" for split, dataset in setup.datasets.items())
     return (

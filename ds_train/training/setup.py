@@ -1,4 +1,7 @@
-"""Builds and checks all of a run that needs no process group, so that mistakes show before one starts."""
+"""Builds and checks the parts of a run that need no process group, so that mistakes show before one starts.
+
+Those are the data sets, the task, the order of samples, and each network's optimizer and schedule.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -33,6 +36,8 @@ from ds_train.weights.stored import predict_options_of
 
 log = logging.getLogger(__name__)
 
+NO_METRICS_HINT = "It needs data.val and a task with metrics. Without them, set it to None."
+
 
 @dataclass(frozen=True)
 class Setup(Workload):
@@ -48,6 +53,7 @@ class Setup(Workload):
 
 
 def set_up(config: Config, *, cuda: bool) -> Setup:
+    """Build the data sets, the task and the optimizers of a config, or raise `UserError` if it is unfit."""
     check_settings(config.engine, cuda=cuda)
     datasets = build_datasets(config, ("train", "val", "test"))
     seed_host(stable_hash(config.seed, "task"))
@@ -60,11 +66,12 @@ def set_up(config: Config, *, cuda: bool) -> Setup:
 def finish_setup(
     config: Config, task: Task, arguments: dict[str, str], datasets: dict[str, Samples], *, cuda: bool
 ) -> Setup:
+    """Check a task and data sets that are already built against the config, and build the optimizers."""
     if not config.data.allow_overlap:
         check_disjoint(datasets)
     surveyed = task.survey_data(datasets, score=config.evaluation.score, known={})
-    _refuse(unknown_names(config, task, [split for split in datasets if split != "train"]))
-    _refuse(tensors_without_values(task))
+    _raise_if_any(unknown_names(config, task, [split for split in datasets if split != "train"]))
+    _raise_if_any(tensors_without_values(task))
     if config.engine.activation_checkpointing and not any(
         modules_marked(net, "checkpointable") for net in task.nets.values()
     ):
@@ -75,33 +82,39 @@ def finish_setup(
     clock = Clock(order.steps_per_epoch)
     groups = {net: parameter_groups(net, module, config.optim.of(net)) for net, module in task.nets.items()}
     for module in task.nets.values():
-        standardise(module)  # The groups may have thawed half-precision weights.
-    _refuse(unsupported_traits(task, config.engine))
+        standardise(module)  # The group rules may have unfrozen half-precision weights.
+    _raise_if_any(unsupported_traits(task, config.engine))
     nets = [set_up_net(net, groups[net], task, config, clock, cuda=cuda) for net in task.nets]
     options = predict_options_of(to_json(config), task.options_from_data) | surveyed
     return Setup(config, task, arguments, datasets, order, clock, nets, options)
 
 
-def _refuse(causes: Iterator[str]) -> None:
-    if message := "\n".join(causes):
+def _raise_if_any(problems: Iterator[str]) -> None:
+    """Raise one `UserError` that lists all the problems, if there are any."""
+    if message := "\n".join(problems):
         raise UserError(message)
 
 
 def training_order(config: Config, dataset: Samples) -> TrainingOrder:
+    """Return the plan of which samples make up each micro-batch of the run."""
     data, shapes = config.data, shapes_of(dataset, config.data.micro_batch_size)
     return TrainingOrder(len(dataset), data.batch_size, data.micro_batch_size, config.seed, shapes)
 
 
 def unknown_names(config: Config, task: Task, held_out: list[str]) -> Iterator[str]:
-    """Names in the config that the task does not have. `check` calls it without a faulty `optim`."""
+    """Yield an error message for each network, parameter or metric that the config names and the task lacks.
+
+    `held_out` lists the held-out splits. `config.optim` may be None: `ds-train check` leaves out a faulty
+    one.
+    """
     ema_nets = config.ema.nets if config.ema else None
-    named = {
+    nets_by_key = {
         "optim.nets": list(config.optim.nets) if config.optim else [],
         "ema.nets": ema_nets or [],
         "resume.reset_nets": [name for name in config.resume.reset_nets if name not in task.helpers],
         "init_from.nets": [net for source in config.init_from for net in source.nets or []],
     }
-    for key, names in named.items():
+    for key, names in nets_by_key.items():
         for name in (name for name in names if name not in task.nets):
             yield f"{key}: the task has no network {name!r}. {suggest(name, task.nets)}"
     if config.optim:
@@ -110,9 +123,7 @@ def unknown_names(config: Config, task: Task, held_out: list[str]) -> Iterator[s
         suffixes = ["", "_ema"] if config.ema and ema_nets != [] else [""]
         known = [f"{split}{end}/{name}" for split in held_out for end in suffixes for name in task.metrics]
         if best not in known:
-            hint = (
-                suggest(best, known) if known else "It takes data.val and a task with metrics; else set None."
-            )
+            hint = suggest(best, known) if known else NO_METRICS_HINT
             yield f"evaluation.best={best!r} is not among this run's metrics. {hint}"
 
 

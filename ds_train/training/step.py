@@ -1,4 +1,9 @@
-"""One step of training: the networks, their buffers, and what to do when a step is skipped."""
+"""Takes one training step: runs a rank's micro-batches through a network, and applies or skips the update.
+
+A step's batch is split into micro-batches, whose gradients are accumulated. engine/network.py does that for
+one network. This file adds what concerns the whole task: which network is active, seeding, buffers, and the
+message when a step is skipped.
+"""
 
 import functools
 import logging
@@ -21,7 +26,7 @@ from ds_train.engine.extra_state import StepExtraState
 from ds_train.engine.hardware import seed_device
 from ds_train.engine.losses import LoggedLoss
 from ds_train.engine.network import Network, Update
-from ds_train.engine.state import net_state, own_ranges, restore_shards, restore_unsharded
+from ds_train.engine.state import net_state, ranges_to_save, restore_shards, restore_unsharded
 from ds_train.engine.weight_writes import WriteAudit, is_audit_due
 from ds_train.engine.zero3.lockstep import Lockstep
 from ds_train.errors import RunError, UserError, first_few, suggest
@@ -36,31 +41,33 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 SAMPLES_NAMED = 8
 EVALUATION = "the evaluation"
+"""The name under which forward passes that train nothing are counted, beside the names of the networks."""
 
 
 class Trainer:
+    """All of a task's networks in their DeepSpeed engines. All ranks must make the same calls to it."""
+
     def __init__(self, setup: Setup, resumption: Resumption | None, ranks: Ranks) -> None:
         self.setup, self.task, self.config, self.ranks = setup, setup.task, setup.config, ranks
-        self.dataset = setup.datasets["train"]
-        self.networks = {net.name: self._start(net, resumption) for net in setup.nets}
+        self.networks = {net.name: self._start_network(net, resumption) for net in setup.nets}
         gatherings = [network.gathering for network in self.networks.values() if network.gathering]
         self.lockstep = Lockstep(gatherings, ranks) if gatherings else None
-        self.audit = WriteAudit(
-            self.task.nets, (module for gathering in gatherings for module in gathering.names)
-        )
+        """Keeps the ranks' collectives in the same order at ZeRO-3. It is None at the other stages."""
+        zero3_modules = [module for gathering in gatherings for module in gathering.module_names]
+        self.audit = WriteAudit(self.task.nets, zero3_modules)
         self.passes: Counter[str] = Counter()
-        """This job's steps of each network, and its micro-batches of evaluation."""
+        """Counts the steps of each network and the evaluation batches in this job, to schedule audits."""
         self.last_step = setup.clock.steps(setup.config.train.length) - 1
         self.buffers = StepBuffers(self.task.nets, setup.config.data.micro_batches)
         self.extra_state = StepExtraState(self.task.nets.values(), ranks)
         for helper in self.task.helpers.values():
             prepare_blocks(helper.to(ranks.device).requires_grad_(False).eval(), setup.config.engine)
         self.active: Network | None = None
-        self.flops = Flops(
-            enabled=setup.config.logging.count_flops, warm_up=int(bool(setup.config.engine.compile))
-        )
+        warm_up = 1 if self.config.engine.compile else 0
+        self.flops = Flops(enabled=self.config.logging.count_flops, warm_up=warm_up)
 
-    def _start(self, net: NetSetup, resumption: Resumption | None) -> Network:
+    def _start_network(self, net: NetSetup, resumption: Resumption | None) -> Network:
+        """Start the network's engine, and load its state if the checkpoint being resumed has it."""
         if resumption is None or net.name not in resumption.nets:
             return Network(net, self.config, self.ranks)
         restore_unsharded(net.name, net.module, resumption.checkpoint)
@@ -77,33 +84,34 @@ class Trainer:
     def update(
         self, net: str, step: int, batches: Iterable[tuple[MicroBatch, Batch]]
     ) -> tuple[Update, list[LoggedLoss]]:
-        """Train one network on this rank's share of a step. Return each micro-batch's figures too."""
-        network, states = self._activate(net), (self.buffers, self.extra_state)
+        """Train `net` on this rank's micro-batches of one step. Return the outcome and their losses."""
+        network, module_states = self._activate(net), (self.buffers, self.extra_state)
         results: list[tuple[MicroBatch, LoggedLoss]] = []
-        for state in states:
+        for state in module_states:
             state.begin_step()
         for micro_batch, batch in batches:
             seed_host(micro_batch.seed)
             seed_device(micro_batch.seed, self.ranks.device)
             compute: Callable[[], Loss] = functools.partial(self.task.loss, net, batch, step)
             if not results:
-                compute = self._audited(compute, net, always=step == self.last_step)
+                compute = self._with_audit(compute, net, always=step == self.last_step)
             with self.flops.counting(f"{net} {micro_batch.shape}"):
                 results.append((micro_batch, network.accumulate(compute, self.lockstep)))
             heartbeat()
-            for state in states:
+            for state in module_states:
                 state.end_micro_batch()
         update = network.step()
         if update.applied:
-            for state in states:
+            for state in module_states:
                 state.apply_step()
         else:
-            self._explain_skip(network, step, update, results)
-        return update, [measured for _, measured in results]
+            self._report_skip(network, step, update, results)
+        return update, [loss for _, loss in results]
 
     def call(self, work: Callable[[], Result]) -> Result:
         """Run a forward pass that trains nothing, in the networks' precision."""
-        forward = functools.partial(next(iter(self.networks.values())).call, self._audited(work, EVALUATION))
+        main_network = next(iter(self.networks.values()))
+        forward = functools.partial(main_network.call, self._with_audit(work, EVALUATION))
         return self.lockstep.evaluate(EVALUATION, forward) if self.lockstep else forward()
 
     def snapshot(self, progress: Progress) -> Snapshot:
@@ -120,17 +128,19 @@ class Trainer:
             predict_options=setup.predict_options,
             origin=setup.origin,
         )
-        ranges = [part for network in self.networks.values() for part in own_ranges(network, self.ranks)]
+        ranges = [part for network in self.networks.values() for part in ranges_to_save(network, self.ranks)]
         return Snapshot(ranges, manifest)
 
-    def _audited(
+    def _with_audit(
         self, work: Callable[[], Result], kind: str, *, always: bool = False
     ) -> Callable[[], Result]:
+        """Return `work`, wrapped in a check that it writes to no parameter if such a check is due."""
         is_due = always or is_audit_due(self.passes[kind])
         self.passes[kind] += 1
         return functools.partial(self.audit.run, work) if is_due else work
 
     def _activate(self, net: str) -> Network:
+        """Return the network `net`, after unfreezing it and freezing the others."""
         if net not in self.networks:
             raise UserError(
                 f"active_net returned {net!r}, which is not in `nets`. {suggest(net, self.networks)}"
@@ -141,28 +151,26 @@ class Trainer:
                 network.set_active(network is self.active)
         return self.networks[net]
 
-    def _explain_skip(
+    def _report_skip(
         self, network: Network, step: int, update: Update, results: list[tuple[MicroBatch, LoggedLoss]]
     ) -> None:
-        own = [
-            (
-                [draw.sample for draw in micro_batch.draws],
-                {name: float(term) for name, term in measured.terms.items()},
-            )
-            for micro_batch, measured in results
-        ]
-        found = [entry for share in self.ranks.gather(own) for entry in share]
-        names = list(dict.fromkeys(name for _, terms in found for name in _not_finite(terms)))
+        """Log why the step was skipped and on which samples, or raise `RunError` after too many in a row."""
+        local = []
+        for micro_batch, loss in results:
+            terms = {name: float(term) for name, term in loss.terms.items()}
+            local.append(([draw.sample for draw in micro_batch.draws], terms))
+        losses = [entry for share in self.ranks.gather(local) for entry in share]
+        bad_terms = list(dict.fromkeys(name for _, terms in losses for name in _non_finite_names(terms)))
         if update.excess_loss is None:
-            blamed = [samples for samples, terms in found if _not_finite(terms) or not names]
-            cause = f"{', '.join(names) or 'the gradient'} not finite"
+            suspects = [samples for samples, terms in losses if _non_finite_names(terms) or not bad_terms]
+            cause = f"{', '.join(bad_terms) or 'the gradient'} not finite"
             advice = "lower optim.lr"
         else:
-            highest = max(terms["loss"] for _, terms in found)
-            blamed = [samples for samples, terms in found if terms["loss"] == highest]
+            highest = max(terms["loss"] for _, terms in losses)
+            suspects = [samples for samples, terms in losses if terms["loss"] == highest]
             cause = f"the loss, {update.excess_loss:.4g}, is above optim.max_loss. It is {highest:.4g}"
             advice = "raise optim.max_loss"
-        listed = [describe(self.dataset, each) for each in sorted(set().union(*blamed))]
+        listed = [describe(self.setup.datasets["train"], sample) for sample in sorted(set().union(*suspects))]
         cause += f" for samples {first_few(listed, SAMPLES_NAMED)}"
         if network.skipped_in_a_row >= self.config.train.max_skipped_steps:
             raise RunError(
@@ -170,8 +178,8 @@ class Trainer:
                 f"train.max_skipped_steps. In step {step + 1}: {cause}.\n"
                 f"Look at those samples, or {advice}."
             )
-        if not names and update.excess_loss is None and network.precision == "fp16":
-            # That is how the loss scale finds its level.
+        if not bad_terms and update.excess_loss is None and network.precision == "fp16":
+            # This is no fault: fp16's dynamic loss scale finds its level by overflowing.
             log.debug(
                 "Step %d skipped: %s overflowed at loss scale %g.", step + 1, network.name, update.loss_scale
             )
@@ -179,5 +187,5 @@ class Trainer:
             log.warning("Step %d skipped for %s: %s.", step + 1, network.name, cause)
 
 
-def _not_finite(terms: dict[str, float]) -> list[str]:
+def _non_finite_names(terms: dict[str, float]) -> list[str]:
     return [name for name, value in terms.items() if not math.isfinite(value)]

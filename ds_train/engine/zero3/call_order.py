@@ -1,8 +1,12 @@
-"""Refuses ranks that call different modules at ZeRO-3, before they hang in each other's collectives.
+"""Detects ranks that call different modules at ZeRO-3, before they hang in each other's collectives.
 
-To ask all ranks before every call would be slow. They compare only the first call and the end of a forward
-pass, as long as it repeats the one before. A rank that departs from that order says so in the job's store
-and waits. If all depart, they compare each further call. If one has gone on, its watcher thread ends the job.
+Calling a module gathers its weights from all ranks, so all must call the same modules in the same order.
+Comparing the ranks before every call would be slow. So the first forward pass is compared call by call and
+remembered, and later passes compare only their first call, as long as they repeat that order.
+
+A rank "departs" when it is about to make another call than the remembered one. It says so in the store, which
+is torch.distributed's key-value server, and waits. If all ranks depart, they compare each further call of the
+pass. If another rank has gone on instead, that rank's watcher thread sees the departure and ends the job.
 """
 
 import json
@@ -15,18 +19,22 @@ from ds_train.distributed.ranks import Ranks
 from ds_train.errors import UserError
 
 END = "nothing more"
+"""Stands for the end of a forward pass in a list of calls. Error messages quote it."""
 DEPARTURE, DEPARTURES = "ds_train/departure", "ds_train/departures"
+"""The store's keys for the latest departure, and for the count of departures on all ranks."""
 
 
 class CallOrder:
+    """Records this rank's calls in each forward pass, and checks them against those of the other ranks."""
+
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self.known: dict[str, list[str]] = {}
+        self.expected: dict[str, list[str]] = {}
         """The calls of the latest forward pass of each kind, which were the same on all ranks."""
         self.kind, self.calls, self.has_departed = "", list[str](), False
         self.passes = self.departures = 0
-        self.followed = (0, 0, self.calls)
-        """The pass, and the position in its calls, that this rank last went by without asking the others."""
+        self.last_unchecked = (0, 0, self.calls)
+        """The pass number, position and call list at which this rank last went on without comparing."""
         if ranks.size > 1:
             failure.also_watch(self._check_departures)
 
@@ -35,38 +43,46 @@ class CallOrder:
         self.kind, self.calls, self.has_departed = kind, [], False
         self.passes += 1
 
-    def agrees(self, call: str, *, may_differ_from_end: bool = True) -> bool:
-        """Take note of a call, or of `END`. False says that some ranks call nothing at all in this pass."""
+    def agrees(self, call: str, *, is_module_call: bool = True) -> bool:
+        """Record the next call, or `END`, and return True if this rank may go ahead with it.
+
+        Returns False, on all ranks, if some of them call no module at all in this pass. Any other difference
+        raises `UserError`. `is_module_call` is false for a gather with another cause, such as reading a
+        weight.
+        """
         if self.ranks.size == 1:
             return True
         position = len(self.calls)
         self.calls.append(call)
-        is_known = self.known.get(self.kind, [])[position : position + 1] == [call]
+        is_expected = self.expected.get(self.kind, [])[position : position + 1] == [call]
         if position and not self.has_departed:
-            if is_known:
-                self.followed = (self.passes, position, self.calls)
-                return self._finish(call)
+            if is_expected:
+                self.last_unchecked = (self.passes, position, self.calls)
+                return self._accept(call)
             self._wait_for_all_to_depart(position, call)
-        self.has_departed |= not is_known
+        self.has_departed |= not is_expected
+        # The call is hashed as integers, since the hash of a string differs between processes.
         if len(set(self.ranks.numbers(hash((position, *call.encode()))))) == 1:
-            return self._finish(call)
-        positions, calls, lenient = zip(
-            *self.ranks.gather([position, call, may_differ_from_end]), strict=True
-        )
-        if not any(positions) and len(set(calls) - {END}) == 1 and all(lenient):
+            return self._accept(call)
+        reports = self.ranks.gather([position, call, is_module_call])
+        positions, calls, are_module_calls = zip(*reports, strict=True)
+        # It is allowed that, at the very start, some ranks end the pass while the rest call one module.
+        if not any(positions) and len(set(calls) - {END}) == 1 and all(are_module_calls):
             return False
-        other = next(
-            rank for rank, own in enumerate(calls) if (positions[rank], own) != (positions[0], calls[0])
-        )
-        raise different_branches(0, calls[0], other, calls[other])
+        other = next(rank for rank, report in enumerate(reports) if report[:2] != reports[0][:2])
+        raise _different_branches_error(0, calls[0], other, calls[other])
 
-    def _finish(self, call: str) -> bool:
+    def _accept(self, call: str) -> bool:
+        """Return True. At the end of a pass, also remember its calls as those to expect next time."""
         if call == END:
-            self.known[self.kind] = self.calls
+            self.expected[self.kind] = self.calls
         return True
 
     def _wait_for_all_to_depart(self, position: int, call: str) -> None:
-        """No collective may be used here, since another rank may be inside one of DeepSpeed's."""
+        """Announce this rank's departure in the store, and wait until every rank has departed.
+
+        No collective may be used here, since another rank may be inside one of DeepSpeed's.
+        """
         store = failure.job_store()
         self.departures += 1
         arrived = store.add(DEPARTURES, 1)
@@ -76,14 +92,15 @@ class CallOrder:
             arrived = store.add(DEPARTURES, 0)
 
     def _check_departures(self, store: dist.Store) -> None:
+        """Raise if this rank went past the call at which another departed. It runs in the watcher thread."""
         if store.check([DEPARTURE]):
-            its_pass, its_position, rank, call = json.loads(store.get(DEPARTURE))
-            own_pass, own_position, calls = self.followed
-            if own_pass == its_pass and own_position >= its_position:
-                raise different_branches(self.ranks.rank, calls[its_position], rank, call)
+            other_pass, other_position, rank, call = json.loads(store.get(DEPARTURE))
+            this_pass, this_position, calls = self.last_unchecked
+            if this_pass == other_pass and this_position >= other_position:
+                raise _different_branches_error(self.ranks.rank, calls[other_position], rank, call)
 
 
-def different_branches(rank: int, call: str, other_rank: int, other_call: str) -> UserError:
+def _different_branches_error(rank: int, call: str, other_rank: int, other_call: str) -> UserError:
     return UserError(
         f"The ranks took different branches of the network: rank {rank} needs {call} where rank {other_rank} "
         f"needs {other_call}. ZeRO-3 cannot train that. Set `data_dependent = True` on the module that "
