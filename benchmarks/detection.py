@@ -19,7 +19,7 @@ from ds_train.models.detection.data.cutting import Clock, Excerpt
 from ds_train.models.detection.networks.heads import Predictions
 from ds_train.models.detection.scoring import report
 from ds_train.models.detection.scoring.classifiers import Classifier
-from ds_train.models.detection.scoring.nms import Suppression
+from ds_train.models.detection.scoring.nms import NMS
 from ds_train.models.detection.scoring.post_processing import PostProcessing
 from ds_train.models.detection.scoring.segments import Segments
 
@@ -61,7 +61,7 @@ def main() -> None:
         (path := Path(folder, "classifier.json")).write_text(
             json.dumps({"class": CLASSES, "results": results})
         )
-        nms = Suppression(sigma=0.75, multiclass=False, voting_thresh=0.9, min_score=0.001)
+        nms = NMS(sigma=0.75, multiclass=False, voting_thresh=0.9, min_score=0.001)
         processing = PostProcessing(nms, external_cls=Classifier("CUHKANETClassifier", path, topk=2))
         began = time.process_time()
         records = [
@@ -75,7 +75,7 @@ def main() -> None:
         ]
     nms_ended = time.process_time()
     truth, detections = report.by_video(json.loads(json.dumps(records)), processing)
-    score = report.scored(truth, detections, THRESHOLDS, top_k=[1, 5]).metrics["mAP"]
+    score = report.score_detections(truth, detections, THRESHOLDS, top_k=[1, 5]).metrics["mAP"]
     ended = time.process_time()
     print(f"NMS and fusion {nms_ended - began:.1f} s, mAP {ended - nms_ended:.1f} s, of CPU time.")
     print(f"{sum(map(len, detections.values())):,} detections in {len(videos):,} videos score {score:.3f}.")

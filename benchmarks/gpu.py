@@ -25,7 +25,7 @@ from usual_gan import random_lpips
 
 from ds_train.distributed.ranks import Ranks
 from ds_train.errors import UserError
-from ds_train.monitor.flops import Flops
+from ds_train.monitor.flops import FlopCounter
 
 WINDOW = 4
 LAPS = 5
@@ -78,7 +78,7 @@ def matmul_rate(device: torch.device) -> float:
 
 def flops_per_sample(config: dict[str, Any], size: Size, device: torch.device) -> float:
     """Count the FLOPs of one sample's loss and gradient, as the mean of two steps, since a GAN's differ."""
-    task, flops = Timed(config["task"]["recipe"], WINDOW).task, Flops(enabled=True, warm_up=0)
+    task, flops = Timed(config["task"]["recipe"], WINDOW).task, FlopCounter(enabled=True, warm_up=0)
     batch = {key: tensor.to(device) for key, tensor in getattr(batches, size.maker)(1, *size.sides).items()}
     frozen = tuple(f"{group['match']}." for group in config["optim"]["groups"] if group["frozen"])
     for module in [*task.nets.values(), *task.helpers.values()]:

@@ -22,7 +22,7 @@ import torch
 from ds_train.data.video_writer import write_video
 from ds_train.models.detection.data.annotations import read_annotations
 from ds_train.models.detection.data.names import Files
-from ds_train.models.detection.scoring.nms import Suppression
+from ds_train.models.detection.scoring.nms import NMS
 from ds_train.models.detection.scoring.precision import score_classes
 from ds_train.models.detection.scoring.segments import Segments
 from ds_train.models.video_vae.diffusers_models import diffusers_vae
@@ -56,7 +56,7 @@ def mean_precision(folder: Path, count: int) -> Work:
 
 
 def suppression(folder: Path, count: int) -> Work:
-    voting = Suppression(max_seg_num=2000, multiclass=False, voting_thresh=0.7)
+    voting = NMS(max_seg_num=2000, multiclass=False, voting_thresh=0.7)
     return partial(voting, actions_and_detections(count)[1])
 
 

@@ -83,7 +83,7 @@ def usual_loop(path: str) -> None:
     trained = {
         net: [
             parameter
-            for group in parameter_groups(net, module, config.optim.of(net))
+            for group in parameter_groups(net, module, config.optim.for_net(net))
             for parameter in group["params"]
         ]
         for net, module in task.nets.items()
@@ -120,7 +120,7 @@ def usual_loop(path: str) -> None:
             else:
                 loss = task.loss(net, batch, step).value
         loss.backward()
-        if limit := config.optim.of(net).clip_grad_norm:
+        if limit := config.optim.for_net(net).clip_grad_norm:
             nn.utils.clip_grad_norm_(trained[net], limit)
         optimizers[net].step()
         optimizers[net].zero_grad()

@@ -23,7 +23,7 @@ from usual_reader import read_usually
 
 from ds_train import cli
 from ds_train.data.clips import VideoFolder
-from ds_train.data.loader import load
+from ds_train.data.loader import load_batches
 from ds_train.data.media.video import indexed_video
 from ds_train.data.order import TrainingOrder, seed_host
 from ds_train.data.video_writer import write_video
@@ -126,7 +126,7 @@ def memory(video: Path, _: Path) -> None:
     """Print a loader worker's peak memory over 1,000 clips, to show whether it grows."""
     dataset, levels = clips(video, clip_step=1), []
     order = TrainingOrder(len(dataset), 1, 1, seed=0).micro_batches(range(2010), rank=0, ranks=1)
-    for _ in itertools.islice(load(dataset, order, workers=1, device=torch.device("cpu")), 1000):
+    for _ in itertools.islice(load_batches(dataset, order, workers=1, device=torch.device("cpu")), 1000):
         levels.append(psutil.Process().children()[-1].memory_info().rss / 2**20)
     peaks = ", ".join(f"{max(levels[first : first + 200]):.0f}" for first in range(0, 1000, 200))
     print(f"A worker's peak resident MiB in each 200 of 1,000 clips: {peaks}")

@@ -40,7 +40,7 @@ class LazyRegistry(Registry):
             elif _is_built_in(existing):
                 super()._register_module(module, name, force=True)
 
-    def everything(self) -> dict[str, Callable[..., Any]]:
+    def all_entries(self) -> dict[str, Callable[..., Any]]:
         """Import every model family, and return all entries by name."""
         for family in pkgutil.iter_modules(importlib.import_module(FAMILIES).__path__):
             importlib.import_module(f"{FAMILIES}.{family.name}")
@@ -56,7 +56,7 @@ class LazyRegistry(Registry):
             importlib.import_module(self.built_in)
         if name in self.module_dict:
             return self.module_dict[name]
-        matches = [registered for registered in self.everything() if registered.lower() == name.lower()]
+        matches = [registered for registered in self.all_entries() if registered.lower() == name.lower()]
         if name not in matches and len(matches) != 1:
             raise UserError(
                 f"no {self.name} is called {name!r}. {suggest(name, self.module_dict)} "

@@ -20,7 +20,7 @@ from tests.support.plain import train_plainly, update_of
 from tests.support.toys import STRICT_ZERO
 from tests.support.videos import BUNNY
 
-MODULES = [task.__module__ for task in TASKS.everything().values()]
+MODULES = [task.__module__ for task in TASKS.all_entries().values()]
 NAMES = sorted({module.split(".")[2] for module in MODULES if module.startswith(f"{FAMILIES}.")})
 PRECISIONS_BY_STAGE = [
     ("bf16", "fp32", "bf16-true", "fp16"),

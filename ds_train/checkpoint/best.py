@@ -26,7 +26,7 @@ class BestKeeper:
         self.directory, self.saver, self.ranks = directory, saver, ranks
         self.best: Best | None = None
 
-    def recall(self) -> None:
+    def restore(self) -> None:
         """Restore the best score of the run's earlier jobs. All ranks call this, after `rewind`."""
         saved = self.ranks.gather(self._read_saved_best() if self.ranks.is_first else None)[0]
         self.best = Best(**saved) if saved else None
@@ -42,7 +42,7 @@ class BestKeeper:
                 return best.model_dump()
         return None
 
-    def is_beaten(self, step: int, metrics: Metrics) -> bool:
+    def record_if_best(self, step: int, metrics: Metrics) -> bool:
         """Return whether `metrics` beat the best so far, and if so record them. Step 0 never counts."""
         if not self.metric:
             return False

@@ -21,7 +21,7 @@ def held_out_digest(workload: Workload) -> str | None:
     if (metric := workload.config.evaluation.best) is None:
         return None
     split = _split_of(metric)
-    dataset, listing = workload.datasets[split], workload.listing(split)
+    dataset, listing = workload.datasets[split], workload.dataset_summary(split)
     paths = list(_paths_in(to_json(getattr(workload.config.data, split))).values())
     digests = [sampled_digest_of(_files_in_use(path, dataset, listing["names"])) for path in paths]
     return f"{stable_hash(len(dataset), *(digests or listing['names'])):x}"
@@ -30,7 +30,7 @@ def held_out_digest(workload: Workload) -> str | None:
 def defaulted_arguments(config: Config) -> set[str]:
     """Return the arguments left at their defaults in the data set that `evaluation.best` is scored on."""
     metric = config.evaluation.best
-    return getattr(config.data, _split_of(metric)).defaulted() if metric else set()
+    return getattr(config.data, _split_of(metric)).arguments_at_default() if metric else set()
 
 
 def _files_in_use(source: Path, dataset: Any, names: list[str]) -> list[Path]:
@@ -41,7 +41,7 @@ def _files_in_use(source: Path, dataset: Any, names: list[str]) -> list[Path]:
     return files if files and all(map(_exists, files)) else [source]
 
 
-def compare(
+def compare_criteria(
     old: dict[str, Any],
     new: dict[str, Any],
     old_digest: str | None,

@@ -21,7 +21,7 @@ DATA_FILE = "data.json"
 """The file beside the manifest that lists the training samples."""
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     """Raised when a checkpoint's files are missing, or differ from what was written."""
 
 
@@ -117,14 +117,14 @@ def check_version(path: Path, version: object, supported: int) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Read and check a checkpoint's manifest. Raise `Damaged` if it is missing or corrupt."""
+    """Read and check a checkpoint's manifest. Raise `DamagedCheckpoint` if it is missing or corrupt."""
     try:
         content = parse_json_object((folder / NAME).read_bytes())
         check_version(folder, content.pop("version"), VERSION)
         if content.pop("format") != FORMAT or content.pop("crc32") != _checksum(content):
-            raise Damaged(f"{folder} is damaged: {NAME} fails its checksum.")
+            raise DamagedCheckpoint(f"{folder} is damaged: {NAME} fails its checksum.")
         return Manifest.model_validate(content)
     except FileNotFoundError:
-        raise Damaged(f"{folder} is damaged: {NAME} is missing.") from None
+        raise DamagedCheckpoint(f"{folder} is damaged: {NAME} is missing.") from None
     except (AttributeError, KeyError, TypeError, ValidationError, ValueError):
-        raise Damaged(f"{folder} is damaged: {NAME} cannot be parsed.") from None
+        raise DamagedCheckpoint(f"{folder} is damaged: {NAME} cannot be parsed.") from None

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ds_train.checkpoint.manifest import Damaged, read_manifest
+from ds_train.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from ds_train.distributed.ranks import Ranks
 from ds_train.storage.tensor_files import BLOCK_BYTES, DTYPES, Layout, TensorFile
 
@@ -34,12 +34,12 @@ class Checkpoint:
         }
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
-        """Raise `Damaged` unless this rank's share of the files have the manifest's sizes and checksums."""
+        """Raise `DamagedCheckpoint` unless this rank's share of the files matches the manifest."""
         for name, entry in list(self.manifest.files.items())[rank::ranks]:
             if not (path := self.path / name).is_file():
-                raise Damaged(f"{self.path} is damaged: {name} is missing.")
+                raise DamagedCheckpoint(f"{self.path} is damaged: {name} is missing.")
             if (size := path.stat().st_size) != entry.bytes:
-                raise Damaged(
+                raise DamagedCheckpoint(
                     f"{self.path} is damaged: {name} has {size:,} bytes instead of {entry.bytes:,}."
                 )
             checksum = 0
@@ -47,7 +47,7 @@ class Checkpoint:
                 while block := file.read(BLOCK_BYTES):
                     checksum = zlib.crc32(block, checksum)
             if checksum != entry.crc32:
-                raise Damaged(f"{self.path} is damaged: {name} fails its checksum.")
+                raise DamagedCheckpoint(f"{self.path} is damaged: {name} fails its checksum.")
 
     def keys(self, net: str, kind: str) -> dict[str, str]:
         """Map a network's state dict names to tensor keys. A tied tensor appears under all its names."""
@@ -69,7 +69,7 @@ class Checkpoint:
                 file.read_into(values[first - start : end - start], key, first - offset)
                 filled += end - first
         if filled != len(values):
-            raise Damaged(f"{self.path} is damaged: its files do not cover {key} exactly once.")
+            raise DamagedCheckpoint(f"{self.path} is damaged: its files do not cover {key} exactly once.")
         return values
 
     @functools.cached_property
@@ -95,10 +95,10 @@ def open_newest_undamaged(candidates: list[Path], ranks: Ranks, advice: str = ""
         try:
             checkpoint = Checkpoint(path)
             checkpoint.verify(ranks.rank, ranks.size)
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             damage = str(error)
         if (damage := next(filter(None, ranks.gather(damage)), None)) is None:
             return checkpoint
         if path != candidates[-1]:
             log.warning("%s Trying the one before.", damage)
-    raise Damaged(f"{damage} {advice}".rstrip())
+    raise DamagedCheckpoint(f"{damage} {advice}".rstrip())

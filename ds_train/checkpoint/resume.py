@@ -13,7 +13,7 @@ from typing import Any
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.manifest import DATA_FILE
 from ds_train.checkpoint.read import Checkpoint, open_newest_undamaged
-from ds_train.config.changes import Change, changes_between, is_existing_path, with_new_defaults
+from ds_train.config.changes import Change, changes_between, is_existing_path, with_missing_defaults
 from ds_train.config.component import to_json
 from ds_train.config.schema import Resume
 from ds_train.config.workload import Workload
@@ -90,7 +90,7 @@ def find_resumption(
         )
     advice = "There is no earlier one to try. Restore it, or start a new run in another --work-dir."
     checkpoint, config = open_newest_undamaged(candidates, ranks, advice), workload.config
-    old_config = with_new_defaults(checkpoint.manifest.config, config)
+    old_config = with_missing_defaults(checkpoint.manifest.config, config)
     # The same command runs again after each preemption, so a reset that the checkpoint's config already has
     # is not applied a second time. With --resume it always applies.
     resets, applied = config.resume, Resume() if chosen else Resume(**old_config["resume"])
@@ -112,7 +112,7 @@ def _refusals(workload: Workload, resumption: Resumption) -> Iterator[str]:
         yield from _net_refusals(net, workload, resumption)
     if not workload.config.resume.allow_changed_data:
         saved_listing = json.loads((checkpoint.path / DATA_FILE).read_bytes())
-        yield from _data_refusals(saved_listing, workload.listing("train"))
+        yield from _data_refusals(saved_listing, workload.dataset_summary("train"))
 
 
 def _net_refusals(net: str, workload: Workload, resumption: Resumption) -> Iterator[str]:
@@ -133,7 +133,7 @@ def _net_refusals(net: str, workload: Workload, resumption: Resumption) -> Itera
     new_shapes = {name: tuple(as_stored(tensor).shape) for name, tensor in tensors.items()}
     reshaped = [f"{net}.{name}: {change}" for name, change in changes_between(old_shapes, new_shapes)]
     yield from _truncated(reshaped, "tensors")
-    optimizer = workload.config.optim.of(net).optimizer.type
+    optimizer = workload.config.optim.for_net(net).optimizer.type
     if resumption.with_optimizer and optimizer != saved.optimizer:
         yield f"{net}'s optimizer: {saved.optimizer} -> {optimizer} (needs resume.reset_optimizer=True)"
 

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint.best_criterion import compare, defaulted_arguments, held_out_digest
+from ds_train.checkpoint.best_criterion import compare_criteria, defaulted_arguments, held_out_digest
 from ds_train.checkpoint.folder import RunFolder, step_of
 from ds_train.checkpoint.manifest import Progress, read_manifest
 from ds_train.checkpoint.record import RunRecord, editing_record, read_record, text_digest
@@ -33,7 +33,7 @@ def effective_resume_path(folder: RunFolder, chosen: Path | None) -> Path | None
     return None if already_resumed and folder.checkpoints.newest_first() else chosen
 
 
-def first_unreported(progress: Progress | None) -> int:
+def first_unreported_step(progress: Progress | None) -> int:
     """Return the first step for which a job that resumes from `progress` writes a line of metrics."""
     return progress.step + progress.reported if progress else 0
 
@@ -55,7 +55,7 @@ def rewind(
     doubtful = []  # These best checkpoints may have been scored on other data. See `RunRecord.doubtful`.
     for path in folder.best.own_newest_first():
         defaulted = defaulted_arguments(workload.config)
-        criterion = compare(read_manifest(path).config, config, old_digest, new_digest, defaulted)
+        criterion = compare_criteria(read_manifest(path).config, config, old_digest, new_digest, defaulted)
         if criterion == "other":
             log.info("%s was chosen by another metric or on other data, so the best is chosen anew.", path)
         if criterion == "other" or ((chosen or not progress) and step_of(path) > step):
@@ -77,7 +77,7 @@ def rewind(
         record.held_out = new_digest or old_digest
     folder.checkpoints.remove_unfinished()
     folder.best.remove_unfinished()
-    cut_after(folder.metrics, first_unreported(progress) - 1)
+    cut_after(folder.metrics, first_unreported_step(progress) - 1)
     _write_config(folder, config)
     if chosen:
         folder.resumed_from.write_bytes(os.fsencode(chosen))

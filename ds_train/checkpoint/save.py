@@ -83,7 +83,7 @@ class Saver:
         for rank, (file_entry, layouts) in enumerate(shares):
             files[_file_name(rank)] = FileEntry(**file_entry)
             tensors |= {key: TensorEntry(shape=shape, dtype=dtype) for key, (shape, dtype) in layouts.items()}
-        listing = json.dumps(self.workload.listing("train"), indent=0).encode()
+        listing = json.dumps(self.workload.dataset_summary("train"), indent=0).encode()
         files[DATA_FILE] = write_synced(staging / DATA_FILE, [listing])
         content = content.model_copy(update={"files": files, "tensors": dict(sorted(tensors.items()))})
         write_synced(staging / manifest.NAME, [content.to_bytes()])

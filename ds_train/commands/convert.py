@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ds_train.registry import FORMATS
-from ds_train.storage.module_state import whole_state
-from ds_train.weights.export import check_is_free, write_export
+from ds_train.storage.module_state import unsharded_state
+from ds_train.weights.export import check_folder_is_empty, write_export
 from ds_train.weights.loading import load_network, with_config
 from ds_train.weights.overlay import overlay_sources
 from ds_train.weights.sources import open_model
@@ -34,9 +34,9 @@ def convert(
 
     With several sources, the tensors of each replace those of the ones before.
     """
-    check_is_free(destination)
+    check_folder_is_empty(destination)
     stored = with_config(overlay_sources([open_model(source) for source in sources], net, ema=ema), config)
-    name = stored.choose(net)
+    name = stored.net_key(net)
     weights, is_ema = stored.weights(name, ema=ema), ema and name in stored.ema
     if "task" not in stored.config:
         log.warning(
@@ -45,12 +45,12 @@ def convert(
         )
     elif not stored.is_ours:  # Loading another project's weights into the network checks that they fit.
         name, module = load_network(stored, net, ema=ema)
-        weights = {key: StoredTensor.of(tensor) for key, tensor in whole_state(module).items()}
+        weights = {key: StoredTensor.of(tensor) for key, tensor in unsharded_state(module).items()}
     metadata: dict[str, Any] = {"net": name or None, "ema": is_ema, "step": stored.step, "dtype": dtype}
     metadata |= {"custom_imports": stored.config.get("custom_imports", []), "task": stored.config.get("task")}
     metadata |= {"clips": stored.predict_options, "seed": stored.config.get("seed")}
     metadata["helpers"] = stored.origin.helpers if stored.origin else {}
-    formats = list(FORMATS.everything().values()) if metadata["task"] else []
+    formats = list(FORMATS.all_entries().values()) if metadata["task"] else []
     # A network that another library can load is written in that library's layout.
     layouts = (format_class().export_layout(metadata["task"], name) for format_class in formats)
     foreign_layout = next(filter(None, layouts), None)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ds_train.config.changes import with_moved_paths, with_new_defaults
+from ds_train.config.changes import with_missing_defaults, with_moved_paths
 from ds_train.config.component import to_json
 from ds_train.config.load import errors_prefixed_with, load_config, validate_config
 from ds_train.config.overrides import override
@@ -18,7 +18,7 @@ from ds_train.errors import RunError, UserError
 from ds_train.storage.ownership import check_output, outputs_of
 from ds_train.task import Metrics
 from ds_train.training.evaluation import Evaluator
-from ds_train.weights.filling import check_holds_main, fill_helpers, fill_nets, move_to
+from ds_train.weights.filling import check_holds_main, load_helpers, load_nets, move_to
 from ds_train.weights.loading import build_stored_task, import_hint
 from ds_train.weights.sources import open_model
 from ds_train.weights.stored import StoredModel
@@ -45,8 +45,8 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str], output:
     check_batches(task, datasets)
     task.survey_data(datasets, score=config.evaluation.score, known=stored.predict_options)
     check_holds_main(stored, task, "evaluation")
-    is_same_task = with_new_defaults(stored.config.get("task"), config.task) == to_json(config.task)
-    fill_helpers(stored, task, is_same_task=is_same_task)
+    is_same_task = with_missing_defaults(stored.config.get("task"), config.task) == to_json(config.task)
+    load_helpers(stored, task, is_same_task=is_same_task)
 
     def call_with_autocast(work: Callable[[], Any]) -> Any:
         with autocast(config.engine.precision, ranks.device):
@@ -55,7 +55,7 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str], output:
     evaluator = Evaluator(task, config, ranks, call_with_autocast)
     metrics: Metrics = {}
     for suffix in ["", "_ema"] if stored.ema else [""]:
-        fill_nets(stored, task, ema=bool(suffix))
+        load_nets(stored, task, ema=bool(suffix))
         move_to(task, ranks.device)
         for split, dataset in datasets.items():
             try:

@@ -15,7 +15,7 @@ from ds_train.errors import RunError, UserError, resource_errors_explained
 from ds_train.storage.ownership import check_output, outputs_of
 from ds_train.storage.staging import staged_output
 from ds_train.task import Task
-from ds_train.weights.filling import check_holds_main, fill_helpers, fill_nets, move_to
+from ds_train.weights.filling import check_holds_main, load_helpers, load_nets, move_to
 from ds_train.weights.loading import build_stored_task, task_component, with_config
 from ds_train.weights.sources import open_model
 
@@ -55,8 +55,8 @@ def predict(
     for option in options:
         override(values, option)
     arguments = validate_options(task.predict, values, "--options", supplied=("source", "destination"))
-    fill_helpers(stored, task, is_same_task=True)
-    fill_nets(stored, task, ema=ema)
+    load_helpers(stored, task, is_same_task=True)
+    load_nets(stored, task, ema=ema)
     move_to(task, device := Ranks().device)
     # Built-in tasks check and write each file atomically themselves, and a pipe cannot be renamed. A user's
     # task writes to a temporary place, from which its files are checked and moved.

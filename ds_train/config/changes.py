@@ -30,14 +30,14 @@ def changes_between(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Ch
         yield key, Change(old, new)
 
 
-def with_new_defaults(stored: Any, current: Any) -> Any:
+def with_missing_defaults(stored: Any, current: Any) -> Any:
     """Return a stored JSON config with the keys added that it lacks, at their default values.
 
     A section or a constructor may have gained keys since the config was stored, which must not count as
     changes. `current` is the same part of the current validated config, and supplies the defaults.
     """
     if isinstance(stored, list) and isinstance(current, list) and len(stored) == len(current):
-        return list(map(with_new_defaults, stored, current))
+        return list(map(with_missing_defaults, stored, current))
     if not isinstance(stored, dict):
         return stored
     children: dict[str, Any] = current if isinstance(current, dict) else {}
@@ -49,7 +49,7 @@ def with_new_defaults(stored: Any, current: Any) -> Any:
     elif dataclasses.is_dataclass(current):
         for field in dataclasses.fields(current):
             if field.metadata.get("inline"):
-                stored = with_new_defaults(stored, getattr(current, field.name))
+                stored = with_missing_defaults(stored, getattr(current, field.name))
             else:
                 children[field.name] = getattr(current, field.name)
                 factory = field.default_factory
@@ -59,7 +59,7 @@ def with_new_defaults(stored: Any, current: Any) -> Any:
         for name, value in defaults.items()
         if value is not dataclasses.MISSING and value is not inspect.Parameter.empty
     }
-    return added | {name: with_new_defaults(value, children.get(name)) for name, value in stored.items()}
+    return added | {name: with_missing_defaults(value, children.get(name)) for name, value in stored.items()}
 
 
 def is_existing_path(value: Any) -> bool:

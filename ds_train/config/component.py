@@ -33,7 +33,7 @@ class Component:
         """Build the nested components, and then call the factory with them."""
         return self.call(_build_nested(self.arguments), **supplied)
 
-    def defaulted(self) -> set[str]:
+    def arguments_at_default(self) -> set[str]:
         """Name the arguments that have the factory's default value."""
         parameters = inspect.signature(self.factory).parameters
         return {

@@ -14,7 +14,7 @@ import hjson
 
 from ds_train.config.component import to_json
 from ds_train.config.files import BUILT_IN, read_text
-from ds_train.config.overrides import Typed, as_mapping, with_guessed_types
+from ds_train.config.overrides import RawText, as_mapping, with_guessed_types
 from ds_train.config.schema import Config
 from ds_train.errors import UserError, suggest
 from ds_train.storage.json_text import parse_json
@@ -57,7 +57,7 @@ def inline_json(values: dict[str, Any], config_folder: Path) -> None:
         return
     values["engine"] = engine
     source = as_mapping(engine.get("deepspeed"))
-    if isinstance(source, Typed):
+    if isinstance(source, RawText):
         source = None if source.is_none() else source.text()
     engine["deepspeed"] = _read(str(source), config_folder) if isinstance(source, str | Path) else source
 
@@ -86,7 +86,7 @@ def explicit_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _normalised(value: Any) -> Any:
     if isinstance(value, str):
-        word = Typed(value.strip().lower())
+        word = RawText(value.strip().lower())
         return "none" if word.is_none() else word.guess()  # As an offload device, "none" must stay text.
     return explicit_settings(value) if isinstance(value, dict) else value
 

@@ -200,7 +200,7 @@ def derive_settings(config: Config, net: str, *, parameters: int, ranks: int, cu
         "gradient_accumulation_steps": config.data.accumulation(ranks),
         "managed_gradient_accumulation": False,
         # Without this key, DeepSpeed clips at 1.0. At stage 0 `Network` clips, as it needs the norm anyway.
-        "gradient_clipping": (config.optim.of(net).clip_grad_norm or 0.0) if stage else 0.0,
+        "gradient_clipping": (config.optim.for_net(net).clip_grad_norm or 0.0) if stage else 0.0,
         "zero_optimization": {"stage": stage, **offloads, **({"overlap_comm": False} if stage < 2 else {})},
         "fp16": {"enabled": engine.precision == "fp16"},
         "bf16": {"enabled": engine.precision == "bf16-true", "check_grad_overflow": True},

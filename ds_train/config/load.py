@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from ds_train.config import deepspeed_json
 from ds_train.config.component import Component, to_json
 from ds_train.config.files import BUILT_IN, find_config, import_custom, read_config
-from ds_train.config.overrides import Typed, as_mapping, override, with_guessed_types
+from ds_train.config.overrides import RawText, as_mapping, override, with_guessed_types
 from ds_train.config.schema import Config, Optim
 from ds_train.config.validate import validate
 from ds_train.errors import UserError
@@ -139,9 +139,9 @@ def _module_names(value: Any) -> list[str]:
 
 def _init_from_list(value: Any) -> list[Any]:
     """Return `init_from` as a list of dicts. A config may give a path, a dict, or a list of either."""
-    if value is None or (isinstance(value, Typed) and value.is_none()):
+    if value is None or (isinstance(value, RawText) and value.is_none()):
         return []
-    if isinstance(value, Typed) and value.startswith("["):
+    if isinstance(value, RawText) and value.startswith("["):
         value = value.items()
     items = value if isinstance(value, list | tuple) else [value]
     sources = [str(item) if isinstance(item, Path) else as_mapping(item) for item in items]

@@ -1,6 +1,6 @@
 """Applies the overrides of `--cfg-options KEY=VALUE` to a config's values.
 
-A value stays text, as a `Typed` string, until validation knows the type of its field. So `007` can be a
+A value stays text, as a `RawText` string, until validation knows the type of its field. So `007` can be a
 folder's name for one key and a number for another.
 """
 
@@ -19,7 +19,7 @@ _ENTRY = re.compile(r"(.+?)\s*[:=]\s*(.*)", re.DOTALL)
 _WORDS = {"none": None, "null": None, "true": True, "false": False}
 
 
-class Typed(str):
+class RawText(str):
     """Text as a user typed it on the command line, or without quotes in a YAML file.
 
     Its methods are the ways to read it: as None, a string, a list, a dict, or whichever is likeliest.
@@ -32,23 +32,23 @@ class Typed(str):
         """Return it as a plain string, without any quotes around it."""
         return self[1:-1] if _QUOTED.fullmatch(self) else str(self)
 
-    def items(self) -> list["Typed"]:
+    def items(self) -> list["RawText"]:
         """Split `[a, b]`, `(a, b)` or `a,b` into its items."""
         match = _SEQUENCE.fullmatch(self)
         return list(_split(match[1] or match[2] or "" if match else self))
 
-    def entries(self) -> dict[str, "Typed"] | None:
+    def entries(self) -> dict[str, "RawText"] | None:
         """Split `{a: 1}` or `dict(a=1)` into its entries. Return None if it is not written as a dict."""
         if not (match := _MAPPING.fullmatch(self)):
             return None
         pairs = [_ENTRY.fullmatch(entry) for entry in _split(match[1] or match[2] or "")]
         if not all(pairs):
             return None
-        entries: dict[str, Typed] = {}
+        entries: dict[str, RawText] = {}
         for pair in filter(None, pairs):
-            if (name := Typed(pair[1]).text()) in entries:
+            if (name := RawText(pair[1]).text()) in entries:
                 raise UserError(f"{self} has the key {name!r} twice. Keep one of the two.")
-            entries[name] = Typed(pair[2])
+            entries[name] = RawText(pair[2])
         return entries
 
     def guess(self) -> Any:
@@ -67,7 +67,7 @@ class Typed(str):
         return with_guessed_types(self.items()) if _SEQUENCE.fullmatch(self) else self.text()
 
 
-def _split(text: str) -> Iterator[Typed]:
+def _split(text: str) -> Iterator[RawText]:
     """Split at the commas outside brackets and quotes."""
     depth, item = 0, ""
     for token in _TOKEN.findall(text):
@@ -75,17 +75,17 @@ def _split(text: str) -> Iterator[Typed]:
         if depth > MAX_DEPTH:
             raise UserError(f"a value cannot be read: {TOO_DEEP}.")
         if token == "," and depth == 0:
-            yield Typed(item.strip())
+            yield RawText(item.strip())
             item = ""
         else:
             item += token
     if item.strip():
-        yield Typed(item.strip())
+        yield RawText(item.strip())
 
 
 def with_guessed_types(value: Any) -> Any:
-    """Return a copy of `value` in which all `Typed` text is replaced by its likeliest meaning."""
-    if isinstance(value, Typed):
+    """Return a copy of `value` in which all `RawText` text is replaced by its likeliest meaning."""
+    if isinstance(value, RawText):
         return value.guess()
     if isinstance(value, dict):
         return {name: with_guessed_types(item) for name, item in value.items()}
@@ -96,7 +96,7 @@ def with_guessed_types(value: Any) -> Any:
 
 def guess_unambiguously(value: Any, key: str) -> Any:
     """Do as `with_guessed_types` does, but refuse yes, no, on and off, which could be booleans or words."""
-    if isinstance(value, Typed):
+    if isinstance(value, RawText):
         if value.lower() in ("yes", "no", "on", "off"):
             raise UserError(
                 f"{key}={value}: this key has no type, so that could be a switch or a word. "
@@ -111,8 +111,8 @@ def guess_unambiguously(value: Any, key: str) -> Any:
 
 
 def as_mapping(value: Any) -> Any:
-    """Return `Typed` text as a dict if it is written as one, and any other value unchanged."""
-    entries = value.entries() if isinstance(value, Typed) else None
+    """Return `RawText` text as a dict if it is written as one, and any other value unchanged."""
+    entries = value.entries() if isinstance(value, RawText) else None
     return value if entries is None else entries
 
 
@@ -127,19 +127,19 @@ def override(config: dict[str, Any], option: str) -> None:
     if key.count(".") > MAX_DEPTH:
         raise UserError(f"--cfg-options: a key cannot be set: {TOO_DEEP}.")
     try:
-        Typed(text).guess()  # This finds syntax errors here, where the message can name the key.
+        RawText(text).guess()  # This finds syntax errors here, where the message can name the key.
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
-    _assign(config, key.strip().split("."), Typed(text), key)
+    _assign(config, key.strip().split("."), RawText(text), key)
 
 
-def _assign(node: Any, path: list[str], value: Typed, key: str) -> Any:
+def _assign(node: Any, path: list[str], value: RawText, key: str) -> Any:
     """Set `value` at `path` below `node`, and return the updated node. Missing dicts are created."""
     if not path:
         return value
     name, *rest = path
     node = as_mapping(node)
-    if isinstance(node, Typed) and _SEQUENCE.fullmatch(node):
+    if isinstance(node, RawText) and _SEQUENCE.fullmatch(node):
         node = node.items()
     if isinstance(node, list | tuple):
         if not name.isdecimal() or int(name) >= len(node):
@@ -147,7 +147,7 @@ def _assign(node: Any, path: list[str], value: Typed, key: str) -> Any:
         node = list(node)
         node[int(name)] = _assign(node[int(name)], rest, value, key)
         return node
-    if node is None or (isinstance(node, Typed) and node.is_none()):
+    if node is None or (isinstance(node, RawText) and node.is_none()):
         node = {}
     if not isinstance(node, dict):
         raise UserError(f"--cfg-options {key}: {node!r} is a single value, and has no key {name!r}.")

@@ -94,7 +94,7 @@ class Optim:
     decay_1d: bool = True
     nets: dict[str, "Optim"] = field(default_factory=dict)
 
-    def of(self, net: str) -> "Optim":
+    def for_net(self, net: str) -> "Optim":
         """Return the settings that apply to this network."""
         return self.nets.get(net, self)
 

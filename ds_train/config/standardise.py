@@ -3,20 +3,22 @@
 import torch
 from torch import Tensor, nn
 
-HALF = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
-def standardise(net: nn.Module, *, widen: bool = False) -> None:
+def standardise(net: nn.Module, *, force_fp32: bool = False) -> None:
     """Make every tensor contiguous and every gradient dense, and convert a half-precision network to fp32.
 
-    The conversion happens if any trained parameter is in half precision, or if `widen` is set. Frozen
+    The conversion happens if any trained parameter is in half precision, or if `force_fp32` is set. Frozen
     half-precision weights beside trained fp32 ones are the user's choice, and otherwise stay as they are.
     """
-    widen = widen or any(weight.requires_grad and weight.dtype in HALF for weight in net.parameters())
+    force_fp32 = force_fp32 or any(
+        weight.requires_grad and weight.dtype in HALF_DTYPES for weight in net.parameters()
+    )
     for tensor in (*net.parameters(), *net.buffers()):
         if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
             continue
-        dtype = torch.float32 if widen and tensor.dtype in HALF else tensor.dtype
+        dtype = torch.float32 if force_fp32 and tensor.dtype in HALF_DTYPES else tensor.dtype
         if dtype != tensor.dtype or not _has_contiguous_strides(tensor):
             tensor.data = tensor.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
     for module in net.modules():

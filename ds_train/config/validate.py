@@ -1,7 +1,7 @@
 """Checks config values against type annotations, and converts them to those types.
 
 The annotations are those of the dataclasses in schema.py, and those of the registered constructors that a
-`type` key names. `Typed` values are text from the command line or from YAML, whose meaning depends on the
+`type` key names. `RawText` values are text from the command line or from YAML, whose meaning depends on the
 annotation (see overrides.py).
 """
 
@@ -20,7 +20,7 @@ from torch import nn
 
 from ds_train.config.component import Component
 from ds_train.config.lengths import Length
-from ds_train.config.overrides import Typed, as_mapping, guess_unambiguously, with_guessed_types
+from ds_train.config.overrides import RawText, as_mapping, guess_unambiguously, with_guessed_types
 from ds_train.errors import UserError, joined_with_or, suggest
 from ds_train.registry import MODELS, LazyRegistry
 
@@ -37,7 +37,7 @@ def validate(annotation: Any, value: Any, key: str = "") -> Any:
     if kind in (Any, Parameter.empty):
         return guess_unambiguously(value, key)
     if origin in (Union, UnionType) and NoneType in arguments:
-        if value is None or (isinstance(value, Typed) and value.is_none()):
+        if value is None or (isinstance(value, RawText) and value.is_none()):
             return None
         if len(arguments) == 2 and not metadata:
             return validate(next(option for option in arguments if option is not NoneType), value, key)
@@ -53,7 +53,7 @@ def validate(annotation: Any, value: Any, key: str = "") -> Any:
         return _run_all({name: partial(validate, item_kind, given[name], f"{key}.{name}") for name in given})
     if origin in (list, Sequence):
         item_kind = arguments[0] if arguments else Any
-        items = value.items() if isinstance(value, Typed) else value
+        items = value.items() if isinstance(value, RawText) else value
         items = items if isinstance(items, list | tuple) else [items]
         checks = {i: partial(validate, item_kind, item, f"{key}.{i}") for i, item in enumerate(items)}
         return list(_run_all(checks).values())
@@ -96,14 +96,14 @@ def _validate_leaf(annotation: Any, value: Any, key: str) -> Any:
     """
     readings = [with_guessed_types(value)]
     is_switch = isinstance(readings[0], bool)
-    if isinstance(value, Typed):
+    if isinstance(value, RawText):
         readings = [value.text(), value.guess(), [item.text() for item in value.items()]]
         if isinstance(readings[1], list | dict):  # Text in brackets stays text only if nothing else fits.
             readings.reverse()
     if isinstance(value, list):  # In a YAML list such as [none, 7], the items may be meant as names.
-        readings.append([item.text() if isinstance(item, Typed) else item for item in value])
+        readings.append([item.text() if isinstance(item, RawText) else item for item in value])
     if isinstance(value, str):
-        readings += [value.strip().lower(), Typed(value.strip()).guess()]
+        readings += [value.strip().lower(), RawText(value.strip()).guess()]
     if is_switch and not _admits(annotation, str) and not _admits(annotation, bool):
         raise UserError(f"{key}={value!r}: this setting is not a switch; give it a value.")
     adapter, failures = TypeAdapter(annotation, config=None if annotation is Length else _PYDANTIC), []

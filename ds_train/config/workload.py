@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset
 
 from ds_train.config.load import errors_prefixed_with
 from ds_train.config.schema import Config
-from ds_train.data.loader import Samples, listing, read_batch
+from ds_train.data.loader import Samples, dataset_summary, read_batch
 from ds_train.data.order import Draw, MicroBatch, seed_host, stable_hash
 from ds_train.errors import UserError
 from ds_train.task import Batch, Task
@@ -25,9 +25,9 @@ class Workload:
     datasets: dict[str, Samples]
     """The keys are "train", and "val" and "test" if the config has them."""
 
-    def listing(self, split: str) -> dict[str, Any]:
+    def dataset_summary(self, split: str) -> dict[str, Any]:
         """Return the number and the names of a data set's samples, as JSON."""
-        return listing(self.datasets[split], self.config.data.micro_batch_size)
+        return dataset_summary(self.datasets[split], self.config.data.micro_batch_size)
 
 
 def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples]:

@@ -1,7 +1,7 @@
 """Parses a YAML config, in which an unquoted value means what the same text means in `--cfg-options`.
 
 PyYAML follows YAML 1.1, which reads `4:00` as 240, `010` as 8, `no` as false and `1e-4` as text. Here such
-values stay `Typed` text, which validation converts once it knows the type of the field.
+values stay `RawText` text, which validation converts once it knows the type of the field.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from ds_train.config.overrides import Typed
+from ds_train.config.overrides import RawText
 from ds_train.errors import UserError
 from ds_train.storage.json_text import MAX_DEPTH, TOO_DEEP
 
@@ -27,7 +27,7 @@ class Number:
     of its `_base_`.
     """
 
-    spelling: Typed
+    spelling: RawText
 
 
 class _Integer(Number, int):
@@ -49,7 +49,7 @@ class _Loader(yaml.SafeLoader):
         return _UNQUOTED if is_unquoted and not is_keyword and tag not in (_NULL, _MERGE) else tag
 
     def construct_unquoted(self, node: yaml.ScalarNode) -> Any:
-        text = Typed(node.value)
+        text = RawText(node.value)
         try:
             guess = text.guess()
         except UserError as error:
@@ -120,7 +120,7 @@ def _as_key(key: Any) -> Any:
     """Return a mapping's key as a plain number or string."""
     if isinstance(key, Number):
         return key.spelling.guess()
-    return str(key) if isinstance(key, Typed) else key
+    return str(key) if isinstance(key, RawText) else key
 
 
 def _line(node: yaml.Node) -> int:

@@ -17,7 +17,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ds_train.data.finding import base_of, find_recordings, shown_name, stem
+from ds_train.data.finding import base_of, find_recordings, shown_name, without_media_suffix
 from ds_train.data.framing import Framing, Resize, Sides
 from ds_train.data.index import Entry, load_index
 from ds_train.data.media.decord_video import DecordVideo, decord_limitation, require_decord
@@ -28,7 +28,7 @@ from ds_train.data.order import stable_hash
 from ds_train.data.sampling import Sampling
 from ds_train.errors import Unreadable, UserError
 from ds_train.registry import DATASETS
-from ds_train.storage.workers import PATIENCE_SECONDS, call_with_timeout
+from ds_train.storage.workers import TIMEOUT_SECONDS, call_with_timeout
 
 MAX_CLIP_BYTES = 4 << 30
 GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -65,7 +65,7 @@ class VideoFolder:
         share: Annotated[float, Field(gt=0, le=1)] = 1.0,
         backend: Literal["pyav", "decord"] = "pyav",
         assume_bt709: bool = True,
-        timeout: PositiveFloat = PATIENCE_SECONDS,
+        timeout: PositiveFloat = TIMEOUT_SECONDS,
         training: bool = True,
     ) -> None:
         self.framing = Framing.of(size, resize, grey=grey)
@@ -121,7 +121,7 @@ class VideoFolder:
             if problem is None:
                 info = (recording := self._recording(entry)).info
                 segments = list(self._segments_of(info))
-                problem = self.sampling.shortfall(info, len(segments[0]))
+                problem = self.sampling.why_no_clip(info, len(segments[0]))
             if problem:
                 problems.append(f"{shown_name(self.root, entry.name)} {problem}.")
                 continue
@@ -183,7 +183,7 @@ class VideoFolder:
     def sources(self) -> Iterator[tuple[Path, range]]:
         """Yield each path with a range of frames that clips can come from, for `check_disjoint`."""
         for line, rows in itertools.groupby(range(len(self.segments)), key=lambda row: self.segments[row, 0]):
-            recording = self._recording(self._entry(line))
+            recording = self._recording(self._entry(int(line)))
             parts = [part for row in rows for part in self._frames_in_use(recording.info, row)]
             for frames in self.sampling.as_frames(recording, parts):
                 yield recording.path, frames
@@ -211,7 +211,7 @@ class VideoFolder:
             video = call_with_timeout(self.timeout, lambda: recording.read(frames, resized))
         except TimeoutError:
             raise Unreadable(recording.path, f"gave no clip within {self.timeout:g} seconds") from None
-        video = self.framing.cut(video, at_random=self.random_crop)
+        video = self.framing.crop(video, at_random=self.random_crop)
         return {"video": video.flip(2) if self.random_flip and torch.rand(()) < 0.5 else video}
 
     def _locate(self, index: int) -> tuple[Entry, range, int, int]:
@@ -257,4 +257,4 @@ def split_fraction(purpose: str, name: str) -> float:
 
     Each `purpose` gives an independent hash. The name's ending is ignored, so re-encoding keeps the split.
     """
-    return stable_hash(purpose, stem(name)) / 2**63
+    return stable_hash(purpose, without_media_suffix(name)) / 2**63

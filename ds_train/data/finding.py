@@ -86,7 +86,7 @@ def find_contents(root: Path) -> Contents:
     return _read_list(root) if root.suffix.lower() in LIST_SUFFIXES else Contents([root.name])
 
 
-def stem(name: str) -> str:
+def without_media_suffix(name: str) -> str:
     """Strip video and HDF5 endings from a name, so that it stays the same if the file is re-encoded."""
     while _has_recording_suffix(name):
         name = name.rpartition(".")[0]

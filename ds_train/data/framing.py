@@ -46,7 +46,7 @@ class Framing:
             scale = max(scale, self.resize / min(info.height, info.width) if self.resize else 1)
         return round(info.height * scale), round(info.width * scale)
 
-    def cut(self, frames: Tensor, *, at_random: bool = False) -> Tensor:
+    def crop(self, frames: Tensor, *, at_random: bool = False) -> Tensor:
         """Crop uint8 frames (..., H, W, 3) from the `resized` size to `size`, and turn them grey if set."""
         top, left = (
             int(torch.randint(side - crop_side + 1, ())) if at_random else (side - crop_side) // 2
@@ -63,5 +63,5 @@ class Framing:
         pictures = recording.stream(self.resized(recording.info), sorted(set(numbers)))
         for position, number in enumerate(numbers):
             if position == 0 or number != numbers[position - 1]:
-                frame = self.cut(torch.from_numpy(next(pictures).copy()))
+                frame = self.crop(torch.from_numpy(next(pictures).copy()))
             yield frame

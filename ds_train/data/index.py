@@ -33,7 +33,7 @@ from ds_train.data.notices import warn_once
 from ds_train.data.progress import with_progress
 from ds_train.errors import Unreadable
 from ds_train.storage.cache import cache_folder
-from ds_train.storage.workers import PATIENCE_SECONDS, WorkerDied, in_parallel
+from ds_train.storage.workers import TIMEOUT_SECONDS, WorkerDied, in_parallel
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def load_index(
     names: Sequence[str],
     *,
     jobs: int | None = None,
-    patience: float = PATIENCE_SECONDS,
+    patience: float = TIMEOUT_SECONDS,
     warn: bool = True,
 ) -> list[Entry]:
     """Return the entry of each named recording, after examining those that are new or have changed.

@@ -30,17 +30,17 @@ def describe(dataset: Samples, index: int) -> str:
     return f"{index} ({dataset.describe(index)})" if hasattr(dataset, "describe") else str(index)
 
 
-def shapes_of(dataset: Samples, micro_batch_size: int) -> list[tuple[Any, int]]:
+def micro_batch_shapes_of(dataset: Samples, micro_batch_size: int) -> list[tuple[Any, int]]:
     """Return the data set's micro-batch shapes, each with its number of samples. Most have none."""
     if hasattr(dataset, "micro_batch_shapes"):
         return list(dataset.micro_batch_shapes(micro_batch_size))
     return []
 
 
-def listing(dataset: Samples, micro_batch_size: int) -> dict[str, Any]:
+def dataset_summary(dataset: Samples, micro_batch_size: int) -> dict[str, Any]:
     """Summarise a data set, so that a resumed run can check that each position means the same sample."""
     summary = {"samples": len(dataset), "names": list(dataset.names()) if hasattr(dataset, "names") else []}
-    counts = [count for _, count in shapes_of(dataset, micro_batch_size)]
+    counts = [count for _, count in micro_batch_shapes_of(dataset, micro_batch_size)]
     return summary | ({"micro_batches": counts} if counts else {})
 
 
@@ -85,7 +85,7 @@ class _BatchReader(Dataset):
             return micro_batch, error
 
 
-def load(
+def load_batches(
     dataset: Samples, order: Iterable[MicroBatch], *, workers: int, device: torch.device
 ) -> Generator[tuple[MicroBatch, Batch], None, None]:
     """Yield each micro-batch of `order` together with its batch on `device`.

@@ -115,7 +115,7 @@ def _find_copies(held_out: _FileUses, training: _FileUses) -> Iterator[str]:
     Files are compared by size, then by a few blocks, then by all their bytes. Each comparison costs more than
     the one before, and is made only for the files that still match.
     """
-    comparisons = [_size_key, _sample, _digest]
+    comparisons = [_size_key, _sampled_hash, _full_hash]
 
     def matches(held_out_files: list[_FileUse], training_files: list[_FileUse], depth: int) -> Iterator[str]:
         frames = _merged(part for use in training_files for part in use.parts)
@@ -157,7 +157,7 @@ def _size_key(use: _FileUse) -> int:
     return -len(_files(use)) if use.is_folder else use.size
 
 
-def _sample(use: _FileUse) -> bytes:
+def _sampled_hash(use: _FileUse) -> bytes:
     """Hash three blocks of a file, or of the middle file of a folder."""
     files, digest = _files(use), hashlib.sha256()
     with Path(files[len(files) // 2]).open("rb", buffering=0) as file:
@@ -167,6 +167,6 @@ def _sample(use: _FileUse) -> bytes:
     return digest.digest()
 
 
-def _digest(use: _FileUse) -> str:
+def _full_hash(use: _FileUse) -> str:
     """Hash every byte of a file, or of a folder's files."""
     return digest_of(map(Path, _files(use)))

@@ -12,7 +12,9 @@ import torch
 from ds_train.data.media.recording import DEFAULT_FPS, Recording, VideoInfo
 from ds_train.errors import UserError
 
-CLOCK_SLACK = 0.0015  # This is in seconds, and allows for Matroska's rounding of times to milliseconds.
+TIMESTAMP_TOLERANCE = (
+    0.0015  # This is in seconds, and allows for Matroska's rounding of times to milliseconds.
+)
 ROUNDING_SLACK = 1e-6
 
 
@@ -47,7 +49,7 @@ class Sampling:
         """Count the frames at which a clip can start in a segment of `length` frames."""
         return max(0, math.ceil(length - (self.num_frames - 1) * self.spacing(info) - ROUNDING_SLACK))
 
-    def shortfall(self, info: VideoInfo, length: int) -> str | None:
+    def why_no_clip(self, info: VideoInfo, length: int) -> str | None:
         """Return why a segment of `length` frames gives no clip, or None if it gives one."""
         if self.fps and not info.fps:
             return "has no frame rate. Set source_fps, or sample by stride"
@@ -65,7 +67,10 @@ class Sampling:
         if not (self.fps and segments):
             return segments
         moments = np.array([(segment.start, segment.stop) for segment in segments]) / recording.info.fps
-        return [range(*ends) for ends in np.searchsorted(recording.times(), moments - CLOCK_SLACK).tolist()]
+        return [
+            range(*ends)
+            for ends in np.searchsorted(recording.times(), moments - TIMESTAMP_TOLERANCE).tolist()
+        ]
 
     def frames(self, recording: Recording, segment: range, position: float) -> list[int]:
         """Return the frame numbers of one clip in `segment`.
@@ -83,21 +88,25 @@ class Sampling:
             return [start + frame * int(spacing) for frame in range(self.num_frames)]
         times = recording.times()
         # A frame that is already on screen when the segment begins belongs to the previous segment.
-        first = np.searchsorted(times, segment.start / info.fps - CLOCK_SLACK).clip(max=info.frames - 1)
+        first = np.searchsorted(times, segment.start / info.fps - TIMESTAMP_TOLERANCE).clip(
+            max=info.frames - 1
+        )
         moments = start / info.fps + np.arange(self.num_frames) / self.fps
-        return on_display(times, moments).clip(min=first).tolist()
+        return frames_on_screen(times, moments).clip(min=first).tolist()
 
-    def up_to_the_end(self, recording: Recording) -> tuple[list[int], float]:
+    def longest_clip_to_end(self, recording: Recording) -> tuple[list[int], float]:
         """Return the frame numbers and frame rate of the longest clip that ends on the last frame."""
         info = recording.info
         if not (self.fps and info.fps):
             numbers = list(range((info.frames - 1) % self.stride, info.frames, self.stride))
             return numbers, self.fps or (info.fps or DEFAULT_FPS) / self.stride
         times = recording.times()
-        seconds_before_end = np.arange(math.floor((times[-1] + CLOCK_SLACK) * self.fps) + 1)[::-1] / self.fps
-        return on_display(times, times[-1] - seconds_before_end).clip(0).tolist(), self.fps
+        seconds_before_end = (
+            np.arange(math.floor((times[-1] + TIMESTAMP_TOLERANCE) * self.fps) + 1)[::-1] / self.fps
+        )
+        return frames_on_screen(times, times[-1] - seconds_before_end).clip(0).tolist(), self.fps
 
 
-def on_display(times: np.ndarray, moments: np.ndarray) -> np.ndarray:
+def frames_on_screen(times: np.ndarray, moments: np.ndarray) -> np.ndarray:
     """Return the number of the frame on screen at each moment. `times` says when each frame appears."""
-    return np.searchsorted(times, moments + CLOCK_SLACK, side="right") - 1
+    return np.searchsorted(times, moments + TIMESTAMP_TOLERANCE, side="right") - 1

@@ -16,7 +16,7 @@ from ds_train.config.workload import Workload
 from ds_train.data.order import stable_hash
 from ds_train.distributed.ranks import Ranks
 from ds_train.errors import UserError, first_few
-from ds_train.storage.fingerprints import are_alike, fingerprint, helper_fingerprints
+from ds_train.storage.fingerprints import fingerprint, fingerprints_match, helper_fingerprints
 
 SHARING_TIMEOUT_SECONDS = 65  # NFS may remember for a minute that a folder did not exist.
 KEYS_THAT_MAY_DIFFER = ("data.num_workers", "custom_imports", "logging.profile", "train.time_limit")
@@ -69,7 +69,7 @@ def check_same_fixed_weights(workload: Workload, ranks: Ranks, restored: Collect
             fingerprints[net] = fingerprint(frozen)
     first, *others = ranks.gather(fingerprints)
     for rank, other in enumerate(others, 1):
-        if names := [name for name in first if not are_alike(first[name], other[name])]:
+        if names := [name for name in first if not fingerprints_match(first[name], other[name])]:
             raise UserError(
                 f"Rank {rank} has other frozen weights than rank 0 in {first_few(names)}. Give all nodes "
                 "the same files, and draw random weights from torch's global generator."
@@ -88,7 +88,7 @@ def check_shared_folder(folder: Path, ranks: Ranks) -> None:
     deadline = time.monotonic() + SHARING_TIMEOUT_SECONDS
     while not token.exists() and time.monotonic() < deadline:
         time.sleep(0.5)
-    blind_ranks = [str(rank) for rank, sees in enumerate(ranks.numbers(token.exists())) if not sees]
+    blind_ranks = [str(rank) for rank, sees in enumerate(ranks.gather_ints(token.exists())) if not sees]
     if ranks.is_first:
         token.unlink()
     if blind_ranks:
@@ -101,7 +101,7 @@ def check_shared_folder(folder: Path, ranks: Ranks) -> None:
 def check_same_data(workload: Workload, ranks: Ranks) -> None:
     """Raise `UserError` if the ranks found different data: an index must mean the same sample to all."""
     for split, dataset in workload.datasets.items():
-        listings = ranks.gather([len(dataset), stable_hash(str(workload.listing(split)))])
+        listings = ranks.gather([len(dataset), stable_hash(str(workload.dataset_summary(split)))])
         if other := next((rank for rank, listing in enumerate(listings) if listing != listings[0]), None):
             raise UserError(
                 f"data.{split}: rank {other} finds other files than rank 0 ({listings[other][0]:,} and "

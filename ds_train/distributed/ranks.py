@@ -60,7 +60,7 @@ class Ranks:
         return torch.device("cuda", self.local_rank)
 
     @contextmanager
-    def joined(self, hang_timeout: float | None = None) -> Iterator[None]:
+    def process_group(self, hang_timeout: float | None = None) -> Iterator[None]:
         """Create the process group for this block, in which an error or a hang on one rank ends them all."""
         device = self.device
         os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else self.local_rank)
@@ -85,9 +85,9 @@ class Ranks:
 
     def barrier(self) -> None:
         """Wait until all ranks have come here."""
-        self.numbers(0)
+        self.gather_ints(0)
 
-    def numbers(self, number: int) -> list[int]:
+    def gather_ints(self, number: int) -> list[int]:
         """Exchange one integer, and return those of all ranks in rank order."""
         heartbeat()
         if self.size == 1:
@@ -109,7 +109,7 @@ class Ranks:
         heartbeat()
         if self.size == 1:
             return [json.loads(data)]
-        padded = bytearray(data.ljust(max(self.numbers(len(data)))))
+        padded = bytearray(data.ljust(max(self.gather_ints(len(data)))))
         rows = self._stack(torch.frombuffer(padded, dtype=torch.uint8).to(self.device))
         return [json.loads(row.tobytes()) for row in rows.cpu().numpy()]
 

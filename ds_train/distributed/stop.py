@@ -23,7 +23,7 @@ class Stop:
         if self.reason is None:
             choices = (None, *STOP_REASONS)
             local_reason = self.listener.reason(self.stop_file, self.time_limit)
-            self.reason = choices[max(self.ranks.numbers(choices.index(local_reason)))]
+            self.reason = choices[max(self.ranks.gather_ints(choices.index(local_reason)))]
         return self.reason is not None
 
     def acknowledge(self) -> None:

@@ -55,7 +55,7 @@ class BranchGuard:
         loss, _ = forward()
         leaves = (getattr(node, "variable", None) for node in graph_of(loss) if not node.next_functions)
         used = tuple(self.indices[leaf] for leaf in leaves if leaf in self.indices)
-        all_agree = len(set(self.ranks.numbers(hash(used)))) == 1
+        all_agree = len(set(self.ranks.gather_ints(hash(used)))) == 1
         backward(loss if all_agree and used else loss + zero)
 
     def fill_gradients(self) -> None:

@@ -10,6 +10,7 @@ import torch
 from ds_train.config.schema import Config
 from ds_train.distributed.ranks import Ranks
 from ds_train.errors import UserError
+from ds_train.importing import without_garbage_collection
 from ds_train.monitor.devices import find_card
 
 
@@ -46,9 +47,10 @@ def prepare_process(config: Config, ranks: Ranks) -> None:
     prepare_torch(config, ranks)
     os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
 
-    import deepspeed
+    with without_garbage_collection():
+        import deepspeed
 
-    from ds_train.engine.internals import disable_shared_memory_collectives
+        from ds_train.engine.internals import disable_shared_memory_collectives
 
     disable_shared_memory_collectives()
     deepspeed_log = logging.getLogger("DeepSpeed")

@@ -85,11 +85,11 @@ class Network:
     def __init__(self, setup: NetSetup, config: Config, ranks: Ranks) -> None:
         self.name, self.module, self.optimizer = setup.name, setup.module, setup.optimizer
         self.schedule = setup.schedule
-        self.clip_grad_norm = config.optim.of(setup.name).clip_grad_norm
+        self.clip_grad_norm = config.optim.for_net(setup.name).clip_grad_norm
         self.stage, self.precision = config.engine.zero_stage, config.engine.precision
         self.ranks, self.device = ranks, ranks.device
         self.accumulation = config.data.accumulation(ranks.size)
-        self.loss_limit = LossLimit(config.optim.of(setup.name).max_loss, self.accumulation, ranks)
+        self.loss_limit = LossLimit(config.optim.for_net(setup.name).max_loss, self.accumulation, ranks)
         self.group_rates = [group["lr"] * group["lr_mult"] for group in self.optimizer.param_groups]
         self.base_rate = self.optimizer.param_groups[0]["lr"]
         self.updates = 0
@@ -137,7 +137,7 @@ class Network:
         """Apply precision, checkpointing and compilation. At ZeRO-3, also add our hooks and return them."""
         self.module.train()
         if self.precision in HALF_WEIGHTS:
-            precision.widen_norms(self.module)
+            precision.run_norms_in_fp32(self.module)
         prepare_blocks(self.module, config.engine)
         if self.stage < 3:
             return None

@@ -26,7 +26,7 @@ def autocast(precision: Precision, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
-def widen_norms(module: nn.Module) -> None:
+def run_norms_in_fp32(module: nn.Module) -> None:
     """Make normalisation layers compute with fp32 copies of their half-precision weights.
 
     They would otherwise refuse fp32 inputs and running statistics.

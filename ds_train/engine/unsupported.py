@@ -27,7 +27,7 @@ MAX_NORM_PROBLEM = (
 )
 
 
-def tensors_without_values(task: Task) -> Iterator[str]:
+def uninitialised_tensor_errors(task: Task) -> Iterator[str]:
     """Yield a message for each network or helper with lazy or meta tensors, whose values do not exist yet."""
     for net, module in {**task.helpers, **task.nets}.items():
         tensors = saved_tensors(module).items()

@@ -20,7 +20,7 @@ RECOUNT_AFTER = 500
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce each start.
 
 
-class Flops:
+class FlopCounter:
     """A FLOP counter that profiles one micro-batch of each kind, and assumes that the others cost the same.
 
     A kind is any label for micro-batches of equal cost, such as a network's name and a shape.

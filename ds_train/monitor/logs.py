@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-RUN_FOLDER = "Run folder: "
+RUN_FOLDER_PREFIX = "Run folder: "
 """Every job logs a line that starts with this, by which `is_run_log` recognises the file."""
 _LOG_LINE_START = re.compile(rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} [A-Z]+ ")
 
@@ -48,8 +48,8 @@ def escape_undecodable_output() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def log_to_console(*, speaking: bool) -> None:
-    """Send our log messages to the console or, if `speaking` is false, nowhere.
+def log_to_console(*, enabled: bool) -> None:
+    """Send our log messages to the console or, if `enabled` is false, nowhere.
 
     Only one rank should print.
     """
@@ -57,7 +57,7 @@ def log_to_console(*, speaking: bool) -> None:
     escape_undecodable_output()
     logging.raiseExceptions = False  # A full disk is reported once, by the save that it stops.
     logger.setLevel(logging.DEBUG)
-    logger.handlers, logger.propagate = [_ConsoleHandler() if speaking else logging.NullHandler()], False
+    logger.handlers, logger.propagate = [_ConsoleHandler() if enabled else logging.NullHandler()], False
 
 
 def is_run_log(path: Path) -> bool:
@@ -66,7 +66,7 @@ def is_run_log(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(2**20)
-    return bool(_LOG_LINE_START.match(start)) and f" INFO {RUN_FOLDER}".encode() in start
+    return bool(_LOG_LINE_START.match(start)) and f" INFO {RUN_FOLDER_PREFIX}".encode() in start
 
 
 def _may_append_to(path: Path) -> bool:

@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 class Averages:
     """Weighted means of training metrics, over all micro-batches of all ranks.
 
-    `add` keeps values on their device, `pool` sums them over the ranks, and `take` returns the means.
+    `add` keeps values on their device, `reduce_over_ranks` sums them, and `take` returns the means.
     `totals` and `latest` are saved in checkpoints, so that a resumed run reports the same means.
     """
 
@@ -33,7 +33,7 @@ class Averages:
         for name, value in values.items() if weight else ():
             self.pending[prefix + name].append((value.reshape(()), weight))
 
-    def note(self, prefix: str, **values: float) -> None:
+    def set_latest(self, prefix: str, **values: float) -> None:
         """Record values that are the same on all ranks, and of which only the latest is reported."""
         self.latest |= {prefix + name: value for name, value in values.items()}
 
@@ -41,7 +41,7 @@ class Averages:
         """Add to a counter that is the same on all ranks."""
         self.latest[name] = self.latest.get(name, 0) + more
 
-    def pool(self, gather: Callable[[Any], list[Any]]) -> None:
+    def reduce_over_ranks(self, gather: Callable[[Any], list[Any]]) -> None:
         """Move every rank's pending values into `totals`. All ranks must call this together."""
         local_sums = {name: _weighted_sum(entries) for name, entries in self.pending.items()}
         self.pending.clear()
@@ -65,7 +65,7 @@ def _weighted_sum(entries: list[tuple[Tensor, float]]) -> tuple[Tensor, float]:
     return (values * values.new_tensor(weights)).sum(), sum(weights)
 
 
-class Speed:
+class ThroughputMeter:
     """Measures one rank's throughput in the training steps alone, without evaluation and saving."""
 
     def __init__(self) -> None:

@@ -25,10 +25,10 @@ def _matches(rule: Group, net: str, name: str) -> bool:
     return any(fnmatchcase(form, pattern) for form in (name, f"{net}.{name}") for pattern in patterns)
 
 
-def unmatched_rules(optim: Optim, nets: Mapping[str, nn.Module]) -> Iterator[str]:
+def unmatched_rule_errors(optim: Optim, nets: Mapping[str, nn.Module]) -> Iterator[str]:
     """Yield an error message for each rule that matches no parameter, since it must be misspelt."""
-    for rule in dict.fromkeys(rule for net in nets for rule in optim.of(net).groups):
-        covered_nets = [net for net in nets if rule in optim.of(net).groups]
+    for rule in dict.fromkeys(rule for net in nets for rule in optim.for_net(net).groups):
+        covered_nets = [net for net in nets if rule in optim.for_net(net).groups]
         names = [(net, name) for net in covered_nets for name, _ in nets[net].named_parameters()]
         if not any(_matches(rule, net, name) for net, name in names):
             prefixes = {

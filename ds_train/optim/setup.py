@@ -28,7 +28,7 @@ def set_up_net(
     net: str, groups: list[dict[str, Any]], task: Task, config: Config, clock: Clock, *, cuda: bool
 ) -> NetSetup:
     """Build the optimizer and the schedule of the network `net`, from its parameter `groups`."""
-    optim, ema = config.optim.of(net), config.ema
+    optim, ema = config.optim.for_net(net), config.ema
     timeline = Timeline(clock, config.train.length, lambda step: task.active_net(step) == net)
     on_gpu = cuda and config.engine.offload not in ("optimizer", "all")
     return NetSetup(

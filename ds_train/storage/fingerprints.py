@@ -67,7 +67,7 @@ def helper_fingerprints(task: Task) -> dict[str, str]:
     return fingerprints
 
 
-def are_alike(first: str, second: str) -> bool:
+def fingerprints_match(first: str, second: str) -> bool:
     """Tell whether two fingerprints describe the same weights, up to rounding."""
     return len(first) == len(second) and not differing_tensors(first, second).any()
 

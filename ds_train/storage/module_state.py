@@ -47,7 +47,7 @@ def as_stored(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() and tensor.dtype != torch.complex64 else tensor
 
 
-def fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
+def shape_fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
     """Tell whether stored values of this shape can fill a tensor, directly or as its real pairs."""
     return shape in (tuple(tensor.shape), tuple(as_stored(tensor).shape))
 
@@ -97,7 +97,7 @@ def from_bytes(data: bytes, device: torch.device | str = "cpu") -> Any:
         raise UserError("it holds an object that cannot be loaded without running code") from None
 
 
-def whole_state(module: nn.Module) -> Mapping[str, Tensor]:
+def unsharded_state(module: nn.Module) -> Mapping[str, Tensor]:
     """Return all saved state of a module that is not sharded, in the form in which files hold it."""
     owners = extra_state_owners(module)
     extra = {name: pack_extra_state(owner.get_extra_state()) for name, owner in owners.items()}

@@ -49,7 +49,7 @@ def outputs_of(
         _commands.pop()
 
 
-def obstacle_at(path: Path) -> str | None:
+def why_not_writable(path: Path) -> str | None:
     """Return why the running command may not write this file, or None if it may."""
     if not os.path.lexists(path):
         return None
@@ -65,7 +65,7 @@ def obstacle_at(path: Path) -> str | None:
 
 def check_output(path: Path) -> None:
     """Raise `UserError` unless the running command may write this file."""
-    if obstacle := obstacle_at(path):
+    if obstacle := why_not_writable(path):
         raise UserError(f"{obstacle}. Give the output another name, or move that file away.")
 
 
@@ -76,7 +76,7 @@ def make_way(path: Path) -> None:
     """
     if (set_aside := _commands[-1].set_aside) is None:
         check_output(path)
-    elif obstacle_at(path):
+    elif why_not_writable(path):
         set_aside(path)
 
 

@@ -21,7 +21,7 @@ from ds_train.signals import STOP_SIGNALS, die_with_parent
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-PATIENCE_SECONDS = 60.0
+TIMEOUT_SECONDS = 60.0
 """How long work may go without progress before it is given up, by default."""
 MAX_JOBS = 32
 
@@ -59,7 +59,7 @@ def report_alive() -> None:
 
 
 def in_parallel(
-    work: Callable[[Item], Any], items: Sequence[Item], jobs: int | None, patience: float = PATIENCE_SECONDS
+    work: Callable[[Item], Any], items: Sequence[Item], jobs: int | None, patience: float = TIMEOUT_SECONDS
 ) -> Generator[tuple[Item, Any], None, None]:
     """Yield each item with the result of `work(item)`, in any order, from up to `jobs` forked workers.
 

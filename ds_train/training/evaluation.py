@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ds_train.config.schema import Config
-from ds_train.data.loader import Samples, load
+from ds_train.data.loader import Samples, load_batches
 from ds_train.data.order import MicroBatch, evenly_spaced, held_out_order, seed_host
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine.hardware import seed_device
@@ -85,7 +85,10 @@ class Evaluator:
     ) -> Iterator[tuple[MicroBatch, Any]]:
         """Yield each micro-batch of `order` with what `work` returns for it, seeded and in eval mode."""
         device = self.ranks.device
-        with self._evaluating(), closing(load(dataset, order, workers=workers, device=device)) as batches:
+        with (
+            self._evaluating(),
+            closing(load_batches(dataset, order, workers=workers, device=device)) as batches,
+        ):
             for micro_batch, batch in batches:
                 if self.should_stop():
                     raise Interrupted

@@ -16,13 +16,13 @@ from ds_train.checkpoint.resume import Resumption
 from ds_train.checkpoint.save import Saver
 from ds_train.checkpoint.write import amend_progress
 from ds_train.config.lengths import Length
-from ds_train.data.loader import load
+from ds_train.data.loader import load_batches
 from ds_train.data.order import MicroBatch
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.stop import Stop
 from ds_train.engine.hardware import peak_memory_gib, peak_tflops
 from ds_train.errors import Interrupted
-from ds_train.monitor.meters import Averages, Speed
+from ds_train.monitor.meters import Averages, ThroughputMeter
 from ds_train.monitor.reporter import Reporter
 from ds_train.monitor.traces import profiler_trace
 from ds_train.optim.ema import swapped_in
@@ -55,7 +55,7 @@ class Loop:
         progress = resumption.checkpoint.manifest.progress if resumption else Progress(step=0, reported=False)
         self.step, self.reported = progress.step, progress.reported
         """`step` counts the steps taken. `reported` says whether its metrics have been written."""
-        self.averages, self.speed = Averages(progress.totals, progress.latest), Speed()
+        self.averages, self.speed = Averages(progress.totals, progress.latest), ThroughputMeter()
         self.substitutions = Substitutions(self.order, self.config.data.max_unreadable, ranks, self.step)
         self.length = self.clock.steps(self.config.train.length)
         self.end = min(self.length, self.clock.steps(self.config.train.stop_at or self.config.train.length))
@@ -77,7 +77,7 @@ class Loop:
         """Yield this rank's micro-batches for each step, until the end or until any rank is asked to stop."""
         data, dataset, steps = self.config.data, self.datasets["train"], range(self.step, self.end)
         share = self.order.micro_batches(steps, self.ranks.rank, self.ranks.size)
-        batches = load(dataset, share, workers=data.num_workers, device=self.ranks.device)
+        batches = load_batches(dataset, share, workers=data.num_workers, device=self.ranks.device)
         with closing(batches), closing(self.reporter.progress(steps)) as progress_bar:
             timed = self.substitutions.recording(self.speed.waiting_for(batches))
             for _ in progress_bar:
@@ -90,7 +90,7 @@ class Loop:
         with self.tracing(), self.speed.training(self.order.samples_in(range(self.step, self.step + 1))):
             update, losses = self.trainer.update(net, self.step, micro_batches)
         prefix, skipped = f"train/{net}/", self.trainer.networks[net].skipped
-        self.averages.note(prefix, lr=update.lr, loss_scale=update.loss_scale, skipped=skipped)
+        self.averages.set_latest(prefix, lr=update.lr, loss_scale=update.loss_scale, skipped=skipped)
         for loss in losses if update.applied else []:
             self.averages.add(prefix, loss.terms, loss.weight / update.mean_weight)
             self.averages.add(prefix, {"grad_norm": update.grad_norm})
@@ -123,7 +123,7 @@ class Loop:
             metrics = self.training_metrics() | metrics
         self.reporter.report(self.step, metrics)
         self.reported = True
-        if self.best.is_beaten(self.step, metrics):
+        if self.best.record_if_best(self.step, metrics):
             self.best.save(self.trainer.snapshot(self.progress()))
 
     def training_metrics(self) -> Metrics:
@@ -132,11 +132,13 @@ class Loop:
             self.pool_ranks()
         memory = {"peak_memory_gib": peak_memory_gib(self.ranks.device)}
         speeds = self.ranks.gather(self.speed.take(self.trainer.flops.take()) | memory)
-        return self.averages.take() | Speed.combined(speeds, peak_tflops(self.config, self.ranks.device))
+        return self.averages.take() | ThroughputMeter.combined(
+            speeds, peak_tflops(self.config, self.ranks.device)
+        )
 
     def pool_ranks(self) -> None:
         """Combine the losses and the counts of replaced samples that the ranks have collected."""
-        self.averages.pool(self.ranks.gather)
+        self.averages.reduce_over_ranks(self.ranks.gather)
         if replaced := self.substitutions.pool(self.step):
             self.averages.count("train/replaced_samples", replaced)
 
@@ -174,7 +176,7 @@ class Loop:
         If the step has one already, only its progress is updated: a checkpoint cannot be replaced atomically.
         """
         directory, progress = self.folder.checkpoints, self.progress()
-        if not self.ranks.numbers(directory.path(self.step).exists())[0]:  # All follow what rank 0 sees.
+        if not self.ranks.gather_ints(directory.path(self.step).exists())[0]:  # All follow what rank 0 sees.
             log.info("Saved %s", self.saver.save(directory, self.trainer.snapshot(progress)))
         elif self.ranks.is_first:
             amend_progress(directory.path(self.step), progress)

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from ds_train.checkpoint.folder import RunFolder, manifest_or_none
 from ds_train.checkpoint.manifest import Progress
-from ds_train.checkpoint.rewind import effective_resume_path, first_unreported, rewind
+from ds_train.checkpoint.rewind import effective_resume_path, first_unreported_step, rewind
 from ds_train.checkpoint.run_identity import check_run_folder, clash_in_default_folder
 from ds_train.config.files import find_config
 from ds_train.config.load import errors_prefixed_with, load_config, uses_default_work_dir
@@ -35,7 +35,7 @@ from ds_train.distributed.stop import Stop
 from ds_train.engine.hardware import prepare_process
 from ds_train.errors import DISK_IS_FULL, RunError, UserError
 from ds_train.monitor.dashboards.feeding import running_dashboards
-from ds_train.monitor.logs import RUN_FOLDER, log_to_file
+from ds_train.monitor.logs import RUN_FOLDER_PREFIX, log_to_file
 from ds_train.monitor.reporter import describe_parameters
 from ds_train.signals import RESTARTED, StopListener
 from ds_train.storage.ownership import outputs_of
@@ -81,7 +81,7 @@ def run_job(
 
     from ds_train.training.loop import Loop  # It imports DeepSpeed, which `prepare_process` must precede.
 
-    with ExitStack() as resources, ranks.joined(config.train.hang_timeout), _disk_errors_explained():
+    with ExitStack() as resources, ranks.process_group(config.train.hang_timeout), _disk_errors_explained():
         resources.enter_context(outputs_of("train", set_aside=folder.set_aside))
 
         def refuse_other_run() -> None:
@@ -114,7 +114,7 @@ def run_job(
             log.info("This job takes no step and changes nothing, so none of its settings take effect.")
             log.info(reason)
             if ranks.is_first and not resume and folder.config.exists():  # Dashboards may need to catch up.
-                resources.enter_context(dashboards(first_unreported(progress)))
+                resources.enter_context(dashboards(first_unreported_step(progress)))
             return False
         if seems_idle:  # There is work after all, because the newest checkpoint was damaged.
             lock_folder()
@@ -129,8 +129,8 @@ def run_job(
         else:
             if ranks.is_first:
                 rewind(folder, progress, setup, config_file, resume)
-                resources.enter_context(dashboards(first_unreported(progress)))
-            loop.best.recall()
+                resources.enter_context(dashboards(first_unreported_step(progress)))
+            loop.best.restore()
             loop.run()
         stop.acknowledge()
         if loop.step >= loop.length and loop.reported:
@@ -186,7 +186,7 @@ def _describe(setup: Setup, ranks: Ranks) -> str:
     config, data = setup.config, setup.config.data
     sizes = ", ".join(f"{len(dataset):,} {split}" for split, dataset in setup.datasets.items())
     return (
-        f"{RUN_FOLDER}{config.work_dir}\n"
+        f"{RUN_FOLDER_PREFIX}{config.work_dir}\n"
         f"{ranks.size} x {ranks.device.type}, ZeRO-{config.engine.zero_stage}, {config.engine.precision}, "
         f"{setup.clock.steps(config.train.length):,} steps. Batch {data.batch_size} = {ranks.size} (ranks) x "
         f"{data.accumulation(ranks.size)} (accumulation) x {data.micro_batch_size}. Samples: {sizes}.\n"

@@ -17,20 +17,20 @@ from ds_train.config.lengths import Clock
 from ds_train.config.schema import Config
 from ds_train.config.standardise import standardise
 from ds_train.config.workload import Workload, build_datasets, check_batches
-from ds_train.data.loader import Samples, shapes_of
+from ds_train.data.loader import Samples, micro_batch_shapes_of
 from ds_train.data.order import TrainingOrder, seed_host, stable_hash
 from ds_train.data.overlap import check_disjoint
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.watchdog import exit_if_stuck
 from ds_train.engine.batch_norm import synchronise_batch_norm
 from ds_train.engine.blocks import modules_marked
-from ds_train.engine.unsupported import tensors_without_values, unsupported_traits
+from ds_train.engine.unsupported import uninitialised_tensor_errors, unsupported_traits
 from ds_train.errors import UserError, suggest
-from ds_train.optim.groups import parameter_groups, unmatched_rules
+from ds_train.optim.groups import parameter_groups, unmatched_rule_errors
 from ds_train.optim.setup import NetSetup, set_up_net
 from ds_train.storage.fingerprints import InitialWeights
 from ds_train.task import Task
-from ds_train.weights.changed_on_resume import other_weights
+from ds_train.weights.changed_on_resume import initial_weight_refusals
 from ds_train.weights.sources import checkpoint_candidates
 from ds_train.weights.stored import predict_options_of
 
@@ -70,8 +70,8 @@ def finish_setup(
     if not config.data.allow_overlap:
         check_disjoint(datasets)
     surveyed = task.survey_data(datasets, score=config.evaluation.score, known={})
-    _raise_if_any(unknown_names(config, task, [split for split in datasets if split != "train"]))
-    _raise_if_any(tensors_without_values(task))
+    _raise_if_any(unknown_name_errors(config, task, [split for split in datasets if split != "train"]))
+    _raise_if_any(uninitialised_tensor_errors(task))
     if config.engine.activation_checkpointing and not any(
         modules_marked(net, "checkpointable") for net in task.nets.values()
     ):
@@ -80,7 +80,9 @@ def finish_setup(
         synchronise_batch_norm(task.nets.values(), cuda=cuda)
     order = training_order(config, datasets["train"])
     clock = Clock(order.steps_per_epoch)
-    groups = {net: parameter_groups(net, module, config.optim.of(net)) for net, module in task.nets.items()}
+    groups = {
+        net: parameter_groups(net, module, config.optim.for_net(net)) for net, module in task.nets.items()
+    }
     for module in task.nets.values():
         standardise(module)  # The group rules may have unfrozen half-precision weights.
     _raise_if_any(unsupported_traits(task, config.engine))
@@ -97,11 +99,11 @@ def _raise_if_any(problems: Iterator[str]) -> None:
 
 def training_order(config: Config, dataset: Samples) -> TrainingOrder:
     """Return the plan of which samples make up each micro-batch of the run."""
-    data, shapes = config.data, shapes_of(dataset, config.data.micro_batch_size)
+    data, shapes = config.data, micro_batch_shapes_of(dataset, config.data.micro_batch_size)
     return TrainingOrder(len(dataset), data.batch_size, data.micro_batch_size, config.seed, shapes)
 
 
-def unknown_names(config: Config, task: Task, held_out: list[str]) -> Iterator[str]:
+def unknown_name_errors(config: Config, task: Task, held_out: list[str]) -> Iterator[str]:
     """Yield an error message for each network, parameter or metric that the config names and the task lacks.
 
     `held_out` lists the held-out splits. `config.optim` may be None: `ds-train check` leaves out a faulty
@@ -118,7 +120,7 @@ def unknown_names(config: Config, task: Task, held_out: list[str]) -> Iterator[s
         for name in (name for name in names if name not in task.nets):
             yield f"{key}: the task has no network {name!r}. {suggest(name, task.nets)}"
     if config.optim:
-        yield from unmatched_rules(config.optim, task.nets)
+        yield from unmatched_rule_errors(config.optim, task.nets)
     if best := config.evaluation.best:
         suffixes = ["", "_ema"] if config.ema and ema_nets != [] else [""]
         known = [f"{split}{end}/{name}" for split in held_out for end in suffixes for name in task.metrics]
@@ -132,6 +134,6 @@ def resume_from(setup: Setup, folder: RunFolder, chosen: Path | None, ranks: Ran
     candidates = None if chosen is None else checkpoint_candidates(chosen)
     if resumption := find_resumption(setup, folder, candidates, ranks):
         # Only networks that fit the checkpoint can be compared with the run's initial weights.
-        resumption.refuse(list(other_weights(setup, resumption)))
+        resumption.refuse(list(initial_weight_refusals(setup, resumption)))
         resumption.announce(setup)
     return resumption

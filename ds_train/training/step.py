@@ -30,7 +30,7 @@ from ds_train.engine.state import net_state, ranges_to_save, restore_shards, res
 from ds_train.engine.weight_writes import WriteAudit, is_audit_due
 from ds_train.engine.zero3.lockstep import Lockstep
 from ds_train.errors import RunError, UserError, first_few, suggest
-from ds_train.monitor.flops import Flops
+from ds_train.monitor.flops import FlopCounter
 from ds_train.optim.late_parameters import find_late_groups, late_groups_of_masters, split_groups
 from ds_train.optim.setup import NetSetup
 from ds_train.task import Batch, Loss
@@ -64,7 +64,7 @@ class Trainer:
             prepare_blocks(helper.to(ranks.device).requires_grad_(False).eval(), setup.config.engine)
         self.active: Network | None = None
         warm_up = 1 if self.config.engine.compile else 0
-        self.flops = Flops(enabled=self.config.logging.count_flops, warm_up=warm_up)
+        self.flops = FlopCounter(enabled=self.config.logging.count_flops, warm_up=warm_up)
 
     def _start_network(self, net: NetSetup, resumption: Resumption | None) -> Network:
         """Start the network's engine, and load its state if the checkpoint being resumed has it."""
@@ -118,7 +118,9 @@ class Trainer:
         """Collect this rank's part of a checkpoint. Its tensors are views, valid until the next step."""
         setup = self.setup
         nets = {
-            net: net_state(network, self.config.optim.of(net).optimizer.type, setup.net_arguments.get(net))
+            net: net_state(
+                network, self.config.optim.for_net(net).optimizer.type, setup.net_arguments.get(net)
+            )
             for net, network in self.networks.items()
         }
         manifest = Manifest(

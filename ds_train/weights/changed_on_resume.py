@@ -19,7 +19,7 @@ from ds_train.config.workload import Workload
 from ds_train.data.order import seeded, stable_hash
 from ds_train.errors import first_few
 from ds_train.registry import TASKS
-from ds_train.storage.fingerprints import InitialWeights, are_alike, differing_tensors, fingerprint
+from ds_train.storage.fingerprints import InitialWeights, differing_tensors, fingerprint, fingerprints_match
 from ds_train.storage.module_state import saved_tensors
 from ds_train.weights.unstored import unstored_parts
 from ds_train.weights.warm_start import load_initial_weights, load_pretrained
@@ -27,7 +27,7 @@ from ds_train.weights.warm_start import load_initial_weights, load_pretrained
 log = logging.getLogger(__name__)
 
 
-def other_weights(workload: Workload, resumption: Resumption) -> Iterator[str]:
+def initial_weight_refusals(workload: Workload, resumption: Resumption) -> Iterator[str]:
     """Yield a reason to refuse for each restored network or pretrained part whose initial weights differ.
 
     Call this before any weights are loaded, while the networks are as the task's constructor left them.
@@ -51,7 +51,9 @@ def other_weights(workload: Workload, resumption: Resumption) -> Iterator[str]:
         old = origin.parts.get(part.key)
         if part.key in reloaded or (old and old.path == str(part.path)):
             continue
-        if not (old and are_alike(old.fingerprint, load_pretrained(part, set(), quiet=True).fingerprint)):
+        if not (
+            old and fingerprints_match(old.fingerprint, load_pretrained(part, set(), quiet=True).fingerprint)
+        ):
             yield f"{part.key}: {part.path} has other weights than the run began with. {way_out}"
 
 

@@ -27,7 +27,7 @@ CONFIG_BESIDE_FOREIGN = "ds_train.json"
 """The name of our config in an export whose config.json belongs to another library."""
 
 
-def check_is_free(folder: Path) -> None:
+def check_folder_is_empty(folder: Path) -> None:
     """Raise `UserError` unless `folder` is missing or empty, so that an export replaces nothing."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Remove it, or name a new one.")
@@ -47,7 +47,7 @@ def write_export(
     is in memory at a time, and the folder appears only when it is complete.
     """
     folder = folder.resolve()
-    check_is_free(folder)
+    check_folder_is_empty(folder)
     layouts = {
         name: Layout(tensor.layout.shape, dtype) if tensor.layout.dtype.is_floating_point else tensor.layout
         for name, tensor in weights.items()

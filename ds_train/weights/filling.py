@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.config.schema import InitFrom
-from ds_train.config.standardise import HALF, standardise
+from ds_train.config.standardise import HALF_DTYPES, standardise
 from ds_train.errors import UserError, first_few
 from ds_train.storage.module_state import saved_tensors
 from ds_train.task import Task
@@ -28,7 +28,7 @@ def fill(stored: StoredModel, module: nn.Module, weights: Weights) -> nn.Module:
     """
     targets = saved_tensors(module)
     if stored.is_ours and any(_would_round(targets[name], weights, name) for name in targets):
-        standardise(module, widen=True)  # The run trained these half-precision weights in fp32.
+        standardise(module, force_fp32=True)  # The run trained these half-precision weights in fp32.
     try:
         result = load_weights(module, weights, is_ours=stored.is_ours)
     except UserError as error:
@@ -50,7 +50,7 @@ def fill(stored: StoredModel, module: nn.Module, weights: Weights) -> nn.Module:
 
 def _would_round(tensor: Tensor, weights: Weights, name: str) -> bool:
     """Return whether a half-precision `tensor` cannot hold the stored fp32 values exactly."""
-    if tensor.dtype not in HALF or name not in weights or weights[name].layout.dtype != torch.float32:
+    if tensor.dtype not in HALF_DTYPES or name not in weights or weights[name].layout.dtype != torch.float32:
         return False
     values = weights[name].read()
     return not values.to(tensor.dtype).float().equal(values)
@@ -62,17 +62,17 @@ def check_holds_main(stored: StoredModel, task: Task, purpose: str) -> None:
         raise UserError(f"{stored.path} holds only {', '.join(stored.nets)}, and {purpose} needs {main}.")
 
 
-def fill_nets(stored: StoredModel, task: Task, *, ema: bool) -> None:
+def load_nets(stored: StoredModel, task: Task, *, ema: bool) -> None:
     """Load each of the task's networks that the stored model has. `ema` prefers the averaged weights."""
     for net, source in _stored_net_names(stored, task).items():
         fill(stored, task.nets[net], stored.weights(source, ema=ema))
 
 
-def fill_helpers(stored: StoredModel, task: Task, *, is_same_task: bool) -> None:
+def load_helpers(stored: StoredModel, task: Task, *, is_same_task: bool) -> None:
     """Load the weights that the stored model lacks, such as those of helpers, as its run did.
 
     A module whose weights are unavailable raises an error when it is called. With `is_same_task`, so does a
-    helper whose weights differ from the run's. Call this before `fill_nets`, since it may overwrite the
+    helper whose weights differ from the run's. Call this before `load_nets`, since it may overwrite the
     networks.
     """
     stored_nets = _stored_net_names(stored, task)

@@ -139,7 +139,7 @@ def _read_by_format(path: Path, content: Mapping[str, Any]) -> StoredModel | Non
         return found if isinstance(found, Mapping) else {}
 
     file = ForeignFile(path.name, content, read_sibling)
-    for format_class in list(FORMATS.everything().values()):
+    for format_class in list(FORMATS.all_entries().values()):
         try:
             imported = format_class().read(file)
         except UserError as error:

@@ -93,7 +93,7 @@ def load_network(stored: StoredModel, net: str | None, *, ema: bool) -> tuple[st
     The task is first built without its optional components. They are built only if the network is not there
     without them.
     """
-    component, source = task_component(stored), stored.choose(net)
+    component, source = task_component(stored), stored.net_key(net)
     net = net if source == UNNAMED else source
     parameters = inspect.signature(component.factory).parameters
     optional = [

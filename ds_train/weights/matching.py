@@ -22,8 +22,8 @@ from ds_train.storage.module_state import (
     EXTRA_STATE,
     copy_into,
     extra_state_owners,
-    fits,
     saved_tensors,
+    shape_fits,
     unpack_extra_state,
 )
 from ds_train.weights.quantised import adapt_to_module
@@ -64,7 +64,7 @@ def load_weights(module: nn.Module, weights: Weights, *, is_ours: bool) -> LoadR
     for name, stored in remaining.items():
         if name not in targets:
             result.unused.append(name)
-        elif fits(stored.layout.shape, targets[name]):
+        elif shape_fits(stored.layout.shape, targets[name]):
             copy_into(targets[name], stored.read())
             result.loaded.append(name)
         else:
@@ -139,7 +139,7 @@ def _drop_mismatched(
     """
     for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
         if isinstance(found := state.get(prefix + name), Tensor) and found.shape != tensor.shape:
-            if fits(tuple(found.shape), tensor):
+            if shape_fits(tuple(found.shape), tensor):
                 state[prefix + name] = torch.view_as_complex(found)
             elif not (tensor.ndim == 0 and found.shape == (1,)):  # torch loads (1,) into a scalar.
                 result.mismatched[prefix + name] = tuple(state.pop(prefix + name).shape)

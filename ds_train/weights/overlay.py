@@ -22,7 +22,7 @@ def overlay_sources(sources: Sequence[StoredModel], net: str | None, *, ema: boo
     config: dict[str, Any] = {}
     predict_options: dict[str, Any] = {}
     name = UNNAMED
-    layers = [(source, source.weights(source.choose(net), ema=ema)) for source in sources]
+    layers = [(source, source.weights(source.net_key(net), ema=ema)) for source in sources]
     check_order([(source, layer.keys()) for source, layer in layers])
     for source, layer in layers:
         replaced = len(layer.keys() & weights.keys())
@@ -30,9 +30,9 @@ def overlay_sources(sources: Sequence[StoredModel], net: str | None, *, ema: boo
         weights |= layer
         config = _merged(config, source.config)
         predict_options |= source.predict_options
-        name = source.choose(net) or name
+        name = source.net_key(net) or name
     last = sources[-1]
-    averaged = {name: weights} if ema and last.choose(net) in last.ema else {}
+    averaged = {name: weights} if ema and last.net_key(net) in last.ema else {}
     return dataclasses.replace(
         last,
         nets={name: weights},

@@ -67,7 +67,7 @@ class StoredModel:
     is_base: bool = False
     """Whether this is a base model, which must come before its fine-tunes when sources are merged."""
 
-    def choose(self, net: str | None) -> str:
+    def net_key(self, net: str | None) -> str:
         """Return the key in `nets` for the network `net`, which by default is the main one."""
         if net is None or list(self.nets) == [UNNAMED]:
             return next(iter(self.nets))

@@ -16,8 +16,8 @@ from ds_train.config.workload import Workload
 from ds_train.storage.fingerprints import (
     InitialWeights,
     PartFingerprint,
-    are_alike,
     fingerprint,
+    fingerprints_match,
     helper_fingerprints,
 )
 from ds_train.storage.module_state import saved_tensors
@@ -93,5 +93,5 @@ def changed_helpers(task: Task, origin: InitialWeights) -> list[str]:
     return [
         name
         for name, current in helper_fingerprints(task).items()
-        if name in origin.helpers and not are_alike(origin.helpers[name], current)
+        if name in origin.helpers and not fingerprints_match(origin.helpers[name], current)
     ]

@@ -54,7 +54,7 @@ def load_pretrained(part: Pretrained, filled: set[Tensor], *, quiet: bool = Fals
     name = type(part.module).__name__
     try:
         source = open_model(part.path)
-        weights = source.weights(source.choose(None), ema=True)
+        weights = source.weights(source.net_key(None), ema=True)
         tensors = part.translate({key: tensor.read() for key, tensor in weights.items()})
         result = load_weights(part.module, stored(tensors), is_ours=source.is_ours)
         _check_loaded(name, part.module, result, list(tensors), skip_mismatched=False)
@@ -102,7 +102,7 @@ def _load_source(
     if not set(wanted) & set(only):
         return []
     source, loads = open_model(options.path), []
-    source_nets = {net: net for net in wanted if net in source.nets} or {wanted[0]: source.choose(None)}
+    source_nets = {net: net for net in wanted if net in source.nets} or {wanted[0]: source.net_key(None)}
     for net in (net for net in nets if net in only):
         if net not in source_nets:
             log.info("init_from %s: nothing is loaded into %s.", source.path, net)

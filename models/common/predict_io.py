@@ -17,12 +17,12 @@ from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
 
-CODES = ".safetensors"
+CODES_SUFFIX = ".safetensors"
 """The suffix of a code file."""
 
 
-def holds_codes(path: Path) -> bool:
-    return path.suffix.lower() == CODES
+def is_code_file(path: Path) -> bool:
+    return path.suffix.lower() == CODES_SUFFIX
 
 
 def find_inputs(source: Path, *, codes: bool = False) -> list[Path]:
@@ -30,7 +30,7 @@ def find_inputs(source: Path, *, codes: bool = False) -> list[Path]:
     try:
         return [base_of(source) / name for name in find_recordings(source)]
     except UserError:
-        if codes and (found := sorted(source.rglob(f"[!.]*{CODES}"))):
+        if codes and (found := sorted(source.rglob(f"[!.]*{CODES_SUFFIX}"))):
             return found
         raise
 
@@ -53,7 +53,7 @@ def convert_each(
         with atomic_write(output) as partial:
             convert(path, partial)
 
-    endings = [*video_writer.SUFFIXES, *[CODES] * codes]
+    endings = [*video_writer.SUFFIXES, *[CODES_SUFFIX] * codes]
     process_inputs(source, find_inputs(source, codes=codes), destination, work, endings, suffix)
 
 

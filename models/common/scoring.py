@@ -31,7 +31,7 @@ def frame_distances(distance: nn.Module, truth: Tensor, output: Tensor) -> Tenso
     return distance(*pictures).reshape(len(truth), -1)
 
 
-def per_clip(scores: dict[str, Tensor]) -> list[Record]:
+def records_per_clip(scores: dict[str, Tensor]) -> list[Record]:
     """Split a batch's scores, each (B,), into one record for each clip."""
     return [dict(zip(scores, values, strict=True)) for values in zip(*scores.values(), strict=True)]
 

@@ -28,7 +28,7 @@ def check_sides(model: str, height: int, width: int, multiple: int) -> None:
         if side % multiple:
             raise UserError(
                 f"{model} takes frames whose sides are multiples of {multiple}, and got "
-                f"{height}x{width}. Use {nearest(side, multiple)} for {side}."
+                f"{height}x{width}. Use {nearest_valid_sizes(side, multiple)} for {side}."
             )
 
 
@@ -38,7 +38,7 @@ def check_smallest_side(needed_by: str, height: int, width: int, side: int) -> N
         raise UserError(f"{needed_by} needs frames of {side} pixels a side, and got {height}x{width}.")
 
 
-def nearest(value: int, multiple: int, offset: int = 0) -> str:
+def nearest_valid_sizes(value: int, multiple: int, offset: int = 0) -> str:
     """Name the positive sizes `k * multiple + offset` on either side of `value`, as in "16 or 32"."""
     below = max(0, value - offset) // multiple * multiple + offset
     return joined_with_or(size for size in (below, below + multiple) if size > 0)

@@ -21,7 +21,7 @@ from ds_train.models.common.predict_io import find_inputs, process_inputs
 from ds_train.models.detection.data.cutting import Track, sliding_windows
 from ds_train.models.detection.data.features import FeatureSteps, find_features, read_features
 from ds_train.models.detection.data.frames import FrameSteps
-from ds_train.models.detection.data.names import Names, bare, read_names
+from ds_train.models.detection.data.names import Names, read_names, without_suffix
 from ds_train.models.detection.networks.detector import Detector
 from ds_train.models.detection.scoring.post_processing import PostProcessing
 from ds_train.models.detection.scoring.report import results_json
@@ -73,7 +73,7 @@ class Predictor:
             for sample in self._samples(track, self.overlap):
                 predictions = self.model(*self._as_batch(sample))
                 parts += self.processing.detect(predictions, [sample["excerpt"]], self.classes)
-            if (classifier := self.processing.external_cls) and classifier.of_video(track.video) is None:
+            if (classifier := self.processing.external_cls) and classifier.class_scores(track.video) is None:
                 message = "%s has no scores for %s, so its actions have no class."
                 log.warning(message, classifier.path, track.video)
             found = self.processing.pool(parts, windows=bool(self.window))
@@ -118,7 +118,9 @@ class Predictor:
 
     def _open(self, path: Path) -> Track:
         """Open a feature file or a video as a sequence of steps."""
-        name = bare(path.absolute().name).removeprefix(self.affixes[0]).removesuffix(self.affixes[1])
+        name = (
+            without_suffix(path.absolute().name).removeprefix(self.affixes[0]).removesuffix(self.affixes[1])
+        )
         if isinstance(self.stepping, FeatureSteps):
             features = read_features([path])
             duration, fps = self._duration_and_fps(path, self.stepping.frames(len(features)))

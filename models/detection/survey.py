@@ -87,7 +87,7 @@ def check_held_out(split: str, dataset: LabelledSet, classifier: Classifier | No
         )
     if classifier is None:
         return
-    by_video = {video.name: classifier.of_video(video.name) for video in dataset.videos}
+    by_video = {video.name: classifier.class_scores(video.name) for video in dataset.videos}
     if lacking := [name for name, scores in by_video.items() if scores is None]:
         videos = first_few(lacking)
         raise UserError(f"data.{split}: external_cls has no scores for {videos} in {classifier.path}.")

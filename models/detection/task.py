@@ -34,7 +34,7 @@ from ds_train.models.detection.scoring.post_processing import PostProcessing
 from ds_train.models.detection.scoring.segments import Segments
 from ds_train.models.detection.timeline import timeline
 from ds_train.registry import TASKS
-from ds_train.storage.workers import PATIENCE_SECONDS
+from ds_train.storage.workers import TIMEOUT_SECONDS
 from ds_train.task import Batch, Conclusion, Loss, Pretrained, Record, Task
 
 log = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ class ActionDetection(Task):
         truth, detections = report.by_video(records, self.post_processing)
         conclusion = Conclusion({})
         if score:
-            conclusion = report.scored(truth, detections, self.thresholds, self.top_k)
+            conclusion = report.score_detections(truth, detections, self.thresholds, self.top_k)
         # A set without labels gets no loss, since it would favour a model that detects nothing.
         if any(map(len, truth.values())):
             conclusion.metrics |= {name: value.item() for name, value in losses}
@@ -199,7 +199,7 @@ class ActionDetection(Task):
             )
         else:
             framing = Framing.of(size, resize)
-            stepping = FrameSteps(feature_stride, resize_length, frames_per_step, framing, PATIENCE_SECONDS)
+            stepping = FrameSteps(feature_stride, resize_length, frames_per_step, framing, TIMEOUT_SECONDS)
             total_frames = getattr(self.model.backbone, "total_frames", None) or 0
             window_size = window_size or total_frames // frames_per_step
         processing = self.post_processing

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ds_train.data.order import stable_hash
 from ds_train.models.common.pixels import to_model_input
-from ds_train.models.diffusion.process import Sampler
+from ds_train.models.diffusion.noise_schedule import Sampler
 from ds_train.models.diffusion.rvd import RVD
 
 

@@ -60,9 +60,9 @@ class RVDCheckpoint(Format):
         state = content["model"] if "model" in list(content) else content
         if not isinstance(state, Mapping) or not any("history_fn.downs." in str(name) for name in state):
             return None
-        imported = ImportedModel({"diffusion": translated(state)})
+        imported = ImportedModel({"diffusion": translate_weights(state)})
         if state is not content and isinstance(content.get("ema"), Mapping):
-            imported.ema["diffusion"] = translated(content["ema"])
+            imported.ema["diffusion"] = translate_weights(content["ema"])
         try:
             model = _model_arguments(imported.nets["diffusion"])
             model["timesteps"] = len(state["betas" if "betas" in list(state) else "module.betas"])
@@ -98,7 +98,7 @@ def _model_arguments(weights: Mapping[str, Tensor]) -> dict[str, Any]:
     }
 
 
-def translated(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def translate_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Translate the original's state dict to `RVD`'s."""
     weights = {}
     for name, tensor in renamed(state, _RENAMES).items():

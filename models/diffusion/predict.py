@@ -14,7 +14,7 @@ from ds_train.data.sampling import Sampling
 from ds_train.data.video_writer import write_video
 from ds_train.errors import Unreadable
 from ds_train.models.common.pixels import to_frames
-from ds_train.models.common.shown_times import shown_times
+from ds_train.models.common.timestamps import frame_timestamps
 from ds_train.models.diffusion.forecasts import Forecaster
 from ds_train.models.diffusion.rvd import FIRST_TARGET
 
@@ -34,7 +34,7 @@ def continue_clip(
     The forecast starts from the video's last `given.num_frames` frames.
     """
     recording = open_recording(source, assume_bt709=assume_bt709)
-    numbers, fps = given.up_to_the_end(recording)
+    numbers, fps = given.longest_clip_to_end(recording)
     if len(numbers) < (needed := min(FIRST_TARGET, given.num_frames)):
         reason = f"it gives {len(numbers)} frame at the model's rate, and a forecast takes {needed}"
         raise Unreadable(source, f"is too short: {reason}")
@@ -48,7 +48,7 @@ def continue_clip(
         yield from to_frames(forecaster(clip, frames)[0, 0])
 
     # With a fixed `fps` the frames were picked at even intervals, so the output needs no frame times.
-    times = None if given.fps else shown_times(recording, numbers, given.stride)
+    times = None if given.fps else frame_timestamps(recording, numbers, given.stride)
     if times is not None:
         times = np.append(times, times[-1] + np.arange(1, frames + 1) / fps)
     write_video(destination, output_frames(), fps, times=times)

@@ -10,10 +10,10 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.errors import UserError
-from ds_train.models.common.sizes import check_sides, nearest
+from ds_train.models.common.sizes import check_sides, nearest_valid_sizes
 from ds_train.models.diffusion.layers import NORM_GROUPS
 from ds_train.models.diffusion.networks import Predictor, RecurrentEncoder, UNet
-from ds_train.models.diffusion.process import Process, Sampler
+from ds_train.models.diffusion.noise_schedule import NoiseSchedule, Sampler
 from ds_train.registry import MODELS
 
 FIRST_TARGET = 2
@@ -66,11 +66,13 @@ class RVD(nn.Module):
                 "left out, since no published model has it."
             )
         if dim % NORM_GROUPS:
-            raise UserError(f"dim={dim} is not a multiple of {NORM_GROUPS}. Use {nearest(dim, NORM_GROUPS)}.")
+            raise UserError(
+                f"dim={dim} is not a multiple of {NORM_GROUPS}. Use {nearest_valid_sizes(dim, NORM_GROUPS)}."
+            )
         for name, multipliers in {"dim_mults": dim_mults, "transform_dim_mults": transform_dim_mults}.items():
             if multipliers and multipliers[0] != 1:
                 raise UserError(f"{name}={list(multipliers)} must start with 1.")
-        self.channels, self.pred_mode, self.process = channels, pred_mode, Process(timesteps)
+        self.channels, self.pred_mode, self.process = channels, pred_mode, NoiseSchedule(timesteps)
         self.side_multiple = 2 ** (max(len(dim_mults), len(transform_dim_mults or ())) - 1)
         context_widths = _widths(dim * context_dim_factor, dim_mults)
         self.unet = UNet(channels, _widths(dim, dim_mults), context_widths)

@@ -17,8 +17,8 @@ from ds_train.models.common.pixels import side_by_side, to_frames, to_model_inpu
 from ds_train.models.common.predict_io import convert_each
 from ds_train.models.common.sizes import clip_size
 from ds_train.models.diffusion.forecasts import Forecaster, crps
+from ds_train.models.diffusion.noise_schedule import Sampler
 from ds_train.models.diffusion.predict import continue_clip
-from ds_train.models.diffusion.process import Sampler
 from ds_train.models.diffusion.rvd import FIRST_TARGET, RVD
 from ds_train.registry import TASKS
 from ds_train.task import Batch, Loss, Record, Task
@@ -64,7 +64,7 @@ class VideoDiffusion(Task):
         forecasts = self.forecaster(batch["video"][:, :given], truth.shape[1], self.ensemble)
         baseline = self._scores(truth, video[:, None, given - 1 : given].expand_as(truth[:, None]))
         scores = self._scores(truth, forecasts) | {f"baseline_{name}": baseline[name] for name in baseline}
-        return scoring.per_clip(scores)
+        return scoring.records_per_clip(scores)
 
     def _scores(self, truth: Tensor, ensemble: Tensor) -> dict[str, Tensor]:
         """Return each clip's CRPS, and its picture metrics averaged over the ensemble's members.

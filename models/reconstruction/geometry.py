@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-TURN = torch.tensor([[0.0, -1, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0], [0, 0, 0, 1]])
+ROBOT_TO_CAMERA_AXES = torch.tensor([[0.0, -1, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0], [0, 0, 0, 1]])
 """Converts the robot's axes (x forward, y left, z up) to a camera's.
 
 The model's world is the robot's frame after this conversion.
@@ -47,13 +47,13 @@ def relative_poses(poses: Tensor) -> Tensor:
     return matmul(inverse(poses)[:, first], poses[:, second])
 
 
-def moved(points: Tensor, poses: Tensor) -> Tensor:
+def transform_points(points: Tensor, poses: Tensor) -> Tensor:
     """Apply poses (..., 4, 4) to point maps (..., H, W, 3), which hold one 3D point for each pixel."""
     poses = poses[..., None, None, :3, :]
     return sum((poses[..., axis] * points[..., axis, None] for axis in range(3)), poses[..., 3])
 
 
-def unprojected(depth: Tensor, intrinsics: Tensor) -> Tensor:
+def unproject(depth: Tensor, intrinsics: Tensor) -> Tensor:
     """Turn depth (..., H, W) into points (..., H, W, 3) in the camera's coordinates.
 
     `intrinsics` (..., 4) holds fx, fy, cx and cy. Pixel centres lie at whole numbers.
@@ -72,7 +72,7 @@ def angle_between(poses: Tensor, others: Tensor) -> Tensor:
     return ((trace - 1) / 2).clamp(-1 + 1e-6, 1 - 1e-6).acos()
 
 
-def rotation_from(numbers: Tensor) -> Tensor:
+def nearest_rotation(numbers: Tensor) -> Tensor:
     """Read (..., 9) as three rows, normalise each, and return the rotation nearest to that matrix."""
     return _NearestRotation.apply(F.normalize(numbers.unflatten(-1, (3, 3)), dim=-1))
 

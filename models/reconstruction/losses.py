@@ -78,7 +78,10 @@ def find_scales(predicted: Tensor, targets: Targets) -> Scales:
         return mean.where(targets.valid.flatten(1).any(1), 1)
 
     to_first_camera = geometry.matmul(geometry.inverse(targets.poses[:, :1]), targets.poses)
-    true_norm, predicted_norm = norm(geometry.moved(targets.points, to_first_camera)), norm(predicted)
+    true_norm, predicted_norm = (
+        norm(geometry.transform_points(targets.points, to_first_camera)),
+        norm(predicted),
+    )
     normalised = predicted / _per_sample(predicted_norm), targets.points / _per_sample(true_norm)
     return Scales(true_norm, predicted_norm, alignment_scale(*normalised, targets.valid))
 

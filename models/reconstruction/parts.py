@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 PARTS = ("robot", "object", "table")
-CODES = {"robot": 100, "object": 150, "table": 50}
+MASK_CODES = {"robot": 100, "object": 150, "table": 50}
 """Each part's pixel value in a mask file. The background is 0."""
 
 
@@ -30,8 +30,8 @@ def predicted_masks(outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def masks_to_codes(masks: Mapping[str, Tensor], shape: torch.Size) -> Tensor:
-    """Combine the parts' masks into one uint8 map of `CODES`, as a mask file holds it."""
+    """Combine the parts' masks into one uint8 map of `MASK_CODES`, as a mask file holds it."""
     codes = torch.zeros(shape, dtype=torch.uint8)
     for part, mask in masks.items():
-        codes = codes.masked_fill(mask, CODES[part])
+        codes = codes.masked_fill(mask, MASK_CODES[part])
     return codes

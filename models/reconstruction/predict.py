@@ -18,7 +18,13 @@ from ds_train.data.media.recording import Size
 from ds_train.errors import RunError, UserError
 from ds_train.models.reconstruction.clouds import write_cloud
 from ds_train.models.reconstruction.data.crop import Crop
-from ds_train.models.reconstruction.geometry import TURN, inverse, matmul, moved, scale_translations
+from ds_train.models.reconstruction.geometry import (
+    ROBOT_TO_CAMERA_AXES,
+    inverse,
+    matmul,
+    scale_translations,
+    transform_points,
+)
 from ds_train.models.reconstruction.inputs import find_views, read_joints
 from ds_train.models.reconstruction.networks.robo3r import Outputs, Robo3R
 from ds_train.models.reconstruction.parts import masks_to_codes, merged_points, predicted_masks
@@ -82,7 +88,7 @@ def reconstruct(
         log.warning("The model sees no robot, object or table. --options masks=False keeps every pixel.")
     metric_poses = scale_translations(outputs["camera_poses"][None], outputs["scale"])[0]
     poses = {
-        "camera_to_robot": matmul(TURN.T, outputs["abs_pose"]),
+        "camera_to_robot": matmul(ROBOT_TO_CAMERA_AXES.T, outputs["abs_pose"]),
         "camera_to_first": matmul(inverse(metric_poses[:1]), metric_poses),
     }
     if not trained_with.robot_frame:
@@ -97,7 +103,9 @@ def reconstruct(
             camera = {"image": path.name, "cloud": cloud} | _in_source_pixels(outputs, view, crop)
             cameras.append(camera | {name: pose[view].tolist() for name, pose in poses.items()})
         for name, pose in poses.items():
-            write_cloud(folder / MERGED_CLOUDS[name], moved(points, pose)[kept], images[kept], codes[kept])
+            write_cloud(
+                folder / MERGED_CLOUDS[name], transform_points(points, pose)[kept], images[kept], codes[kept]
+            )
         depth = depth_picture(points[..., 2], kept, points[kept][:, 2])
         _write_overview(folder / OVERVIEW_FILE, images, depth, masks, outputs)
         (folder / CAMERAS_FILE).write_text(json.dumps({"views": cameras}, indent=1) + "\n", encoding="utf-8")
@@ -149,7 +157,7 @@ def _read_cropped(paths: list[Path], sizes: list[Size]) -> tuple[list[Crop], Ten
 
 def _in_source_pixels(outputs: Outputs, view: int, crop: Crop) -> dict[str, Any]:
     """Return one view's intrinsics and keypoints, in the pixels of the picture before it was cropped."""
-    to_source, normalised = crop.undone(), outputs["camera_fxfycxcy"][view].numpy()
+    to_source, normalised = crop.inverse(), outputs["camera_fxfycxcy"][view].numpy()
     intrinsics = to_source.intrinsics(normalised * np.tile(crop.size[::-1], 2))
     camera = dict(zip(("fx", "fy", "cx", "cy"), intrinsics.tolist(), strict=True))
     if "keypoint" in outputs:

@@ -9,8 +9,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ds_train.models.reconstruction.geometry import unprojected
-from ds_train.models.reconstruction.parts import CODES
+from ds_train.models.reconstruction.geometry import unproject
+from ds_train.models.reconstruction.parts import MASK_CODES
 from ds_train.task import Batch
 
 
@@ -44,11 +44,11 @@ class Targets:
             labelled = depth.new_full((*depth.shape[:2], keypoints, 2), torch.nan)
         visible, maps = heat_maps(labelled, depth.shape[2], depth.shape[3], radius)
         return cls(
-            points=unprojected(depth, batch["intrinsics"]),
+            points=unproject(depth, batch["intrinsics"]),
             valid=depth > 0,
             poses=batch["poses"],
             intrinsics=batch["intrinsics"],
-            masks={part: batch["mask"] == CODES[part] for part in parts},
+            masks={part: batch["mask"] == MASK_CODES[part] for part in parts},
             has_masks=batch["has_mask"],
             keypoints=visible,
             heat_maps=maps,

@@ -39,7 +39,7 @@ class TinyWorldsCheckpoint(Format):
         names = state if isinstance(state, Mapping) else ()
         if not any("decoder.frame_head.to_pixels." in str(name) for name in names):
             return None
-        imported = ImportedModel({"tokenizer": translated(state)})
+        imported = ImportedModel({"tokenizer": translate_weights(state)})
         config = (file.content if is_single else file.read_sibling("state.pt")).get("config")
         config = config if isinstance(config, Mapping) else {}
         try:
@@ -76,7 +76,7 @@ def _model_arguments(
     }
 
 
-def translated(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def translate_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Translate the original's state dict to `FSQTokenizer`'s, where convolutions are linear layers."""
     weights = renamed(state, _RENAMES)
     weights.pop("quantizer.basis", None)  # Our quantizer computes it.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ds_train.data.framing import Resize, Sides
 from ds_train.models.common import scoring
 from ds_train.models.common.pixels import side_by_side, to_frames, to_model_input
-from ds_train.models.common.predict_io import CODES, convert_each, holds_codes
+from ds_train.models.common.predict_io import CODES_SUFFIX, convert_each, is_code_file
 from ds_train.models.common.sizes import clip_size
 from ds_train.models.tokenizer.network import FSQTokenizer
 from ds_train.models.tokenizer.predict import Codec
@@ -46,7 +46,7 @@ class VideoTokenizer(Task):
         video = to_model_input(batch["video"], channel_axis=2)
         reconstruction, ids = self.model(video)
         pair = video.transpose(1, 2), reconstruction.clamp(-1, 1).transpose(1, 2)
-        records = scoring.per_clip(scoring.picture_scores(*pair, self.lpips))
+        records = scoring.records_per_clip(scoring.picture_scores(*pair, self.lpips))
         for record, clip_ids in zip(records, ids.cpu(), strict=True):
             record["ids"], record["counts"] = clip_ids.unique(return_counts=True)
         return records
@@ -83,7 +83,7 @@ class VideoTokenizer(Task):
         assume_bt709: bool = True,
     ) -> None:
         def output_suffix(path: Path) -> str:
-            return suffix or (".mp4" if holds_codes(path) else CODES)
+            return suffix or (".mp4" if is_code_file(path) else CODES_SUFFIX)
 
         codec = Codec(self.model, size, resize, num_frames, stride, assume_bt709)
         convert_each(source, destination, codec.convert, codes=True, suffix=output_suffix)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ds_train.models.common.recompute import recomputed
 
-MOST_HEADS = 65_535  # CUDA's attention kernels take no more heads in one call.
+MAX_HEADS = 65_535  # CUDA's attention kernels take no more heads in one call.
 FEW_FRAMES, SMALL_HEAD = 8, 8
 """Up to this many frames and channels per head, attention over time does not use a fused kernel."""
 
@@ -92,10 +92,10 @@ class Attention(nn.Module):
         return self.norm(x, self.out(mixed))
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Call the fused attention kernel, on `MOST_HEADS` heads at a time."""
-        if query.shape[1] <= MOST_HEADS:
+        """Call the fused attention kernel, on `MAX_HEADS` heads at a time."""
+        if query.shape[1] <= MAX_HEADS:
             return F.scaled_dot_product_attention(query, key, value, is_causal=self.temporal)
-        parts = zip(*(tensor.split(MOST_HEADS, dim=1) for tensor in (query, key, value)), strict=True)
+        parts = zip(*(tensor.split(MAX_HEADS, dim=1) for tensor in (query, key, value)), strict=True)
         return torch.cat([self._attend(*part) for part in parts], dim=1)
 
 

@@ -12,7 +12,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ds_train.models.video_vae.stream import WHOLE, Stream
+from ds_train.models.video_vae.stream import WHOLE_VIDEO, Stream
 
 HAAR_3D_TAP = 0.3536  # Released weights were trained with this rounding of 1/sqrt(8).
 HAAR_2D_TAP = 0.5
@@ -29,7 +29,7 @@ def _sums_and_differences(cells: Tensor, axes: tuple[int, ...]) -> Tensor:
     return cells
 
 
-def haar_3d(video: Tensor, stream: Stream = WHOLE) -> Tensor:
+def haar_3d(video: Tensor, stream: Stream = WHOLE_VIDEO) -> Tensor:
     """Transform time, height and width. A video's first frame is paired with a copy of itself."""
     if stream.first:
         video = torch.cat([video[:, :1], video], dim=1)
@@ -37,20 +37,20 @@ def haar_3d(video: Tensor, stream: Stream = WHOLE) -> Tensor:
     return _sums_and_differences(cells.float() * HAAR_3D_TAP, (4, 5, 6)).flatten(4)
 
 
-def inverse_haar_3d(bands: Tensor, stream: Stream = WHOLE) -> Tensor:
+def inverse_haar_3d(bands: Tensor, stream: Stream = WHOLE_VIDEO) -> Tensor:
     """Undo `haar_3d`, and drop the copy of the first frame."""
     cells = _sums_and_differences(bands.float().unflatten(4, (2, 2, 2, -1)) * HAAR_3D_TAP, (4, 5, 6))
     video = rearrange(cells, "b t h w dt dy dx c -> b (t dt) (h dy) (w dx) c")
     return video[:, 1:] if stream.first else video
 
 
-def haar_2d(video: Tensor, stream: Stream = WHOLE) -> Tensor:
+def haar_2d(video: Tensor, stream: Stream = WHOLE_VIDEO) -> Tensor:
     """Transform each frame alone. Band 1 is the difference between rows here, and between columns in 3D."""
     cells = rearrange(video, "b t (h dy) (w dx) c -> b t h w dx dy c", dy=2, dx=2)
     return _sums_and_differences(cells.float() * HAAR_2D_TAP, (4, 5)).flatten(4)
 
 
-def inverse_haar_2d(bands: Tensor, stream: Stream = WHOLE) -> Tensor:
+def inverse_haar_2d(bands: Tensor, stream: Stream = WHOLE_VIDEO) -> Tensor:
     cells = _sums_and_differences(bands.float().unflatten(4, (2, 2, -1)) * HAAR_2D_TAP, (4, 5))
     return rearrange(cells, "b t h w dx dy c -> b t (h dy) (w dx) c")
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ds_train.models.common.norm import LayerNorm
 from ds_train.models.common.recompute import recomputed
-from ds_train.models.video_vae.stream import WHOLE, Stream
+from ds_train.models.video_vae.stream import WHOLE_VIDEO, Stream
 
 NORM_GROUPS = 32
 TOO_SMALL_FOR_ONEDNN = 20_480
@@ -43,7 +43,7 @@ class FrameConv(nn.Conv2d):
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__(inputs, outputs, 3, stride, padding=int(stride == 1))
 
-    def forward(self, x: Tensor, stream: Stream = WHOLE) -> Tensor:
+    def forward(self, x: Tensor, stream: Stream = WHOLE_VIDEO) -> Tensor:
         if self.stride[0] == 2:
             x = F.pad(x, (0, 0, 0, 1, 0, 1))
         frames = super().forward(x.flatten(0, 1).permute(0, 3, 1, 2))
@@ -60,7 +60,7 @@ class CausalConv(nn.Conv3d):
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__(inputs, outputs, 3, stride, padding=(0, int(stride == 1), int(stride == 1)))
 
-    def forward(self, x: Tensor, stream: Stream = WHOLE) -> Tensor:
+    def forward(self, x: Tensor, stream: Stream = WHOLE_VIDEO) -> Tensor:
         if self.stride[0] == 2:
             x = F.pad(x, (0, 0, 0, 1, 0, 1))
         past = stream.pop_cached(self)
@@ -89,7 +89,7 @@ class GroupNorm(nn.GroupNorm):
 
 
 @dataclass(frozen=True)
-class Style:
+class LayerOptions:
     """The layer options that are the same throughout one model."""
 
     norm_type: Literal["layernorm", "groupnorm"]
@@ -109,7 +109,7 @@ class Residual(nn.Module):
 
     checkpointable = True
 
-    def __init__(self, inputs: int, outputs: int, style: Style, conv: Conv = CausalConv) -> None:
+    def __init__(self, inputs: int, outputs: int, style: LayerOptions, conv: Conv = CausalConv) -> None:
         super().__init__()
         self.norm1 = style.norm(inputs, per_frame=conv is FrameConv)
         self.conv1 = conv(inputs, outputs)
@@ -136,7 +136,7 @@ class Attention(nn.Module):
 
     checkpointable = True
 
-    def __init__(self, channels: int, style: Style) -> None:
+    def __init__(self, channels: int, style: LayerOptions) -> None:
         super().__init__()
         self.norm = style.norm(channels)
         self.query, self.key, self.value, self.out = (nn.Linear(channels, channels) for _ in range(4))
@@ -165,7 +165,7 @@ class CausalUpsample(nn.Module):
 
     checkpointable = True
 
-    def __init__(self, channels: int, style: Style) -> None:
+    def __init__(self, channels: int, style: LayerOptions) -> None:
         super().__init__()
         self.conv = CausalConv(channels, channels)
         self.linear_in_time = style.linear_in_time

@@ -18,15 +18,15 @@ from ds_train.models.video_vae.layers import (
     Chain,
     FrameConv,
     FrameUpsample,
+    LayerOptions,
     Residual,
-    Style,
 )
 from ds_train.models.video_vae.stream import Stream
 
 RGB = 3
 
 
-def _middle(inputs: int, width: int, outputs: int, style: Style) -> Chain:
+def _middle(inputs: int, width: int, outputs: int, style: LayerOptions) -> Chain:
     """Build the layers at the lowest resolution: two residual blocks, with optional attention between."""
     first = Residual(inputs, width, style)
     attention = [Attention(width, style)] if style.attention else []
@@ -37,7 +37,7 @@ class Encoder(nn.Module):
     """Maps a video to its posterior. `flow` is the number of channels in the energy flow."""
 
     def __init__(
-        self, latent: int, width: int, blocks: int, flow: int, level2: Wavelet, style: Style
+        self, latent: int, width: int, blocks: int, flow: int, level2: Wavelet, style: LayerOptions
     ) -> None:
         super().__init__()
         self.level2 = level2
@@ -72,7 +72,14 @@ class Decoder(nn.Module):
     """Maps a latent to a video. `flow` is the number of channels in the energy flow."""
 
     def __init__(
-        self, latent: int, width: int, blocks: int, flow: int, flow_blocks: int, level2: Wavelet, style: Style
+        self,
+        latent: int,
+        width: int,
+        blocks: int,
+        flow: int,
+        flow_blocks: int,
+        level2: Wavelet,
+        style: LayerOptions,
     ) -> None:
         super().__init__()
         self.level2 = level2

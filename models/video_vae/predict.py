@@ -23,8 +23,8 @@ from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS
 from ds_train.errors import UserError
 from ds_train.models.common.pixels import to_frames, to_model_input
-from ds_train.models.common.predict_io import convert_each, find_inputs, holds_codes
-from ds_train.models.common.shown_times import shown_times
+from ds_train.models.common.predict_io import convert_each, find_inputs, is_code_file
+from ds_train.models.common.timestamps import frame_timestamps
 from ds_train.models.video_vae.adapter import Adapter
 from ds_train.models.video_vae.wfvae import SPATIAL_COMPRESSION, WFVAE
 from ds_train.storage.tensor_files import Layout, TensorFile, blocks, header
@@ -95,8 +95,8 @@ class Codec:
 
     def convert(self, source: Path, destination: Path) -> None:
         """Read a video or a latent file, and write either kind. The extensions say which."""
-        encoded = self.read(source) if holds_codes(source) else self.encode(source)
-        if holds_codes(destination):
+        encoded = self.read(source) if is_code_file(source) else self.encode(source)
+        if is_code_file(destination):
             self.write(destination, encoded)
         else:
             extent = encoded.extent
@@ -105,8 +105,8 @@ class Codec:
     def encode(self, path: Path) -> Encoded:
         """Encode a video file to its posterior's mean."""
         video = open_recording(path, assume_bt709=self.assume_bt709)
-        size = video.info.size_for(self.short_side)
-        times = shown_times(video, range(video.info.frames), stride=1)
+        size = video.info.size_with_short_side(self.short_side)
+        times = frame_timestamps(video, range(video.info.frames), stride=1)
         extent = Extent(video.info.frames, *size, video.info.fps or DEFAULT_FPS, times)
         frames = extent.frames + (1 - extent.frames) % self.frame_step
         clips = self._padded_clips(video.stream(size), extent)

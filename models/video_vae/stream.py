@@ -40,7 +40,7 @@ class Stream:
         return frames[:, :count]
 
 
-WHOLE = Stream()
+WHOLE_VIDEO = Stream()
 
 
 def with_streams(chunks: Iterable[Tensor]) -> Iterator[tuple[Tensor, Stream]]:

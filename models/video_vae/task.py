@@ -140,7 +140,7 @@ class VideoVAE(Task):
         scores = scoring.picture_scores(video, reconstruction, self.helpers.get("lpips_metric"))
         if video.shape[2] > 1:
             scores["flicker"] = quality.flicker((video + 1) / 2, (reconstruction + 1) / 2)
-        return scoring.per_clip(scores)
+        return scoring.records_per_clip(scores)
 
     def preview(self, batch: Batch) -> dict[str, Tensor]:
         return side_by_side(batch["video"][0], to_frames(self.reconstruct(to_model_input(batch["video"])))[0])

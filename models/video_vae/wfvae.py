@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
 from ds_train.errors import UserError
-from ds_train.models.common.sizes import check_sides, nearest
+from ds_train.models.common.sizes import check_sides, nearest_valid_sizes
 from ds_train.models.video_vae.haar import HAAR_2D, HAAR_3D, haar_3d
-from ds_train.models.video_vae.layers import NORM_GROUPS, Style
+from ds_train.models.video_vae.layers import NORM_GROUPS, LayerOptions
 from ds_train.models.video_vae.networks import Decoder, Encoder
-from ds_train.models.video_vae.stream import WHOLE, Stream, with_streams
+from ds_train.models.video_vae.stream import WHOLE_VIDEO, Stream, with_streams
 from ds_train.registry import MODELS
 
 SPATIAL_COMPRESSION = 8
@@ -88,7 +88,7 @@ class WFVAE(nn.Module):
         self.latent_dim, self.temporal_compression = latent_dim, temporal_compression
         self.can_chunk = norm_type == "layernorm"  # Group norm takes its statistics over the whole clip.
         self.scale, self.shift = scale, shift
-        style = Style(norm_type, dropout, use_attention, linear_in_time=t_interpolation == "trilinear")
+        style = LayerOptions(norm_type, dropout, use_attention, linear_in_time=t_interpolation == "trilinear")
         level2 = HAAR_3D if temporal_compression == 8 else HAAR_2D
         self.encoder = Encoder(latent_dim, base_channels, encoder_num_resblocks, flows[0], level2, style)
         self.decoder = Decoder(
@@ -100,9 +100,9 @@ class WFVAE(nn.Module):
 
         The latent is sampled in training mode or if `noise` is given, and is the posterior's mean otherwise.
         """
-        posterior, bands = self._encode(video, WHOLE)
+        posterior, bands = self._encode(video, WHOLE_VIDEO)
         latent = sample_posterior(posterior, noise) if self.training or noise is not None else posterior.mean
-        output, *predicted, features = self.decoder(latent.movedim(1, -1), WHOLE)
+        output, *predicted, features = self.decoder(latent.movedim(1, -1), WHOLE_VIDEO)
         output = output.movedim(-1, 1)
         return Reconstruction(output, posterior, latent, bands, tuple(predicted), features.detach())
 
@@ -110,7 +110,7 @@ class WFVAE(nn.Module):
         """Return a clip's posterior. With `chunk_frames`, compute the same that many frames at a time."""
         self.check_size(*video.shape[2:])
         if chunk_frames is None:
-            return self._encode(video, WHOLE)[0]
+            return self._encode(video, WHOLE_VIDEO)[0]
         self.check_chunk_frames(chunk_frames)
         means, logvars = zip(*self.encode_chunks(_split(video, chunk_frames)), strict=True)
         return Posterior(torch.cat(means, dim=2), torch.cat(logvars, dim=2))
@@ -118,7 +118,7 @@ class WFVAE(nn.Module):
     def decode(self, latent: Tensor, chunk_frames: int | None = None) -> Tensor:
         """Decode a latent. With `chunk_frames`, compute the same about that many video frames at a time."""
         if chunk_frames is None:
-            return self._decode(latent, WHOLE)
+            return self._decode(latent, WHOLE_VIDEO)
         self.check_chunk_frames(chunk_frames)
         chunks = _split(latent, chunk_frames // self.temporal_compression)
         return torch.cat(list(self.decode_chunks(chunks)), dim=2)
@@ -166,7 +166,7 @@ class WFVAE(nn.Module):
         if frames < 1 or frames % self.temporal_compression:
             raise UserError(
                 f"chunk_frames={frames} is not a multiple of {self.temporal_compression}. "
-                f"Use {nearest(frames, self.temporal_compression)}."
+                f"Use {nearest_valid_sizes(frames, self.temporal_compression)}."
             )
 
 
@@ -175,7 +175,7 @@ def check_clip_size(model: str, frames: int, height: int, width: int, frame_step
     if frames < 1 or (frames - 1) % frame_step:
         raise UserError(
             f"{model} takes clips of 1 + {frame_step}k frames, and got {frames}. "
-            f"Use {nearest(frames, frame_step, offset=1)}."
+            f"Use {nearest_valid_sizes(frames, frame_step, offset=1)}."
         )
     check_sides(model, height, width, multiple)
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from ds_train.checkpoint.best_criterion import compare, held_out_digest
+from ds_train.checkpoint.best_criterion import compare_criteria, held_out_digest
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.record import editing_record
 from ds_train.checkpoint.run_identity import check_run_folder
@@ -196,7 +196,7 @@ def test_a_released_runs_held_out_data_is_compared_where_it_still_is(tmp_path):
     old["evaluation"]["max_samples"] = None
 
     def verdict(root):
-        return compare(old, old | dict(data=with_videos(root)["data"]), None, "today's digest")
+        return compare_criteria(old, old | dict(data=with_videos(root)["data"]), None, "today's digest")
 
     assert verdict(videos(tmp_path / "copy")) == "same"
     assert verdict(videos(tmp_path / "other", first=9)) == "other"

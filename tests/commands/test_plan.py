@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from ds_train.commands.plan.command import _memory_of
-from ds_train.commands.plan.estimate import room
+from ds_train.commands.plan.command import _card_gib
+from ds_train.commands.plan.estimate import usable_bytes
 from ds_train.config.component import to_json
 from ds_train.config.lengths import Clock
 from ds_train.config.load import load_config
@@ -208,7 +208,7 @@ def test_a_model_does_not_fit_if_its_shards_do_but_its_whole_weights_do_not(run,
     config["task"] = dict(type="Deep", layers=400)
     words = str(write_config(config, run)), "--gpus", 64, "--card"
     found = planned(*words, 24)
-    assert min(each["total"] for each in found["settings"]) < room(24) and found["cheapest"] is None
+    assert min(each["total"] for each in found["settings"]) < usable_bytes(24) and found["cheapest"] is None
     assert planned(*words, 40)["cheapest"]["unsharded"] == 4 * 400 * 4096**2
     assert command("plan", *words, 24) == 0 and "whole, and take 25.0 GiB" in capsys.readouterr().out
 
@@ -223,7 +223,7 @@ def test_without_the_data_it_gives_the_state_and_promises_nothing(capsys):
     ("card", "gib"), [("A100-80", 80), ("RTX 4090 48GB", 48), ("RTX4090", 24), ("h100", 79.6)]
 )
 def test_a_size_in_a_cards_name_counts(card, gib):
-    assert _memory_of(card) == gib
+    assert _card_gib(card) == gib
 
 
 @TASKS.register_module()

@@ -35,7 +35,7 @@ def test_every_good_file_keeps_its_frames_and_their_times(tmp_path, capsys):
         given, made = FOLDER / name, whole if whole.exists() else (tmp_path / name).with_suffix(".mp4")
         frames, first = probe(given).frames, FILES[name]["first_index"]
         assert shown_indices(read_frames(made, range(frames))) == list(range(first, first + frames))
-        assert (probe(made).height, probe(made).width) == probe(given).size_for(64)
+        assert (probe(made).height, probe(made).width) == probe(given).size_with_short_side(64)
         assert probe(made).duration == pytest.approx(probe(given).duration, abs=1e-4)
         np.testing.assert_allclose(indexed_video(made).times(), indexed_video(given).times(), atol=1e-4)
 

@@ -9,7 +9,7 @@ from ds_train.config.component import to_json
 from ds_train.config.files import BUILT_IN
 from ds_train.config.lengths import Length
 from ds_train.config.load import load_config
-from ds_train.config.overrides import Typed
+from ds_train.config.overrides import RawText
 from ds_train.config.validate import validate
 from ds_train.errors import UserError
 
@@ -90,7 +90,7 @@ def test_overrides_may_be_whole_sections():
 
 @given(st.text().filter(lambda text: not text.startswith(("'", '"'))))
 def test_a_text_field_keeps_any_text(text):
-    assert validate(str, Typed(text)) == text
+    assert validate(str, RawText(text)) == text
 
 
 @given(
@@ -98,8 +98,8 @@ def test_a_text_field_keeps_any_text(text):
     st.dictionaries(st.from_regex(r"[a-z]+", fullmatch=True), st.integers()),
 )
 def test_python_literals_mean_what_they_say(numbers, mapping):
-    assert validate(list[float], Typed(repr(numbers))) == numbers
-    assert validate(dict[str, int], Typed(repr(mapping))) == mapping
+    assert validate(list[float], RawText(repr(numbers))) == numbers
+    assert validate(dict[str, int], RawText(repr(mapping))) == mapping
 
 
 @given(st.integers(0, 10**9), st.sampled_from(["steps", "epochs"]))
@@ -169,7 +169,7 @@ def test_a_network_inherits_the_optimizer_unless_it_has_another():
         "optim.nets.a.schedule.warmup=5",
         "optim.nets.b.type=SGD",
     )
-    a, b = (to_json(load_config(TINY, options).optim.of(net)) for net in "ab")
+    a, b = (to_json(load_config(TINY, options).optim.for_net(net)) for net in "ab")
     assert (a["lr"], a["betas"], a["schedule"]["type"], a["schedule"]["warmup"]) == (
         1,
         [0.5, 0.6],

@@ -91,7 +91,7 @@ def test_sampling_by_rate_follows_the_clock_of_a_variable_rate_video(tmp_path):
 def test_a_clip_stays_within_its_stretch(frames, spacing, random_stride, first, length, place):
     stride, fps = (spacing, None) if isinstance(spacing, int) else (1, spacing)
     sampling, info = Sampling(frames, stride, fps, random_stride and not fps), VideoInfo(100, 8, 8, 29.97)
-    if sampling.shortfall(info, length) is None:
+    if sampling.why_no_clip(info, length) is None:
         clip = sampling.frames(FrameFolder(FOLDER, info, ""), range(first, first + length), place)
         assert len(clip) == frames and clip == sorted(clip) and first <= clip[0] <= clip[-1] < first + length
 

@@ -123,11 +123,11 @@ def test_a_users_data_set_takes_part_only_if_it_tells_its_sources(tmp_path):
 
 
 def test_files_of_one_size_are_each_sampled_once_and_never_read_whole(tmp_path, monkeypatch):
-    paths, sampled, sample = [tmp_path / str(number) for number in range(200)], [], overlap._sample
+    paths, sampled, sample = [tmp_path / str(number) for number in range(200)], [], overlap._sampled_hash
     for path in paths:
         path.write_text(path.name.zfill(8))
-    monkeypatch.setattr(overlap, "_sample", lambda use: sampled.append(use.path) or sample(use))
-    monkeypatch.setattr(overlap, "_digest", None)
+    monkeypatch.setattr(overlap, "_sampled_hash", lambda use: sampled.append(use.path) or sample(use))
+    monkeypatch.setattr(overlap, "_full_hash", None)
     assert not overlaps(Told(*paths[:100]), Told(*paths[100:])) and sorted(sampled) == sorted(paths)
 
 

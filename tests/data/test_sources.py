@@ -204,7 +204,11 @@ def test_pictures_that_were_overwritten_are_measured_again(tmp_path):
     for path in tmp_path.glob("*.png"):
         Image.new("RGB", (30, 50)).save(path)
     (entry,) = load_index(tmp_path, find_recordings(tmp_path))
-    assert entry.recording(tmp_path).info.size_for(None) == probe(tmp_path).size_for(None) == (50, 30)
+    assert (
+        entry.recording(tmp_path).info.size_with_short_side(None)
+        == probe(tmp_path).size_with_short_side(None)
+        == (50, 30)
+    )
 
 
 @pytest.mark.parametrize(

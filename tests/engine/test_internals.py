@@ -24,7 +24,7 @@ def check_shard_view(config_path, options):
     before = {
         name: each.detach().flatten().clone() for name, each in plan.task.nets["main"].named_parameters()
     }
-    with ranks.joined():
+    with ranks.process_group():
         network = Network(plan.nets[0], config, ranks)
         shards = network.shards
         for piece in shards.pieces:

@@ -9,13 +9,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from ds_train.monitor.devices import find_card
-from ds_train.monitor.flops import Flops
+from ds_train.monitor.flops import FlopCounter
 from tests.support.jobs import lines, tensors, train
 from tests.support.toys import regression
 
 
 def counted(work):
-    with (flops := Flops(enabled=True, warm_up=0)).counting(""):
+    with (flops := FlopCounter(enabled=True, warm_up=0)).counting(""):
         work()
     return flops.take()
 

@@ -19,7 +19,7 @@ from ds_train.models.detection.data.names import Classes
 from ds_train.models.detection.networks.backbone import VideoBackbone
 from ds_train.models.detection.networks.layers import BranchScale
 from ds_train.models.detection.scoring import report
-from ds_train.models.detection.scoring.nms import Suppression
+from ds_train.models.detection.scoring.nms import NMS
 from ds_train.models.detection.scoring.post_processing import PostProcessing
 from ds_train.models.detection.scoring.segments import Segments
 from ds_train.models.detection.task import ActionDetection
@@ -195,11 +195,9 @@ def test_the_backbone_gives_the_stored_features(folder, case, pipelines):
 @suppressions
 def test_nms_keeps_the_stored_segments(folder, case):
     io = load_file(folder / "io.safetensors")
-    assert Suppression(**case["defaults"]) == Suppression()
+    assert NMS(**case["defaults"]) == NMS()
     for run, settings in case["runs"].items():
-        kept = Suppression(**settings)(
-            Segments(*(io[name].numpy() for name in ("segments", "labels", "scores")))
-        )
+        kept = NMS(**settings)(Segments(*(io[name].numpy() for name in ("segments", "labels", "scores"))))
         ours = {"segments": kept.times, "labels": kept.labels, "scores": kept.scores}
         assert_matches(case, {f"{run}.{name}": torch.tensor(each) for name, each in ours.items()}, io)
 
@@ -213,7 +211,7 @@ def assert_scored(truth_file, predictions_file, blocked_file, expected, toleranc
     )
     blocked = json.loads(blocked_file.read_text()) if blocked_file else []
     found = json.loads(predictions_file.read_text())["results"]
-    conclusion = report.scored(
+    conclusion = report.score_detections(
         {video.name: each for video, each in zip(chosen, actions, strict=True)},
         {video: from_json(entries) for video, entries in found.items() if video not in blocked},
         thresholds := expected["tiou_thresholds"],

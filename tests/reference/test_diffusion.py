@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from ds_train.config.load import load_config
 from ds_train.models.diffusion import RVD, VideoDiffusion, original
-from ds_train.models.diffusion.process import Process
+from ds_train.models.diffusion.noise_schedule import NoiseSchedule
 from tests.support.vectors import VECTORS, assert_matches, cases_of, count
 
 CASES = cases_of("rvd")
@@ -28,7 +28,7 @@ def build(folder, case, pred_mode):
         timesteps=case["model"]["diffusion"]["timesteps"],
         pred_mode=pred_mode,
     )
-    model.load_state_dict(original.translated(load_file(folder / "weights.safetensors")))
+    model.load_state_dict(original.translate_weights(load_file(folder / "weights.safetensors")))
     return model.eval()
 
 
@@ -75,11 +75,11 @@ def sample(folder, case, given):
 
 def schedule(name):
     kind, _, steps = name.rpartition("_")
-    process = Process(int(steps))
+    process = NoiseSchedule(int(steps))
     logs = [math.log(max(process.variance(step), 1e-20)) for step in range(process.steps)]
     tables = {
         "betas": process.betas,
-        "alphas_cumprod": process.kept[:-1],
+        "alphas_cumprod": process.alpha_bars[:-1],
         "posterior_log_variance_clipped": logs,
     }
     return torch.tensor(tables[kind])

@@ -14,7 +14,7 @@ CASES = cases_of("tokenizer")
 
 def compute(folder, case, x):
     model = FSQTokenizer(**{name: value for name, value in case["model"].items() if name != "frame_size"})
-    model.load_state_dict(original.translated(load_file(folder / "weights.safetensors")))
+    model.load_state_dict(original.translate_weights(load_file(folder / "weights.safetensors")))
     first, found = model.encoder.blocks[0], {}
     parts = {
         "block0_spatial": first.spatial,

@@ -109,7 +109,7 @@ def _train(text, options, skipping, rate):
     task, dataset = build_task(config.task)[0], build_datasets(config, ("train",))["train"]
     load_initial_weights(task, config.init_from)
     nets = {net: module.to(DEVICE) for net, module in task.nets.items()}
-    optimizers = {net: make_optimizer(nets[net], config.optim.of(net)) for net in nets}
+    optimizers = {net: make_optimizer(nets[net], config.optim.for_net(net)) for net in nets}
     schedules = {
         net: torch.optim.lr_scheduler.LambdaLR(optimizers[net], rate or (lambda _: 1)) for net in nets
     }
@@ -143,7 +143,7 @@ def _train(text, options, skipping, rate):
             buffer.copy_(torch.stack(values).double().mean(dim=0))
         norms.append(
             torch.nn.utils.clip_grad_norm_(
-                parameters, config.optim.of(net).clip_grad_norm or torch.inf
+                parameters, config.optim.for_net(net).clip_grad_norm or torch.inf
             ).item()
         )
         losses.append(total)

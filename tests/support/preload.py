@@ -23,7 +23,7 @@ MODULES = """
 for name in MODULES.split():
     with suppress(ImportError):  # Another DeepSpeed release may lack one, and jobs then only start slower.
         importlib.import_module(name)
-ds_train.registry.TASKS.everything()
+ds_train.registry.TASKS.all_entries()
 dict(deepspeed.ops.__compatible_ops__)  # The first look at it probes the machine for a second.
 # Few CPUs have fp16 instructions. The real fp16 arithmetic and loss scaler run without them too.
 type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: "WITHOUT_FP16" not in os.environ

@@ -40,6 +40,7 @@ def distilling(files, **task):
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("weights")
+    torch.manual_seed(0)
     for name in NAMES:
         save_file(nn.Linear(7, 3).state_dict(), folder / f"{name}.safetensors")
     return folder

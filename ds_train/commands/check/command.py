@@ -41,11 +41,11 @@ from ds_train.data.batches import tensors_in
 from ds_train.data.loader import Samples, read_batch
 from ds_train.data.order import Draw, MicroBatch, seed_host, stable_hash
 from ds_train.distributed.ranks import Ranks
-from ds_train.engine.unsupported import tensors_without_values
+from ds_train.engine.unsupported import uninitialised_tensor_errors
 from ds_train.errors import UserError
 from ds_train.storage.writing import lock_holder
 from ds_train.task import Task
-from ds_train.training.setup import Setup, finish_setup, resume_from, unknown_names
+from ds_train.training.setup import Setup, finish_setup, resume_from, unknown_name_errors
 from ds_train.weights.unstored import load_unstored_weights
 from ds_train.weights.warm_start import load_initial_weights
 
@@ -99,8 +99,8 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
     if task:
         data = _section(values, "data")
         held_out = [split for split in ("val", "test") if data.get(split) not in (None, "None")]
-        problems += unknown_names(config, task, held_out)
-        problems += (unbuilt := list(tensors_without_values(task)))
+        problems += unknown_name_errors(config, task, held_out)
+        problems += (unbuilt := list(uninitialised_tensor_errors(task)))
         # A run that has a checkpoint resumes from it, and so needs no initial weights.
         if not (unbuilt or (config.work_dir and RunFolder(config.work_dir).checkpoints.newest_first())):
             problems.attempt(load_initial_weights, task, config.init_from)

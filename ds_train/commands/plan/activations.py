@@ -44,7 +44,7 @@ def measure_passes(
     engine = dataclasses.replace(config.engine, activation_checkpointing=checkpointing, compile=False)
     for net in task.nets.values():
         if engine.precision in HALF_WEIGHTS:
-            precision.widen_norms(net)
+            precision.run_norms_in_fp32(net)
             _cast_parameters(net, torch.float16 if engine.precision == "fp16" else torch.bfloat16)
         prepare_blocks(net.train(), engine)
     for helper in task.helpers.values():

@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from ds_train.commands.plan.estimate import GIB, Estimate, Row, estimate_memory, room
+from ds_train.commands.plan.estimate import GIB, Estimate, Row, estimate_memory, usable_bytes
 from ds_train.config.load import errors_prefixed_with, load_config
 from ds_train.config.schema import Config
 from ds_train.errors import UserError
@@ -26,7 +26,7 @@ MEMORY_COLUMNS = ("weights", "gradients", "optimizer", "ema", "activations", "te
 def plan(name: str, options: Sequence[str], ranks: int, card: str | None, *, as_json: bool) -> None:
     """Print the estimate for the config `name` on `ranks` GPUs. `card` is a GPU's name or its GiB."""
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    gib = None if card is None else _memory_of(card)
+    gib = None if card is None else _card_gib(card)
     config = load_config(name, options, ranks)
     with errors_prefixed_with(name):
         estimate = estimate_memory(config, ranks)
@@ -50,7 +50,7 @@ def plan(name: str, options: Sequence[str], ranks: int, card: str | None, *, as_
     print(_advice(estimate, cheapest, gib))
 
 
-def _memory_of(card: str) -> float:
+def _card_gib(card: str) -> float:
     """Return the GiB of `--card`. A size in the text, as in "A100-80", overrides that GPU's usual size."""
     match = re.fullmatch(r"(?:.*[ _-])?(\d{1,3}(?:[.,]\d+)?) ?(?:gi?b?)?", card.strip().lower())
     if match and (gib := float(match[1].replace(",", "."))):
@@ -100,14 +100,14 @@ def _advice(estimate: Estimate, cheapest: Row | None, gib: float | None) -> str:
     """Return the last line of the output: the options of the cheapest setting, or why there is none."""
     if gib is None:
         return "Name a card, as in --card H100 or --card 24, for the cheapest setting that fits it."
-    card = f"{gib:g} GiB, of which {format_bytes(max(0, room(gib)))} is usable"
+    card = f"{gib:g} GiB, of which {format_bytes(max(0, usable_bytes(gib)))} is usable"
     if cheapest:
         options = " ".join(f"engine.{key}={getattr(cheapest, key)}" for key in ENGINE_KEYS)
         return f"The cheapest that fits {card}:\n  --cfg-options {options}"
     least = min(estimate.rows, key=lambda row: row.total)
     if least.fits(gib):
         return "Whether it fits depends on the activations."
-    if least.unsharded > room(gib):
+    if least.unsharded > usable_bytes(gib):
         whole_weights = format_bytes(least.unsharded)
         return f"Nothing fits {card}. The weights reach each GPU whole, and take {whole_weights}."
     return f"Nothing fits {card}. The least is {format_bytes(least.total)}: make the micro-batch smaller."

@@ -23,7 +23,7 @@ from ds_train.config.component import build_task
 from ds_train.config.schema import Config, Engine
 from ds_train.config.workload import build_datasets, check_batches
 from ds_train.data.loader import Samples
-from ds_train.engine.unsupported import tensors_without_values
+from ds_train.engine.unsupported import uninitialised_tensor_errors
 from ds_train.errors import UserError
 from ds_train.task import Task
 
@@ -55,7 +55,7 @@ class Row:
     """The largest network's whole weights, which the GPU must hold once, at the start."""
 
     def fits(self, gib: float) -> bool:
-        return max(self.total, self.unsharded) <= room(gib)
+        return max(self.total, self.unsharded) <= usable_bytes(gib)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Estimate:
     """Why the activations could not be measured, if they could not."""
 
 
-def room(gib: float) -> float:
+def usable_bytes(gib: float) -> float:
     """Return the bytes that tensors can use on a GPU with this many GiB."""
     return USABLE_SHARE * gib * GIB - RESERVED_BYTES
 
@@ -83,7 +83,7 @@ def build_task_without_weights(config: Config) -> tuple[Task, list[NetCounts], M
     except Exception:
         # The constructor may need real values, as `from_pretrained` does. A real bug is raised again here.
         task, mode = build_task(config.task)[0], MetaTensorMode()
-    if problems := "\n".join(tensors_without_values(task)):
+    if problems := "\n".join(uninitialised_tensor_errors(task)):
         raise UserError(problems)
     mode.empty([*task.nets.values(), *task.helpers.values()])
     return task, count_nets(config, task), mode

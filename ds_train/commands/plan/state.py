@@ -87,7 +87,7 @@ def _count_moments(config: Config, name: str, module: nn.Module) -> int:
 
     One step on a small dummy parameter shows how many tensors the optimizer keeps for each parameter.
     """
-    optim = config.optim.of(name)
+    optim = config.optim.for_net(name)
     groups = parameter_groups(name, module, optim)
     elements = sum(parameter.numel() for group in groups for parameter in group["params"])
     optimizer = optim.optimizer.build(params=[dict(group) for group in groups], on_gpu=False)

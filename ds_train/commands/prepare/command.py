@@ -16,14 +16,14 @@ import numpy as np
 
 from ds_train.commands.prepare import provenance
 from ds_train.commands.prepare.provenance import Provenance, path_hash, read_provenance
-from ds_train.data.finding import base_of, find_recordings, stem
+from ds_train.data.finding import base_of, find_recordings, without_media_suffix
 from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS, os_errors_explained
 from ds_train.data.media.video import Video
 from ds_train.data.progress import with_progress
 from ds_train.data.video_writer import write_video
 from ds_train.errors import RunError, Unreadable, UserError, resource_errors_explained
-from ds_train.storage.ownership import obstacle_at, outputs_of
+from ds_train.storage.ownership import outputs_of, why_not_writable
 from ds_train.storage.workers import WorkerDied, in_parallel
 from ds_train.storage.writing import PARTIAL, atomic_write, folder_lock
 
@@ -98,18 +98,20 @@ def _choose_outputs(
     with the same stem is added or removed.
     """
     relative = _relative_paths(base, list(sources))
-    stem_counts = Counter(stem(path).lower() for path in relative.values())
-    unique = {name for name, path in relative.items() if stem_counts[stem(path).lower()] == 1}
-    stems = {name: stem(path) if name in unique else path for name, path in relative.items()}
+    stem_counts = Counter(without_media_suffix(path).lower() for path in relative.values())
+    unique = {name for name, path in relative.items() if stem_counts[without_media_suffix(path).lower()] == 1}
+    stems = {name: without_media_suffix(path) if name in unique else path for name, path in relative.items()}
     default = {name: destination / f"{path.removesuffix('.mp4')}.mp4" for name, path in stems.items()}
 
     # An existing video is opened only if its name does not show which source it belongs to, or if it has the
     # same stem as such a video.
     unambiguous = {default[name] for name in unique}
     existing = list(destination.rglob("[!.]*.mp4"))
-    ambiguous = {stem(path.name) for path in existing if path not in unambiguous}
-    ambiguous &= {stem(path.name) for path in default.values()}
-    earlier = _earlier_outputs([path for path in existing if stem(path.name) in ambiguous], jobs)
+    ambiguous = {without_media_suffix(path.name) for path in existing if path not in unambiguous}
+    ambiguous &= {without_media_suffix(path.name) for path in default.values()}
+    earlier = _earlier_outputs(
+        [path for path in existing if without_media_suffix(path.name) in ambiguous], jobs
+    )
 
     outputs: dict[str, Path] = {}
     taken: set[str] = set()
@@ -132,7 +134,7 @@ def _choose_outputs(
 
 def _source_keys(output: Path, source_path_hash: str, source_name: str | None) -> list[object]:
     """Return two keys that tie an output to its source: by its path and, in case that moved, by its name."""
-    without_suffix = output.with_name(stem(output.name))
+    without_suffix = output.with_name(without_media_suffix(output.name))
     return [(without_suffix.name, source_path_hash), (without_suffix, source_name)]
 
 
@@ -190,9 +192,9 @@ def _encode_if_outdated(source: Path, output: Path, settings: Settings) -> tuple
     if os.path.lexists(output):
         if not earlier or (earlier.place != current.place and earlier.content != content):
             return "left out", f"would replace {output}, which was not made from it"
-        # `obstacle_at` compares the file with the hash that was recorded when it was written. A video whose
-        # provenance has no content hash has no such record.
-        if output.is_symlink() or output.samefile(source) or (earlier.content and obstacle_at(output)):
+        # `why_not_writable` compares the file with the hash that was recorded when it was written.
+        # A video whose provenance has no content hash has no such record.
+        if output.is_symlink() or output.samefile(source) or (earlier.content and why_not_writable(output)):
             return "left out", f"would replace {output}, which is no longer as it was written"
     with atomic_write(output, known_as_ours=earlier is not None) as partial:
         _encode(source, partial, settings, current.to_comment())
@@ -208,7 +210,7 @@ def _encode(source: Path, output: Path, settings: Settings, comment: str) -> Non
         fps = settings.source_fps or recording.info.fps or DEFAULT_FPS
         recording = dataclasses.replace(recording, info=dataclasses.replace(recording.info, fps=fps))
     info = recording.info
-    frames = recording.stream(info.size_for(min(settings.size, info.height, info.width)))
+    frames = recording.stream(info.size_with_short_side(min(settings.size, info.height, info.width)))
     # B-frames, CABAC and deblocking are off: the space that they save is not worth slower decoding.
     options = {"crf": str(settings.crf), "g": str(settings.gop), "bf": "0", "tune": "fastdecode"}
     options |= {"preset": "veryfast", "threads": "1"}

@@ -78,7 +78,7 @@ def scan(
             if problem := result.reason if isinstance(result, WorkerDied) else result.get("problem"):
                 finding.reason, finding.warnings = problem, recordings[name].warnings
                 continue
-            finding.reason = sampling.shortfall(info, info.frames) if info.fps or not sampling.fps else None
+            finding.reason = sampling.why_no_clip(info, info.frames) if info.fps or not sampling.fps else None
             finding.status = "short" if finding.reason else "usable"
             finding.notes, finding.warnings = result["notes"], result["warnings"]
             finding.thumbnail = base64.b64decode(result["tile"]) or None
@@ -97,7 +97,7 @@ def _decode_all(recording: Recording, on_sheet: bool) -> dict[str, Any]:
     """Decode every frame in a worker process, and return what was found in a form that JSON can hold."""
     info, thumbnail = recording.info, io.BytesIO()
     short_side, long_side = sorted((info.height, info.width))
-    size = info.size_for(max(1, THUMBNAIL_SIZE * short_side // long_side))
+    size = info.size_with_short_side(max(1, THUMBNAIL_SIZE * short_side // long_side))
     sizes: dict[int, Size] = {}  # It has the first frame, and each frame at which the size changes.
     try:
         for number, (picture, frame_size) in enumerate(_pictures_and_sizes(recording, size)):

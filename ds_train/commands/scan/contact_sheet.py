@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from ds_train.commands.scan.command import THUMBNAIL_SIZE, Finding
 from ds_train.commands.scan.report import printable
-from ds_train.storage.ownership import check_output, obstacle_at
+from ds_train.storage.ownership import check_output, why_not_writable
 from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def choose_sheet(given: Path | None) -> Path:
         return given
     endings = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
     paths = (Path(f"contact_sheet{ending}.jpg") for ending in endings)
-    return next(path for path in paths if not obstacle_at(path))
+    return next(path for path in paths if not why_not_writable(path))
 
 
 def write_contact_sheet(findings: list[Finding], path: Path) -> Path | None:

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from ds_train.errors import RunError
+from ds_train.importing import without_garbage_collection
 from ds_train.signals import REQUEUE_STATUS, StopListener
 
 GRACE_SECONDS = 30
@@ -70,12 +71,13 @@ def train(arguments: argparse.Namespace) -> int:
     """Run the job, and return this process's exit status."""
     listener = StopListener()
 
-    from ds_train.distributed.ranks import Ranks  # After the arguments, so that --help needs no torch.
-    from ds_train.monitor.logs import log_to_console
-    from ds_train.training.run import run_job
+    with without_garbage_collection():  # After the arguments are parsed, so that --help needs no torch.
+        from ds_train.distributed.ranks import Ranks
+        from ds_train.monitor.logs import log_to_console
+        from ds_train.training.run import run_job
 
     ranks = Ranks.from_environment()
-    log_to_console(speaking=ranks.is_first)
+    log_to_console(enabled=ranks.is_first)
     try:
         out_of_time = run_job(
             arguments.config, config_options(arguments), arguments.id, arguments.resume, ranks, listener

@@ -61,7 +61,7 @@ def _run_process(work: Callable[[], object], environment: dict[str, str], errors
     os.environ.update(environment)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(os.open(errors, os.O_WRONLY | os.O_APPEND), 2)
-    log_to_console(speaking=False)
+    log_to_console(enabled=False)
     try:
         work()
     except RunError as error:

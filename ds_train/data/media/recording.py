@@ -52,7 +52,7 @@ class VideoInfo:
         """Return the length in seconds, or 0 if there is no frame rate."""
         return self.frames / self.fps if self.fps else 0.0
 
-    def size_for(self, short_side: int | None) -> Size:
+    def size_with_short_side(self, short_side: int | None) -> Size:
         """Return the size (H, W) with this short side and the same aspect ratio. None keeps the size."""
         scale = short_side / min(self.height, self.width) if short_side else 1
         return round(self.height * scale), round(self.width * scale)

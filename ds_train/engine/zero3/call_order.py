@@ -62,7 +62,7 @@ class CallOrder:
             self._wait_for_all_to_depart(position, call)
         self.has_departed |= not is_expected
         # The call is hashed as integers, since the hash of a string differs between processes.
-        if len(set(self.ranks.numbers(hash((position, *call.encode()))))) == 1:
+        if len(set(self.ranks.gather_ints(hash((position, *call.encode()))))) == 1:
             return self._accept(call)
         reports = self.ranks.gather([position, call, is_module_call])
         positions, calls, are_module_calls = zip(*reports, strict=True)

@@ -100,7 +100,7 @@ class Lockstep:
             part = getattr(node, "variable", module)  # A node that accumulates a gradient has its weight.
             if part in self.part_numbers and part not in self.weights_in_leaves:
                 reached.append(self.part_numbers[part])
-        if len(set(self.ranks.numbers(hash((is_constant, *reached))))) > 1:
+        if len(set(self.ranks.gather_ints(hash((is_constant, *reached))))) > 1:
             return False
         for gathering in self.gatherings:
             for block in gathering.leaf_blocks:

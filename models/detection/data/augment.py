@@ -31,7 +31,7 @@ class Augmentation:
 
     def __call__(self, frames: Tensor) -> Tensor:
         """Augment uint8 frames (T, H, W, 3), and return them at the final size."""
-        frames = frames if self.crop_area else self.framing.cut(frames)
+        frames = frames if self.crop_area else self.framing.crop(frames)
         frames = frames.flip(2) if self.flip and torch.rand(()) < 0.5 else frames
         if not (self.crop_area or self.rand_augment or self.color_jitter):
             return frames

@@ -98,7 +98,7 @@ def in_window(targets: Segments, window: range, more_than: float) -> Segments:
     return _relative_to(targets[shares_inside(targets.times, start, end) > more_than], start, end)
 
 
-def truncated(
+def random_crop(
     steps: int, targets: Segments, longest: int, at_least: float, ratios: tuple[float, float] | None
 ) -> tuple[range, Segments]:
     """Choose a random crop of at most `longest` steps, and return it with its targets, relative to its start.

@@ -29,7 +29,7 @@ from ds_train.models.detection.data.names import FEATURE_SUFFIXES, Files
 from ds_train.models.detection.data.selection import MatchedVideo, match_files
 from ds_train.models.detection.data.text import format_list
 from ds_train.registry import DATASETS
-from ds_train.storage.workers import PATIENCE_SECONDS
+from ds_train.storage.workers import TIMEOUT_SECONDS
 
 FILES_CHECKED = 5
 """The number of feature files that are read at the start, to check that they fit the settings."""
@@ -168,7 +168,7 @@ class ActionVideos(LabelledSet):
     rand_augment: bool = False
     color_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
     assume_bt709: bool = True
-    timeout: PositiveFloat = PATIENCE_SECONDS
+    timeout: PositiveFloat = TIMEOUT_SECONDS
 
     def __post_init__(self) -> None:
         if not (self.window_size or self.resize_length or (self.training and self.trunc_len)):
@@ -206,7 +206,7 @@ def _recordings(
     root: Path,
     found: list[MatchedVideo],
     fps: float | None,
-    patience: float = PATIENCE_SECONDS,
+    patience: float = TIMEOUT_SECONDS,
 ) -> list[Recording]:
     """Open the videos' files, and make sure that each has a frame rate.
 

@@ -131,7 +131,7 @@ def _read_csv(path: Path) -> np.ndarray:
     return np.array(values)
 
 
-def resized(features: Tensor, length: int, tool: ResizeTool) -> Tensor:
+def resize_features(features: Tensor, length: int, tool: ResizeTool) -> Tensor:
     """Resize features (T, C) to `length` rows, by linear interpolation or by averaging as RoIAlign does."""
     if tool == "interpolate":
         return resize_linear(features.T, length).T
@@ -174,7 +174,7 @@ class FeatureSteps:
         """Return a video's features (rows, C) as a `Track`, whose samples are padded with zeros."""
         features, clock = features[:: self.sample_stride], self.clock(duration, fps)
         if self.resize_length:
-            features = resized(features, self.resize_length, self.resize_tool)
+            features = resize_features(features, self.resize_length, self.resize_tool)
         if self.pad_length and (zoom := len(features) / self.pad_length) > 1:
             features = resize_linear(features.T, self.pad_length).T
             clock = Clock(clock.origin * zoom, clock.step * zoom)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ds_train.data.framing import Framing
 from ds_train.data.media.recording import Recording
-from ds_train.data.sampling import on_display
+from ds_train.data.sampling import frames_on_screen
 from ds_train.errors import Unreadable
 from ds_train.models.detection.data.cutting import Clock, Track
 from ds_train.storage.workers import call_with_timeout
@@ -50,12 +50,14 @@ class FrameSteps:
             # Padding repeats the last frame. A resized video is sampled in the middle of each interval.
             offset = 0.5 if self.resize_length else 0.0
             slots = np.arange(length * per_step).clip(max=len(span) * per_step - 1) + offset
-            numbers = on_display(recording.times(), clock.seconds(span.start + slots / per_step)).clip(0)
+            numbers = frames_on_screen(recording.times(), clock.seconds(span.start + slots / per_step)).clip(
+                0
+            )
             size = self.framing.resized(recording.info)
             try:
                 frames = call_with_timeout(self.timeout, lambda: recording.read(numbers, size))
             except TimeoutError:
                 raise Unreadable(recording.path, f"gave no frame within {self.timeout:g} seconds") from None
-            return (augment or self.framing.cut)(frames)
+            return (augment or self.framing.crop)(frames)
 
         return Track(video, duration, clock, self.count(duration, fps), read)

@@ -24,7 +24,7 @@ from ds_train.models.detection.data.annotations import read_annotations
 from ds_train.models.detection.data.cutting import Clock, Overlap, Share, Steps, Track
 from ds_train.models.detection.data.names import Classes, Files, Names
 from ds_train.models.detection.data.selection import MatchedVideo
-from ds_train.models.detection.scoring.precision import distinct
+from ds_train.models.detection.scoring.precision import without_duplicates
 from ds_train.models.detection.scoring.segments import Segments
 
 log = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class LabelledSet(ABC):
         labelled, durations = [match.labelled for match in found], [duration for duration, _ in timings]
         checked = selection.checked_actions(path, labelled, durations, self._classes, self.filter_gt)
         self.videos = [
-            Video(match.labelled.name, match.files, duration, fps, distinct(actions))
+            Video(match.labelled.name, match.files, duration, fps, without_duplicates(actions))
             for match, (duration, fps), actions in zip(found, timings, checked, strict=True)
         ]
         self._class_numbers = {
@@ -228,7 +228,7 @@ class LabelledSet(ABC):
             actions = video.actions[near] if window.start else video.actions
             sample = track.sample(window, self.window_size, len(self._windows(video)), actions)
         elif self.training and self.trunc_len:
-            span, targets = cutting.truncated(
+            span, targets = cutting.random_crop(
                 track.steps, targets, self.trunc_len, self.trunc_thresh, self.crop_ratio
             )
             sample = track.sample(span, self.trunc_len)

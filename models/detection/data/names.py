@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ds_train.data.finding import stem
+from ds_train.data.finding import without_media_suffix
 from ds_train.errors import UserError, joined_with_or
 from ds_train.models.detection.data.text import casefolded, read_text, tidy
 from ds_train.storage.json_text import parse_json
@@ -53,15 +53,15 @@ class Classes:
         return self._exact[label] if label in self._exact else self._ignoring_case.get(casefolded(label))
 
 
-def bare(name: str) -> str:
+def without_suffix(name: str) -> str:
     """Remove the suffix of a video or feature file from a name, and turn its backslashes into slashes."""
     name = name.replace("\\", "/")
-    return stem(name.rpartition(".")[0] if name.lower().endswith(FEATURE_SUFFIXES) else name)
+    return without_media_suffix(name.rpartition(".")[0] if name.lower().endswith(FEATURE_SUFFIXES) else name)
 
 
 def _parts(name: str) -> list[str]:
     """Split a name into its folders and its file name, without the suffix."""
-    return [part for part in bare(name).split("/") if part not in ("", ".")] or [name]
+    return [part for part in without_suffix(name).split("/") if part not in ("", ".")] or [name]
 
 
 class Files:

@@ -12,7 +12,7 @@ from pathlib import Path
 from ds_train.data.clips import split_fraction
 from ds_train.errors import UserError, suggest
 from ds_train.models.detection.data.labels import Action, LabelledVideo
-from ds_train.models.detection.data.names import Classes, Files, Names, bare, read_names
+from ds_train.models.detection.data.names import Classes, Files, Names, read_names, without_suffix
 from ds_train.models.detection.data.text import casefolded, format_list
 from ds_train.models.detection.scoring.segments import Segments
 
@@ -45,7 +45,7 @@ def in_subset(
     path: Path, videos: list[LabelledVideo], subset: str | None, block_list: Names | None
 ) -> list[LabelledVideo]:
     """Return the videos of `subset`, or of all subsets if it is None, except those in `block_list`."""
-    blocked = {casefolded(bare(name)) for name in read_names(block_list or [])}
+    blocked = {casefolded(without_suffix(name)) for name in read_names(block_list or [])}
     subsets = {video.subset for video in videos if video.subset}
     if subset is not None:
         if unassigned := [f"{video.place}: {video.name}" for video in videos if subsets and not video.subset]:
@@ -55,7 +55,7 @@ def in_subset(
             no_subsets = "It has no subsets: add that column, or use val_share."
             hint = suggest(subset, subsets) if subsets else no_subsets
             raise UserError(f"{path} has no video in subset_name={subset!r}. {hint}")
-    if not (videos := [video for video in videos if casefolded(bare(video.name)) not in blocked]):
+    if not (videos := [video for video in videos if casefolded(without_suffix(video.name)) not in blocked]):
         raise UserError(f"block_list leaves none of the chosen videos of {path}.")
     return videos
 

@@ -57,7 +57,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2)
 
 
-def attend_nearby(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, reach: int) -> Tensor:
+def local_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, reach: int) -> Tensor:
     """Compute local attention, in which a step sees those at most `reach` away. Shapes are as in `attend`.
 
     Queries are taken in blocks, and a block meets only the keys near it, so the cost is linear in the length.
@@ -100,7 +100,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         query, key, value = (self._projected(name, x, mask) for name in ("query", "key", "value"))
         if self.reach > 0:
-            result = attend_nearby(query, key, value, mask, self.reach)
+            result = local_attention(query, key, value, mask, self.reach)
         else:
             result = attend(query, key, value, mask)
         return self.dropout(self.proj(result.flatten(2).mT)) * mask[:, None]

@@ -28,7 +28,7 @@ class Preprocessor:
 
 
 @dataclass(frozen=True)
-class Custom:
+class BackboneOptions:
     """OpenTAD's `custom` section of a backbone.
 
     `pretrain` names the weights to start from, and `norm_eval` keeps batch and instance norms in eval mode.
@@ -98,7 +98,10 @@ class VideoBackbone(nn.Module):
     std: Tensor
 
     def __init__(
-        self, backbone: nn.Module, data_preprocessor: Preprocessor = Preprocessor(), custom: Custom = Custom()
+        self,
+        backbone: nn.Module,
+        data_preprocessor: Preprocessor = Preprocessor(),
+        custom: BackboneOptions = BackboneOptions(),
     ) -> None:
         super().__init__()
         self.backbone, self.custom = backbone, custom

@@ -52,7 +52,7 @@ class Classifier:
         if getattr(self, needed) is None:
             raise UserError(f"task.post_processing.external_cls: {self.type} needs `{needed}`.")
 
-    def of_video(self, video: str) -> tuple[list[str], np.ndarray] | None:
+    def class_scores(self, video: str) -> tuple[list[str], np.ndarray] | None:
         """Return the names of all classes and a video's score for each, or None if the file lacks it."""
         if self.type == "PseudoClassifier" or self.path is None:
             return [str(self.pseudo_label)], np.ones(1)
@@ -69,12 +69,12 @@ class Classifier:
             scores /= scores.sum()
         return names, scores
 
-    def fused(self, video: str, segments: Segments) -> Segments | None:
+    def label_segments(self, video: str, segments: Segments) -> Segments | None:
         """Repeat the segments for each of the video's `topk` classes, with both scores combined.
 
         Return None if the file lacks the video.
         """
-        if (classes := self.of_video(video)) is None:
+        if (classes := self.class_scores(video)) is None:
             return None
         names, weights = classes
         parts = []

@@ -19,7 +19,7 @@ VOTES_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True)
-class Suppression:
+class NMS:
     """The config section `nms`, which applies itself to segments when called. The keys are OpenTAD's.
 
     Soft NMS has four methods. From an overlap of `iou_threshold` on, 0 sets a score to zero and 1 lowers it

@@ -10,7 +10,7 @@ from torch import Tensor
 from ds_train.models.detection.data.cutting import Excerpt
 from ds_train.models.detection.networks.heads import Predictions
 from ds_train.models.detection.scoring.classifiers import Classifier
-from ds_train.models.detection.scoring.nms import Suppression
+from ds_train.models.detection.scoring.nms import NMS
 from ds_train.models.detection.scoring.segments import Segments
 
 
@@ -23,7 +23,7 @@ class PostProcessing:
     classifier, and `save_dict` makes evaluation write the detections to a file.
     """
 
-    nms: Suppression = Suppression()
+    nms: NMS = NMS()
     pre_nms_thresh: NonNegativeFloat = 0.001
     pre_nms_topk: PositiveInt = 2000
     external_cls: Classifier | None = None
@@ -44,7 +44,7 @@ class PostProcessing:
                 found = self.nms(found)
             times = excerpt.clock.seconds(found.times.astype(float)).clip(0, excerpt.duration)
             named = Segments(times, np.array(classes, dtype=object)[found.labels], found.scores)
-            fused = self.external_cls.fused(excerpt.video, named) if self.external_cls else None
+            fused = self.external_cls.label_segments(excerpt.video, named) if self.external_cls else None
             detections.append((named if fused is None else fused).rounded())
         return detections
 

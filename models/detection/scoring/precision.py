@@ -29,7 +29,7 @@ class ClassScores:
     """(thresholds, top_k): the share of actions found. A video with n actions gets k * n detections."""
 
 
-def distinct(truth: Segments) -> Segments:
+def without_duplicates(truth: Segments) -> Segments:
     """Return the segments without those that have no length or duplicate an earlier one."""
     kept: list[int] = []
     # On a grid of starts and ends, a repeat lies in the same cell or in one beside it.
@@ -54,7 +54,7 @@ def score_classes(
 
     Of two detections with equal scores, the later one ranks higher.
     """
-    truth = {video: distinct(actions) for video, actions in truth.items()}
+    truth = {video: without_duplicates(actions) for video, actions in truth.items()}
     all_labels = np.concatenate([[], *(actions.labels for actions in truth.values())])
     labels, counts = np.unique(all_labels, return_counts=True)
     scores, hits = defaultdict(list), defaultdict(list)

@@ -48,7 +48,7 @@ def by_video(
     return truth, detections
 
 
-def scored(
+def score_detections(
     truth: Mapping[str, Segments],
     detections: Mapping[str, Segments],
     thresholds: Sequence[float],

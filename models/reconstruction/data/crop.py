@@ -56,6 +56,6 @@ class Crop:
         """Map the source's fx, fy, cx and cy to the output's."""
         return np.concatenate([source[:2] * self.zoom, self.pixels(source[2:])])
 
-    def undone(self) -> "Crop":
+    def inverse(self) -> "Crop":
         """Return the inverse map, whose `pixels` and `intrinsics` lead from the output to the source."""
         return Crop(self.size, 1 / self.zoom, -self.corner * self.zoom)

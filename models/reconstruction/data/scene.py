@@ -17,8 +17,8 @@ from PIL import Image
 from ds_train.data.media.frame_folder import is_picture, opened_picture, read_picture
 from ds_train.data.media.recording import os_errors_explained
 from ds_train.errors import Unreadable, first_few, joined_with_or
-from ds_train.models.reconstruction.geometry import TURN
-from ds_train.models.reconstruction.parts import CODES
+from ds_train.models.reconstruction.geometry import ROBOT_TO_CAMERA_AXES
+from ds_train.models.reconstruction.parts import MASK_CODES
 
 CAMERAS = "cam_param.npy"
 SUFFIXES = {"rgb": ".jpg", "depth": ".png", "mask": ".png", "keypoint_2d": ".npy", "qpos": ".npy"}
@@ -126,7 +126,7 @@ class Scene:
     @cached_property
     def cameras(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each camera's fx, fy, cx and cy, and its pose converted from the robot's axes to the model's."""
-        values, turn = read_array(path := self.path / CAMERAS), TURN.numpy()
+        values, turn = read_array(path := self.path / CAMERAS), ROBOT_TO_CAMERA_AXES.numpy()
         if values.ndim != 4 or not values.size or (len(values), *values.shape[2:]) != (2, 4, 4):
             raise Unreadable(path, f"has the shape {values.shape}, and not (2, cameras, 4, 4)")
         for number, (matrix, pose) in enumerate(zip(*values, strict=True)):
@@ -192,7 +192,7 @@ class Scene:
         with opened_picture(path) as stored:
             _check_size(path, stored, image)
             mask = np.asarray(stored if stored.mode.startswith("I") else stored.convert("L"))
-        valid_codes = [0, *sorted(CODES.values())]
+        valid_codes = [0, *sorted(MASK_CODES.values())]
         if (invalid := mask[~np.isin(mask, valid_codes)]).size:
             reason = f"has the value {invalid[0]}, and a mask holds only {joined_with_or(valid_codes)}"
             raise Unreadable(path, reason)

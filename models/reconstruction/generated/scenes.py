@@ -12,7 +12,7 @@ from PIL import Image
 from ds_train.models.common.cached import cached_folder
 from ds_train.models.reconstruction.data.scene import CAMERAS, DEPTH_UNIT, file_name
 from ds_train.models.reconstruction.generated.render import Camera, Solid
-from ds_train.models.reconstruction.parts import CODES
+from ds_train.models.reconstruction.parts import MASK_CODES
 
 VERSION = 2
 """Part of the cached folder's name. Raise it when the generated data changes."""
@@ -100,13 +100,13 @@ def _random_camera(random: np.random.Generator, height: int, width: int) -> Came
 def _random_table(random: np.random.Generator) -> list[Solid]:
     """Draw a table, whose top is the plane z = 0, with two to four objects on it."""
     wood = random.uniform(0.7, 1) * np.array([0.7, 0.55, 0.35])
-    solids = [Solid(CODES["table"], wood, np.array([0.3, 0, -0.02]), np.diag([0.5, 0.6, 0.02]), False)]
+    solids = [Solid(MASK_CODES["table"], wood, np.array([0.3, 0, -0.02]), np.diag([0.5, 0.6, 0.02]), False)]
     for _ in range(random.integers(2, 5)):
         half_sizes = random.uniform(0.04, 0.08, 3)
         centre = np.append(random.uniform((0.25, -0.35), (0.6, 0.35)), half_sizes[2])
         colour = random.permutation([0.95, random.uniform(0.1, 0.5), 0.1])
         axes = _rotation(2, random.uniform(0, 3)) * half_sizes
-        solids.append(Solid(CODES["object"], colour, centre, axes, is_round=random.random() < 0.5))
+        solids.append(Solid(MASK_CODES["object"], colour, centre, axes, is_round=random.random() < 0.5))
     return solids
 
 
@@ -115,7 +115,7 @@ def _arm(joints: np.ndarray) -> tuple[list[Solid], np.ndarray, np.ndarray]:
     rotation, ends, solids = np.eye(3), [np.zeros(3)], []
 
     def add(centre: np.ndarray, half_sizes: tuple[float, float, float], grey: float) -> None:
-        solids.append(Solid(CODES["robot"], np.full(3, grey), centre, rotation * half_sizes, False))
+        solids.append(Solid(MASK_CODES["robot"], np.full(3, grey), centre, rotation * half_sizes, False))
 
     for axis, angle, length in zip(itertools.cycle([2, 1]), joints, LINK_LENGTHS, strict=False):
         rotation = rotation @ _rotation(axis, angle)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from ds_train.models.reconstruction.geometry import make_pose, rotation_from
+from ds_train.models.reconstruction.geometry import make_pose, nearest_rotation
 
 SMOOTHING = 7
 """The side, in pixels, of the box filter that smooths a heat map before its peak is found."""
@@ -76,7 +76,7 @@ class CameraHead(nn.Module):
     def forward(self, patches: Tensor) -> Tensor:
         """Map (B, N, rows, columns, width) to poses (B, N, 4, 4)."""
         x = self.more_mlps(self.res_conv(patches).mean((2, 3)))
-        return make_pose(rotation_from(self.fc_rot(x)), self.fc_t(x))
+        return make_pose(nearest_rotation(self.fc_rot(x)), self.fc_t(x))
 
 
 class SoftArgmax(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ds_train.errors import UserError
 from ds_train.models.common.sizes import check_sides
-from ds_train.models.reconstruction.geometry import make_pose, moved, rotation_from
+from ds_train.models.reconstruction.geometry import make_pose, nearest_rotation, transform_points
 from ds_train.models.reconstruction.networks.blocks import Block, prepend_zero_angles, rope_angles
 from ds_train.models.reconstruction.networks.encoders import ImageEncoder, StateEncoder
 from ds_train.models.reconstruction.networks.heads import (
@@ -147,10 +147,10 @@ class Robo3R(nn.Module):
             "local_points": self.point_head(point_features),
             "camera_poses": self.camera_head(run_branch(self.camera_decoder)),
             "scale": self.scale_head(scale_token),
-            "abs_pose": make_pose(rotation_from(rotation), translation),
+            "abs_pose": make_pose(nearest_rotation(rotation), translation),
             "camera_fxfycxcy": self.camera_intrinsics_head(camera_token),
         }
-        outputs["points"] = moved(outputs["local_points"], outputs["camera_poses"])
+        outputs["points"] = transform_points(outputs["local_points"], outputs["camera_poses"])
         if self.parts or self.keypoints:
             label_features = run_branch(self.keypoint_map_decoder)
         for part in self.parts:

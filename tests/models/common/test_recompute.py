@@ -12,12 +12,16 @@ from ds_train.models.detection.networks.actionformer import TransformerBlock
 from ds_train.models.detection.networks.layers import Conv
 from ds_train.models.tokenizer.transformer import FEW_FRAMES, Attention, Block
 from ds_train.models.video_vae import WFVAE
-from ds_train.models.video_vae.layers import CausalConv, Residual, Style
-from ds_train.models.video_vae.stream import WHOLE
-from ds_train.monitor.flops import Flops
+from ds_train.models.video_vae.layers import CausalConv, LayerOptions, Residual
+from ds_train.models.video_vae.stream import WHOLE_VIDEO
+from ds_train.monitor.flops import FlopCounter
 
 BLOCKS = {
-    "video_vae": lambda: (Residual(4, 6, Style("layernorm", 0.3, True, True)), (1, 3, 4, 4, 4), WHOLE),
+    "video_vae": lambda: (
+        Residual(4, 6, LayerOptions("layernorm", 0.3, True, True)),
+        (1, 3, 4, 4, 4),
+        WHOLE_VIDEO,
+    ),
     "tokenizer": lambda: (Block(8, 2, 12), (2, 3, 4, 8)),
     "detection": lambda: (TransformerBlock(8, 2, 5, 1, 0.0, 0.0), (2, 8, 6), torch.ones(2, 6).bool()),
     "detection's convolution": lambda: (Conv(4, 6, 3), (2, 4, 7)),
@@ -37,7 +41,7 @@ def outcome(module, forward, x):
 @pytest.mark.parametrize("name", BLOCKS)
 def test_recomputing_gives_the_same_bits_without_another_dense_product(monkeypatch, name):
     block, shape, *others = BLOCKS[name]()
-    x, results, done, logged = torch.randn(shape), [], [], Flops(enabled=True, warm_up=0)
+    x, results, done, logged = torch.randn(shape), [], [], FlopCounter(enabled=True, warm_up=0)
     for kind in ("recomputed", "kept"):
         with logged.counting(kind):
             results.append(outcome(block, lambda x: block(x, *others), x))

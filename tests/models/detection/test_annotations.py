@@ -261,7 +261,7 @@ def test_a_name_finds_what_a_comparison_with_every_file_does(stems, name):
 
 def test_files_of_equal_name_are_not_all_compared(tmp_path):
     every = [f"take {number}/video.mp4" for number in range(200)]
-    with mock.patch.object(names, "bare", wraps=names.bare) as examined:
+    with mock.patch.object(names, "without_suffix", wraps=names.without_suffix) as examined:
         files = Files(tmp_path, every)
         assert [files.find(name) for name in every] == every
         with pytest.raises(LookupError, match="may be"):

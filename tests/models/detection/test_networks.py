@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
 from ds_train.errors import UserError
-from ds_train.models.detection.networks.actionformer import Conv1DTransformerProj, attend_nearby
+from ds_train.models.detection.networks.actionformer import Conv1DTransformerProj, local_attention
 from ds_train.models.detection.networks.tridet import TriDetProj
-from ds_train.optim.groups import parameter_groups, unmatched_rules
+from ds_train.optim.groups import parameter_groups, unmatched_rule_errors
 from ds_train.weights.warm_start import load_initial_weights
 
 
@@ -28,7 +28,7 @@ def test_local_attention_is_full_attention_under_a_band(steps, reach, share):
     full = F.scaled_dot_product_attention(
         *(x.transpose(1, 2) for x in (query, key, value)), band & mask[:, None, None]
     )
-    ours = attend_nearby(query, key, value, mask, reach)
+    ours = local_attention(query, key, value, mask, reach)
     torch.testing.assert_close(ours[mask], full.transpose(1, 2)[mask])
     assert ours.isfinite().all()
 
@@ -50,7 +50,7 @@ def test_sliced_inputs_and_average_pooling_have_the_originals_tensors():
 )
 def test_a_recipe_builds_and_decays_only_weights(model, data, adapter_rates):
     config, task = task_of(f"{model}_{data}")
-    assert not list(unmatched_rules(config.optim, task.nets))
+    assert not list(unmatched_rule_errors(config.optim, task.nets))
     groups = {
         p: group for group in parameter_groups("detector", task.model, config.optim) for p in group["params"]
     }

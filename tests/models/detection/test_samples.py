@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from torchvision.ops import roi_align
 
 from ds_train.errors import Unreadable, UserError
-from ds_train.models.detection.data.cutting import sliding_windows, truncated
+from ds_train.models.detection.data.cutting import random_crop, sliding_windows
 from ds_train.models.detection.data.datasets import ActionFeatures, ActionVideos
-from ds_train.models.detection.data.features import read_features, resized
+from ds_train.models.detection.data.features import read_features, resize_features
 from ds_train.models.detection.scoring.segments import Segments
 from tests.support.actions import entry, feature_set, write_set
 from tests.support.videos import encode, frame_folder, shown_indices
@@ -38,7 +38,7 @@ def test_the_windows_that_the_original_gets_wrong():
 def test_a_random_stretch_holds_an_action_where_it_was(steps, longest, place, seed):
     torch.manual_seed(seed)
     action = np.array([[place * steps, place * steps + 4]])
-    span, kept = truncated(steps, Segments.of(action, [0]), longest, 0.5, (0.9, 1.0))
+    span, kept = random_crop(steps, Segments.of(action, [0]), longest, 0.5, (0.9, 1.0))
     assert len(span) == longest if steps > longest else round(0.9 * steps) <= len(span) <= steps
     assert span.start >= 0 and span.stop <= steps
     np.testing.assert_allclose(kept.times + span.start, action.clip(span.start, span.stop))
@@ -49,12 +49,12 @@ def test_a_random_stretch_holds_an_action_where_it_was(steps, longest, place, se
 def test_resizing_is_torchs_and_torchvisions(rows):
     x = torch.randn(rows, 3)
     linear = F.interpolate(x.T[None].double(), 48, mode="linear")[0].T.float()
-    torch.testing.assert_close(resized(x, 48, "interpolate"), linear)
+    torch.testing.assert_close(resize_features(x, 48, "interpolate"), linear)
     box = torch.tensor([[0, 0, 0, 1, rows]]).half().double()
     aligned = roi_align(x.T.half().double()[None, :, :, None], box, (48, 1), aligned=True)[
         0, :, :, 0
     ].T.float()
-    torch.testing.assert_close(resized(x, 48, "torchvision_align"), aligned)
+    torch.testing.assert_close(resize_features(x, 48, "torchvision_align"), aligned)
 
 
 def test_every_format_gives_the_same_features(tmp_path):

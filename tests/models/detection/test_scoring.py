@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from ds_train.errors import UserError
 from ds_train.models.detection.scoring import nms, report
 from ds_train.models.detection.scoring.classifiers import Classifier
-from ds_train.models.detection.scoring.nms import Suppression
+from ds_train.models.detection.scoring.nms import NMS
 from ds_train.models.detection.scoring.post_processing import PostProcessing
-from ds_train.models.detection.scoring.precision import distinct, score_classes
+from ds_train.models.detection.scoring.precision import score_classes, without_duplicates
 from ds_train.models.detection.scoring.segments import Segments, overlapping_pairs
 
 spans = st.tuples(st.integers(0, 12), st.integers(1, 6)).map(lambda each: (each[0], sum(each)))
@@ -43,7 +43,7 @@ def test_soft_nms_is_the_loop_over_each_class(entries, multiclass, most, seed):
             ]
             left = [each for each in left if each[0] >= 0.05]
     kept = sorted(kept, reverse=True)[:most]
-    ours = Suppression(min_score=0.05, multiclass=multiclass, max_seg_num=most)(segments(entries, scores))
+    ours = NMS(min_score=0.05, multiclass=multiclass, max_seg_num=most)(segments(entries, scores))
     assert ours.scores.tolist() == pytest.approx([score for score, _, _ in kept], rel=1e-4)
     assert list(zip(map(tuple, ours.times.tolist()), ours.labels, strict=True)) == [each[1:] for each in kept]
 
@@ -99,7 +99,7 @@ def test_a_repeat_is_within_a_millisecond_of_an_action_that_was_kept(drawn):
             label == other and np.abs(np.subtract(span, near)).max() <= 1e-3 for near, other in kept
         ):
             kept.append((span, label))
-    assert distinct(segments(entries)).to_lists() == segments(kept).to_lists()
+    assert without_duplicates(segments(entries)).to_lists() == segments(kept).to_lists()
 
 
 def test_scoring_one_long_video_holds_no_matrix_of_all_pairs():
@@ -117,15 +117,18 @@ def test_scoring_one_long_video_holds_no_matrix_of_all_pairs():
 def test_voting_in_blocks_moves_segments_as_voting_at_once_does(monkeypatch):
     random = np.random.default_rng(0)
     found = Segments.of(np.sort(random.uniform(0, 9, (50, 2))), ["a"] * 50, random.random(50))
-    voting = Suppression(multiclass=False, voting_thresh=0.7)
+    voting = NMS(multiclass=False, voting_thresh=0.7)
     at_once = voting(found).times
     monkeypatch.setattr(nms, "VOTES_AT_ONCE", 150)
     np.testing.assert_allclose(voting(found).times, at_once, rtol=1e-6)
-    assert not np.allclose(at_once, Suppression(multiclass=False)(found).times)
+    assert not np.allclose(at_once, NMS(multiclass=False)(found).times)
 
 
 def test_without_any_action_there_is_no_map_rather_than_nan(caplog):
-    assert report.scored({"v": segments([])}, {"v": segments([((0, 1), "a")])}, [0.5], [1]).metrics == {}
+    assert (
+        report.score_detections({"v": segments([])}, {"v": segments([((0, 1), "a")])}, [0.5], [1]).metrics
+        == {}
+    )
     assert "there is no mAP" in caplog.text
 
 
@@ -162,20 +165,25 @@ def test_windows_are_pooled_and_only_what_was_shown_can_be_missed():
 def test_a_classifier_names_each_segment_for_its_best_classes(tmp_path, settings, row, expected):
     (tmp_path / "scores.json").write_text(json.dumps({"class": ["x", "y", "z"], "results": {"v": row}}))
     classifier = Classifier(**settings, path=tmp_path / "scores.json", topk=2)
-    fused = classifier.fused("v", segments([((0, 1), "action")], [0.5]))
+    fused = classifier.label_segments("v", segments([((0, 1), "action")], [0.5]))
     assert (fused.labels.tolist(), fused.scores.tolist()) == (["y", "z"], pytest.approx(expected))
-    assert classifier.of_video("w") is None
+    assert classifier.class_scores("w") is None
 
 
 def test_the_other_two_classifiers(tmp_path):
     matrix, one = np.zeros((12, 101)), segments([((0, 1), "action")], [0.5])
     matrix[11, [0, 25]] = 0.9, 0.4  # UCF-101's first class is none of THUMOS-14's.
     np.save(tmp_path / "uNet.npy", matrix)
-    fused = Classifier("UntrimmedNetTHUMOSClassifier", tmp_path / "uNet.npy").fused("video_test_0000012", one)
+    fused = Classifier("UntrimmedNetTHUMOSClassifier", tmp_path / "uNet.npy").label_segments(
+        "video_test_0000012", one
+    )
     assert fused.to_lists()[1:] == [["Diving"], [0.2]]
-    assert Classifier("PseudoClassifier", pseudo_label="x").fused("v", one).to_lists()[1:] == [["x"], [0.5]]
+    assert Classifier("PseudoClassifier", pseudo_label="x").label_segments("v", one).to_lists()[1:] == [
+        ["x"],
+        [0.5],
+    ]
     with pytest.raises(UserError, match="must be JSON"):
-        Classifier("CUHKANETClassifier", tmp_path / "uNet.npy").of_video("v")
+        Classifier("CUHKANETClassifier", tmp_path / "uNet.npy").class_scores("v")
     (tmp_path / "deep.json").write_text("[" * 100_000)
     with pytest.raises(UserError, match="nested more than 64 levels"):
-        Classifier("CUHKANETClassifier", tmp_path / "deep.json").of_video("v")
+        Classifier("CUHKANETClassifier", tmp_path / "deep.json").class_scores("v")

@@ -6,7 +6,7 @@ import torch
 
 from ds_train.models.diffusion import RVD, VideoDiffusion
 from ds_train.models.diffusion.forecasts import crps
-from ds_train.models.diffusion.process import Process
+from ds_train.models.diffusion.noise_schedule import NoiseSchedule
 from tests.support.jobs import lines, train
 from tests.support.videos import frame_folder
 
@@ -23,10 +23,10 @@ def clips(count=2, frames=4):
 @pytest.mark.parametrize("sampler", ["ddim", "ancestral"])
 def test_with_the_ideal_denoiser_a_sampler_gives_the_data_distribution(sampler):
     """For normal data, the clean value's expectation has a closed form."""
-    process, mean, spread = Process(1600), 0.4, 0.3
+    process, mean, spread = NoiseSchedule(1600), 0.4, 0.3
 
     def ideal(noisy, step):
-        kept = process.kept[step]
+        kept = process.alpha_bars[step]
         gain = math.sqrt(kept) * spread**2 / (kept * spread**2 + 1 - kept)
         return mean + gain * (noisy - math.sqrt(kept) * mean)
 

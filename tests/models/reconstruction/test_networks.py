@@ -10,7 +10,7 @@ from ds_train.config.component import build_task
 from ds_train.config.load import load_config
 from ds_train.models.reconstruction import RobotScenes
 from ds_train.models.reconstruction.alignment import alignment_scale
-from ds_train.models.reconstruction.geometry import rotation_from
+from ds_train.models.reconstruction.geometry import nearest_rotation
 from ds_train.models.reconstruction.losses import loss_terms
 from ds_train.models.reconstruction.metrics import score
 from ds_train.models.reconstruction.targets import Targets, heat_maps
@@ -125,9 +125,9 @@ def test_the_loss_is_the_same_under_autocast(tmp_path):
 def test_a_rotations_gradient_is_the_numerical_one(numbers):
     torch.manual_seed(0)
     values = torch.randn(6, 9, dtype=torch.float64)
-    values = values if numbers == "random" else rotation_from(values).flatten(1)
-    assert torch.autograd.gradcheck(rotation_from, values.requires_grad_())
-    torch.testing.assert_close(torch.linalg.det(rotation_from(values)), torch.ones(6, dtype=torch.float64))
+    values = values if numbers == "random" else nearest_rotation(values).flatten(1)
+    assert torch.autograd.gradcheck(nearest_rotation, values.requires_grad_())
+    torch.testing.assert_close(torch.linalg.det(nearest_rotation(values)), torch.ones(6, dtype=torch.float64))
 
 
 @given(st.integers(0, 1000))

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from ds_train.models.reconstruction import Robo3R, RobotScenes
-from ds_train.models.reconstruction.parts import CODES, PARTS
+from ds_train.models.reconstruction.parts import MASK_CODES, PARTS
 from ds_train.models.reconstruction.targets import Targets
 from tests.support.commands import command, predict
 from tests.support.scenes import SIZE, pi3_file, robo3r_file, scenes
@@ -66,7 +66,9 @@ def test_a_perfect_model_gives_the_scene_in_metres_in_the_robots_axes(export, sc
     points, colours, parts = read_ply(out / "robot.ply")
     assert (colours == batch["images"][truth.valid].numpy()).all() and set(parts) == {50, 100, 150}
     assert (
-        np.median(abs(points[parts == CODES["table"], 2])) < 0.003 < points[parts == CODES["robot"], 2].mean()
+        np.median(abs(points[parts == MASK_CODES["table"], 2]))
+        < 0.003
+        < points[parts == MASK_CODES["robot"], 2].mean()
     )
 
     views, stored = json.loads((out / "cameras.json").read_text())["views"], np.load(scene / "cam_param.npy")

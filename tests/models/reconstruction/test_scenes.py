@@ -15,14 +15,14 @@ from ds_train.errors import Unreadable, UserError
 from ds_train.models.reconstruction import RobotScenes
 from ds_train.models.reconstruction.data.crop import Crop
 from ds_train.models.reconstruction.data.dataset import Shape
-from ds_train.models.reconstruction.geometry import TURN, moved, unprojected
+from ds_train.models.reconstruction.geometry import ROBOT_TO_CAMERA_AXES, transform_points, unproject
 from tests.support.scenes import SIZE, scenes
 
 TO_CAMERA_AXES = np.array([[0, -1, 0], [0, 0, -1], [1, 0, 0]])
 
 
 def in_robot_axes(sample):
-    points = moved(unprojected(sample["depth"], sample["intrinsics"]), sample["poses"])
+    points = transform_points(unproject(sample["depth"], sample["intrinsics"]), sample["poses"])
     return points.numpy() @ TO_CAMERA_AXES
 
 
@@ -69,7 +69,7 @@ def test_a_crop_moves_the_picture_as_it_moves_coordinates(width, height, rows, c
     for axis, ramp in enumerate(np.indices((height, width), dtype=np.float32)[::-1]):
         crop = Crop.covering(image := Image.fromarray(ramp), (rows, columns), margin)
         new = np.indices((rows, columns))[::-1].transpose(1, 2, 0)
-        source = crop.undone().pixels(new)
+        source = crop.inverse().pixels(new)
         np.testing.assert_allclose(crop.pixels(source), new, atol=1e-6)
         assert abs(crop.nearest(ramp) - source[..., axis]).max() <= 0.5 + 1e-6
         assert source[..., axis].mean() == pytest.approx(ramp.mean(), abs=1e-3)
@@ -264,7 +264,7 @@ def with_poses(change):
         ("cam_param.npy", with_poses(np.linalg.inv), None, "not where another sees it"),
         (
             "cam_param.npy",
-            with_poses(lambda poses: poses @ TURN.numpy().T),
+            with_poses(lambda poses: poses @ ROBOT_TO_CAMERA_AXES.numpy().T),
             None,
             "not where another sees it",
         ),

@@ -49,7 +49,7 @@ def test_a_frame_depends_on_no_later_one():
 def test_large_frames_are_attended_in_parts(monkeypatch):
     model, video = small(), torch.rand(2, transformer.FEW_FRAMES + 1, 3, 8, 12)
     whole = model.latents(video)
-    monkeypatch.setattr(transformer, "MOST_HEADS", 5)
+    monkeypatch.setattr(transformer, "MAX_HEADS", 5)
     torch.testing.assert_close(model.latents(video), whole)
 
 

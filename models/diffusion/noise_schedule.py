@@ -13,7 +13,7 @@ Estimate = Callable[[Tensor, int], Tensor]
 """A function that estimates the clean picture from a noisy one and its step."""
 
 
-class Process:
+class NoiseSchedule:
     """The noise schedule. It is not an `nn.Module`, so that casting the model cannot round it."""
 
     def __init__(self, steps: int) -> None:
@@ -23,7 +23,7 @@ class Process:
         alpha_bars = (1 - betas).cumprod(dim=0)
         self.steps = steps
         self.betas: list[float] = betas.tolist()
-        self.kept: list[float] = [*alpha_bars.tolist(), 1.0]
+        self.alpha_bars: list[float] = [*alpha_bars.tolist(), 1.0]
         """The signal's share of the variance after each step (alpha bar). Step -1 is the clean picture."""
         self._scales = torch.stack([alpha_bars, 1 - alpha_bars]).sqrt().float()
 
@@ -35,17 +35,17 @@ class Process:
 
     def remove_noise(self, noise: Tensor, noisy: Tensor, step: int) -> Tensor:
         """Return the clean picture that `noisy` came from, if `noise` is what was mixed in."""
-        return (noisy - math.sqrt(1 - self.kept[step]) * noise) / math.sqrt(self.kept[step])
+        return (noisy - math.sqrt(1 - self.alpha_bars[step]) * noise) / math.sqrt(self.alpha_bars[step])
 
     def variance(self, step: int) -> float:
         """Return the variance of the picture one step earlier, given this step's and the clean one."""
-        return self.betas[step] * (1 - self.kept[step - 1]) / (1 - self.kept[step])
+        return self.betas[step] * (1 - self.alpha_bars[step - 1]) / (1 - self.alpha_bars[step])
 
     def ancestral(self, estimate: Estimate, draw: Callable[[], Tensor]) -> Tensor:
         """Sample a picture as DDPM does, through every step. `draw` returns standard normal noise."""
         x = draw()
         for step in reversed(range(self.steps)):
-            beta, alpha_bar, previous = self.betas[step], self.kept[step], self.kept[step - 1]
+            beta, alpha_bar, previous = self.betas[step], self.alpha_bars[step], self.alpha_bars[step - 1]
             mixed = beta * math.sqrt(previous) * estimate(x, step) + (1 - previous) * math.sqrt(1 - beta) * x
             x = mixed / (1 - alpha_bar)
             if step:
@@ -61,7 +61,11 @@ class Process:
         count, x = min(count, self.steps), draw()
         visited = [(2 * part + 1) * self.steps // (2 * count) for part in reversed(range(count))]
         for step, following in itertools.pairwise([*visited, -1]):
-            alpha_bar, next_alpha_bar, clean = self.kept[step], self.kept[following], estimate(x, step)
+            alpha_bar, next_alpha_bar, clean = (
+                self.alpha_bars[step],
+                self.alpha_bars[following],
+                estimate(x, step),
+            )
             noise = x - math.sqrt(alpha_bar) * clean
             x = math.sqrt(next_alpha_bar) * clean + math.sqrt((1 - next_alpha_bar) / (1 - alpha_bar)) * noise
         return x
