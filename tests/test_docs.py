@@ -44,3 +44,23 @@ def test_the_example_task_learns(run, tmp_path):
     )
     train(config, run, "data.num_workers=0").ok()
     assert lines(run)[-1]["val/error"] < lines(run)[0]["val/error"] / 20
+
+
+def test_task_py_lists_every_hook_that_the_core_looks_for():
+    lookup = r'(?:(?:get|has)attr\((?:dataset|data|task|block|[\w.]*factory)|modules_marked\([\w.]+), "(\w+)"'
+    source = "".join(path.read_text() for path in (ROOT / "ds_train").rglob("*.py"))
+    hooks = set(re.findall(lookup, source))
+    assert {"collate", "complete_arguments", "data_dependent"} <= hooks
+    listed = set(re.findall(r"^    (\w+)", (ROOT / "ds_train/task.py").read_text(), re.MULTILINE))
+    assert hooks <= listed
+
+
+def test_every_link_of_the_manual_leads_to_a_file_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists() and (not anchor or anchor in anchors(linked)), (page.name, target, anchor)

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 
 from ds_train.distributed.ranks import Ranks
 from ds_train.errors import RunError
+from ds_train.launch.addresses import loopback_job
 from ds_train.monitor.logs import log_to_console
 from ds_train.signals import StopListener, die_with_parent
 from ds_train.training.run import run_job
@@ -28,9 +28,7 @@ def run(
     file `errors` collects standard error. `start` is multiprocessing's start method: forking saves each
     process the time to import torch.
     """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        free_port = str(probe.getsockname()[1])
-    job = {**os.environ, "WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port}
+    job = os.environ | loopback_job(ranks)
     errors.write_bytes(b"")
     sys.stdout.flush()
     context: Any = multiprocessing.get_context(start)

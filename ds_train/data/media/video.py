@@ -137,10 +137,8 @@ class Video(Recording):
         """Yield each of `pictures` together with its frame's displayed size before resizing."""
         if self.path.stat().st_size != self.file_size:
             raise Unreadable(self.path, "has changed since it was indexed")
-        colours = self.transfer, self.assume_bt709, self.ignore_alpha
-        converter = display.FrameConverter(
-            self.info, Crop(*self.crop), self.transposed, self.flipped_axes, *colours
-        )
+        crop, colours = Crop(*self.crop), (self.transfer, self.assume_bt709, self.ignore_alpha)
+        converter = display.FrameConverter(self.info, crop, self.transposed, self.flipped_axes, *colours)
         for number, frame in zip(wanted, self._progressive_frames(wanted), strict=True):
             aspect = self.pixel_aspects[bisect.bisect_right(self.aspect_starts, number) - 1]
             picture = converter.picture(frame, aspect, size)
