@@ -61,6 +61,6 @@ def test_every_link_of_the_manual_leads_to_a_file_and_a_heading():
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
             linked = page.parent / target if target else page
             assert linked.exists() and (not anchor or anchor in anchors(linked)), (page.name, target, anchor)

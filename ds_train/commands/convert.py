@@ -10,7 +10,7 @@ import torch
 from ds_train.registry import FORMATS
 from ds_train.storage.module_state import unsharded_state
 from ds_train.weights.export import check_folder_is_empty, write_export
-from ds_train.weights.loading import load_network, with_config
+from ds_train.weights.loading import load_network, open_with_config
 from ds_train.weights.overlay import overlay_sources
 from ds_train.weights.sources import open_model
 from ds_train.weights.stored import StoredTensor
@@ -35,7 +35,9 @@ def convert(
     With several sources, the tensors of each replace those of the ones before.
     """
     check_folder_is_empty(destination)
-    stored = with_config(overlay_sources([open_model(source) for source in sources], net, ema=ema), config)
+    stored = open_with_config(
+        lambda: overlay_sources([open_model(source) for source in sources], net, ema=ema), config
+    )
     name = stored.net_key(net)
     weights, is_ema = stored.weights(name, ema=ema), ema and name in stored.ema
     if "task" not in stored.config:

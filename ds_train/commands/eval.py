@@ -34,8 +34,10 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str], output:
     for document in output.glob("*/[!.]*.json") if output else ():
         if document.parent.name in ("val", "val_ema", "test", "test_ema"):
             check_output(document)
+    # The config comes first, since the modules that it imports may register a format.
+    given = to_json(load_config(config_name, ranks=None)) if config_name else None
     stored, ranks = open_model(name), Ranks()
-    config = _evaluation_config(stored, config_name, options)
+    config = _evaluation_config(stored, given, config_name or str(stored.path), options)
     prepare_torch(config, ranks)
     if not (datasets := build_datasets(config, ("val", "test"))):
         raise UserError(
@@ -66,24 +68,25 @@ def evaluate(name: str, config_name: str | None, options: Sequence[str], output:
     return metrics
 
 
-def _evaluation_config(stored: StoredModel, config_name: str | None, options: Sequence[str]) -> Config:
+def _evaluation_config(
+    stored: StoredModel, given: dict[str, Any] | None, name: str, options: Sequence[str]
+) -> Config:
     """Return the stored config, or the one given as --config, with the overrides applied.
 
     Even with --config, the task keeps every argument that was stored with the weights, except for paths that
     have moved. A stored config that is only a guess is ignored.
     """
-    if config_name is None and "data" not in stored.config:
+    if given is None and "data" not in stored.config:
         raise UserError(f"{stored.path} has no data section. Give the config of its run as --config.")
     values = {} if stored.assumed else copy.deepcopy(stored.config)
-    if config_name is not None:
-        given = to_json(load_config(config_name, ranks=None))
+    if given is not None:
         same_task = given["task"]["type"] == values.get("task", given["task"])["type"]
         task = {key: value for key, value in values.get("task", {}).items() if value is not None}
         if same_task:
             task = given["task"] | with_moved_paths(task, given["task"])
         values = given | {"task": task}
     try:
-        with errors_prefixed_with(config_name or str(stored.path)):
+        with errors_prefixed_with(name):
             for option in options:
                 override(values, option)
             return validate_config(values)

@@ -16,7 +16,7 @@ from ds_train.storage.ownership import check_output, outputs_of
 from ds_train.storage.staging import staged_output
 from ds_train.task import Task
 from ds_train.weights.filling import check_holds_main, load_helpers, load_nets, move_to
-from ds_train.weights.loading import build_stored_task, task_component, with_config
+from ds_train.weights.loading import build_stored_task, open_with_config, task_component
 from ds_train.weights.sources import open_model
 
 MEMORY_ADVICE = (
@@ -43,7 +43,7 @@ def predict(
     inputs = [source, Path(model), *(Path(option.partition("=")[2]) for option in options)]
     with outputs_of("predict", inputs):
         _check_destination(destination, source, Path(model).expanduser())
-    stored = with_config(open_model(model), config)
+    stored = open_with_config(lambda: open_model(model), config)
     component = task_component(stored)
     task = build_stored_task(stored, component, getattr(component.factory, "unused_in_predict", ()))
     if type(task).predict is Task.predict:

@@ -143,7 +143,7 @@ def restore_shards(network: Network, checkpoint: Checkpoint, *, with_optimizer: 
     for number, master in enumerate(network.shards.masters):
         late_group = network.late_group_of_master.get(number)
         saved = state.optimizer_counters if late_group is None else network.late_groups[late_group].counters
-        if not (with_optimizer and moment_names) or saved is None:
+        if not with_optimizer or saved is None or not (moment_names or saved):
             fresh_masters.add(number)
             continue
         counters = {name: master.new_tensor(value) for name, value in saved.items()}

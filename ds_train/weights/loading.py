@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import logging
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any
 
 from torch import nn
@@ -24,15 +24,16 @@ from ds_train.weights.stored import UNNAMED, StoredModel, predict_options_of
 log = logging.getLogger(__name__)
 
 
-def with_config(stored: StoredModel, config: str | None) -> StoredModel:
-    """Complete a stored model with the config file that the user gave as `--config`, if any.
+def open_with_config(open_files: Callable[[], StoredModel], config: str | None) -> StoredModel:
+    """Open a stored model, and complete it with the config file that the user gave as `--config`, if any.
 
-    Loading that file imports the user's modules. It supplies the architecture if the stored one is missing or
-    a guess, and otherwise the new paths of files that have moved.
+    The config is loaded first, since the modules that it imports may register a format. It supplies the
+    architecture if the stored one is missing or a guess, and else the new paths of files that have moved.
     """
     if config is None:
-        return stored
+        return open_files()
     given = load_task_section(config)
+    stored = open_files()
     known = {} if stored.assumed else stored.config
     moved = {"task": with_moved_paths(known["task"], given["task"])} if "task" in known else {}
     task_class = TASKS.find(given["task"]["type"])
