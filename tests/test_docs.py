@@ -61,6 +61,7 @@ def test_every_link_of_the_manual_leads_to_a_file_and_a_heading():
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             linked = page.parent / target if target else page
             assert linked.exists() and (not anchor or anchor in anchors(linked)), (page.name, target, anchor)
