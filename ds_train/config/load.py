@@ -142,7 +142,7 @@ def _init_from_list(value: Any) -> list[Any]:
     if value is None or (isinstance(value, RawText) and value.is_none()):
         return []
     if isinstance(value, RawText) and value.startswith("["):
-        value = value.items()
+        value = value.as_list()
     items = value if isinstance(value, list | tuple) else [value]
     sources = [str(item) if isinstance(item, Path) else as_mapping(item) for item in items]
     return [source if isinstance(source, dict) else {"path": source} for source in sources]

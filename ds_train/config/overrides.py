@@ -12,6 +12,7 @@ from ds_train.errors import UserError
 from ds_train.storage.json_text import MAX_DEPTH, TOO_DEEP
 
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
+# A token is one character, or a whole quoted string. The apostrophe in "it's" opens no quote.
 _TOKEN = re.compile(r"(?<!\w)(?:'[^']*'|\"[^\"]*\")|.", re.DOTALL)
 _MAPPING = re.compile(r"\{(.*)\}|dict\((.*)\)", re.DOTALL)
 _SEQUENCE = re.compile(r"\[(.*)\]|\((.*)\)", re.DOTALL)
@@ -32,12 +33,14 @@ class RawText(str):
         """Return it as a plain string, without any quotes around it."""
         return self[1:-1] if _QUOTED.fullmatch(self) else str(self)
 
-    def items(self) -> list["RawText"]:
+    def as_list(self) -> list["RawText"]:
         """Split `[a, b]`, `(a, b)` or `a,b` into its items."""
-        match = _SEQUENCE.fullmatch(self)
-        return list(_split(match[1] or match[2] or "" if match else self))
+        parts = list(_split(self))
+        if len(parts) == 1 and _SEQUENCE.fullmatch(self):
+            return list(_split(self[1:-1]))
+        return parts
 
-    def entries(self) -> dict[str, "RawText"] | None:
+    def as_dict(self) -> dict[str, "RawText"] | None:
         """Split `{a: 1}` or `dict(a=1)` into its entries. Return None if it is not written as a dict."""
         if not (match := _MAPPING.fullmatch(self)):
             return None
@@ -54,7 +57,7 @@ class RawText(str):
     def guess(self) -> Any:
         """Return its likeliest meaning, for a field without a type.
 
-        With leading zeros, as in 007, it is text.
+        1_000 is a number, but 007 and 1_0 are text. Without brackets, so is `a,b`.
         """
         if self.lower() in _WORDS:
             return _WORDS[self.lower()]
@@ -62,9 +65,9 @@ class RawText(str):
             return int(self)
         if re.fullmatch(r"[-+]?(0|[1-9]\d*|(?=\.\d))(\.\d*)?([eE][-+]?\d+)?", self):
             return float(self)
-        if (entries := self.entries()) is not None:
+        if (entries := self.as_dict()) is not None:
             return with_guessed_types(entries)
-        return with_guessed_types(self.items()) if _SEQUENCE.fullmatch(self) else self.text()
+        return with_guessed_types(self.as_list()) if _SEQUENCE.fullmatch(self) else self.text()
 
 
 def _split(text: str) -> Iterator[RawText]:
@@ -95,14 +98,17 @@ def with_guessed_types(value: Any) -> Any:
 
 
 def guess_unambiguously(value: Any, key: str) -> Any:
-    """Do as `with_guessed_types` does, but refuse yes, no, on and off, which could be booleans or words."""
+    """Do as `with_guessed_types` does, but refuse yes, no, on and off, which could be booleans or words.
+
+    `key` is the dotted key of `value`, for the message.
+    """
     if isinstance(value, RawText):
         if value.lower() in ("yes", "no", "on", "off"):
             raise UserError(
                 f"{key}={value}: this key has no type, so that could be a switch or a word. "
                 "Write true or false, or put the word in quotes."
             )
-        value = value.items() if _SEQUENCE.fullmatch(value) else as_mapping(value)
+        value = value.as_list() if _SEQUENCE.fullmatch(value) else as_mapping(value)
     if isinstance(value, dict):
         return {name: guess_unambiguously(item, f"{key}.{name}") for name, item in value.items()}
     if type(value) in (list, tuple):
@@ -112,7 +118,7 @@ def guess_unambiguously(value: Any, key: str) -> Any:
 
 def as_mapping(value: Any) -> Any:
     """Return `RawText` text as a dict if it is written as one, and any other value unchanged."""
-    entries = value.entries() if isinstance(value, RawText) else None
+    entries = value.as_dict() if isinstance(value, RawText) else None
     return value if entries is None else entries
 
 
@@ -127,7 +133,7 @@ def override(config: dict[str, Any], option: str) -> None:
     if key.count(".") > MAX_DEPTH:
         raise UserError(f"--cfg-options: a key cannot be set: {TOO_DEEP}.")
     try:
-        RawText(text).guess()  # This finds syntax errors here, where the message can name the key.
+        RawText(text).guess()  # A repeated key or deep nesting fails here, where the key is known.
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
     _assign(config, key.strip().split("."), RawText(text), key)
@@ -140,7 +146,7 @@ def _assign(node: Any, path: list[str], value: RawText, key: str) -> Any:
     name, *rest = path
     node = as_mapping(node)
     if isinstance(node, RawText) and _SEQUENCE.fullmatch(node):
-        node = node.items()
+        node = node.as_list()
     if isinstance(node, list | tuple):
         if not name.isdecimal() or int(name) >= len(node):
             raise UserError(f"--cfg-options {key}: {name!r} is not an index in a list of {len(node)} items.")

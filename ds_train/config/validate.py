@@ -53,7 +53,7 @@ def validate(annotation: Any, value: Any, key: str = "") -> Any:
         return _run_all({name: partial(validate, item_kind, given[name], f"{key}.{name}") for name in given})
     if origin in (list, Sequence):
         item_kind = arguments[0] if arguments else Any
-        items = value.items() if isinstance(value, RawText) else value
+        items = value.as_list() if isinstance(value, RawText) else value
         items = items if isinstance(items, list | tuple) else [items]
         checks = {i: partial(validate, item_kind, item, f"{key}.{i}") for i, item in enumerate(items)}
         return list(_run_all(checks).values())
@@ -97,7 +97,7 @@ def _validate_leaf(annotation: Any, value: Any, key: str) -> Any:
     readings = [with_guessed_types(value)]
     is_switch = isinstance(readings[0], bool)
     if isinstance(value, RawText):
-        readings = [value.text(), value.guess(), [item.text() for item in value.items()]]
+        readings = [value.text(), value.guess(), [item.text() for item in value.as_list()]]
         if isinstance(readings[1], list | dict):  # Text in brackets stays text only if nothing else fits.
             readings.reverse()
     if isinstance(value, list):  # In a YAML list such as [none, 7], the items may be meant as names.

@@ -10,23 +10,23 @@ SAMPLED_FILES = 1024
 SAMPLED_BLOCKS, SAMPLED_BLOCK_BYTES = 4, 2**16
 
 
-def sampled_digest_of(paths: list[Path], budget: int = SAMPLED_FILES) -> str:
-    """Hash the sizes of these files, and a few blocks from about `budget` files spread evenly over them.
+def sampled_digest_of(paths: list[Path], max_files: int = SAMPLED_FILES) -> str:
+    """Hash the size of every file in `paths`, and a few blocks of about `max_files` evenly spaced ones.
 
-    A sampled folder adds its number of entries, and is then sampled in the same way with its share of the
-    budget.
+    `paths` may hold folders. One that is among the chosen adds its number of entries, and is then sampled in
+    the same way with its share of `max_files`. The others add nothing.
     """
-    digest, sampled = hashlib.sha256(), set(evenly_spaced(budget, len(paths)))
+    digest, sampled = hashlib.sha256(), set(evenly_spaced(max_files, len(paths)))
     for number, path in enumerate(paths):
         try:
             if path.is_file():
                 digest.update(b"%d\0" % path.stat().st_size)
                 digest.update(_sampled_bytes(path) if number in sampled else b"")
             elif number in sampled:
-                folder_budget = budget // len(sampled)
+                share = max_files // len(sampled)
                 entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-                chosen = [entries[index] for index in evenly_spaced(folder_budget, len(entries))]
-                digest.update(f"{len(entries)} {sampled_digest_of(chosen, folder_budget)}".encode())
+                chosen = [entries[index] for index in evenly_spaced(share, len(entries))]
+                digest.update(f"{len(entries)} {sampled_digest_of(chosen, share)}".encode())
         except OSError:
             digest.update(b"unreadable")
     return digest.hexdigest()[:32]
@@ -35,6 +35,6 @@ def sampled_digest_of(paths: list[Path], budget: int = SAMPLED_FILES) -> str:
 def _sampled_bytes(path: Path) -> bytes:
     """Read `SAMPLED_BLOCKS` blocks, evenly spaced from the start of a file to its end."""
     with path.open("rb") as file:
-        last = max(0, path.stat().st_size - SAMPLED_BLOCK_BYTES)
-        starts = sorted({last * block // (SAMPLED_BLOCKS - 1) for block in range(SAMPLED_BLOCKS)})
+        last_start = max(0, path.stat().st_size - SAMPLED_BLOCK_BYTES)
+        starts = sorted({last_start * block // (SAMPLED_BLOCKS - 1) for block in range(SAMPLED_BLOCKS)})
         return b"".join(os.pread(file.fileno(), SAMPLED_BLOCK_BYTES, start) for start in starts)

@@ -98,7 +98,7 @@ def net_state(network: Network, optimizer: str, argument: str | None) -> NetStat
             LateGroup(parameters=late_group.parameters, counters=counters(number))
             for number, late_group in enumerate(network.late_groups)
         ],
-        ema_bias=network.ema.bias if network.ema else 0.0,
+        ema_bias=network.ema.initial_share if network.ema else 0.0,
         argument=argument,
         aliases=_aliases(network.module),
     )
@@ -162,7 +162,7 @@ def restore_shards(network: Network, checkpoint: Checkpoint, *, with_optimizer: 
                 piece.within(flat).copy_(checkpoint.read(key, piece.start, piece.stop))
     network.shards.publish()
     if network.ema and checkpoint.keys(network.name, "ema"):
-        network.ema.bias = min(network.ema.bias, state.ema_bias)
+        network.ema.initial_share = min(network.ema.initial_share, state.ema_bias)
     network.updates, network.skipped = state.updates, state.skipped
     network.skipped_in_a_row = state.skipped_in_a_row
     internals.restore_loss_scaler(network.engine, state.loss_scaler)

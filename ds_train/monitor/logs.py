@@ -19,7 +19,7 @@ _LOG_LINE_START = re.compile(rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} [A-Z]+ ")
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Discard all further output. rich would exit, but a job whose launcher has died must still save."""
+        """Discard all further output. rich would exit, but a job whose launcher has died must checkpoint."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -29,7 +29,7 @@ console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _ConsoleHandler(logging.Handler):
-    """Prints log records, and keeps a backlog of them until train.log is open, so that it misses nothing."""
+    """Prints log records. It also keeps those that come before train.log is open, to be copied there."""
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)
@@ -49,13 +49,13 @@ def escape_undecodable_output() -> None:
 
 
 def log_to_console(*, enabled: bool) -> None:
-    """Send our log messages to the console or, if `enabled` is false, nowhere.
+    """Replace the handlers of ds-train's logger with one that prints, or with none unless `enabled`.
 
     Only one rank should print.
     """
     logger = logging.getLogger("ds_train")
     escape_undecodable_output()
-    logging.raiseExceptions = False  # A full disk is reported once, by the save that it stops.
+    logging.raiseExceptions = False  # A full disk is reported once, when the next checkpoint fails.
     logger.setLevel(logging.DEBUG)
     logger.handlers, logger.propagate = [_ConsoleHandler() if enabled else logging.NullHandler()], False
 
@@ -74,12 +74,14 @@ def _may_append_to(path: Path) -> bool:
 
 
 @contextmanager
-def log_to_file(default: Path) -> Iterator[None]:
+def log_to_file(preferred: Path) -> Iterator[None]:
     """Append to the run's log or, if the user has a file of that name, to train_2.log or the like."""
-    numbered = (default.with_stem(f"{default.stem}_{number}") for number in itertools.count(2))
-    path = next(filter(_may_append_to, itertools.chain([default], numbered)))
-    if path != default:
-        logging.getLogger("ds_train").info("%s is not a run's log, so this job's is %s.", default, path.name)
+    numbered = (preferred.with_stem(f"{preferred.stem}_{number}") for number in itertools.count(2))
+    path = next(filter(_may_append_to, itertools.chain([preferred], numbered)))
+    if path != preferred:
+        logging.getLogger("ds_train").info(
+            "%s is not a run's log, so this job logs to %s.", preferred, path.name
+        )
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     loggers = [logging.getLogger("ds_train"), logging.getLogger("DeepSpeed")]

@@ -17,7 +17,8 @@ from ds_train.errors import Interrupted
 class MovingAverage:
     """The EMA of one network's masters on this rank.
 
-    It copies the weights up to update number `start`. From there it averages once in `every` updates.
+    It copies the weights up to update number `start`. From there it averages once in `every` updates, and
+    `decay` applies to each such averaging.
     """
 
     def __init__(self, shards: Shards, settings: Ema, start: int) -> None:
@@ -26,16 +27,19 @@ class MovingAverage:
         self.start = start
         self.every = settings.every
         self.values = [master.detach().clone() for master in shards.masters]
-        self.bias = 1.0 if settings.bias_correction else 0.0
-        """The weight that a plain average would still give its start. It is divided out, as in Adam."""
+        self.initial_share = 1.0 if settings.bias_correction else 0.0
+        """The share of the initial values in an uncorrected average: decay^n after n averagings. Bias
+        correction divides it out, as in Adam. Without correction it stays 0."""
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
         """Update the average if that is due. `updates` counts the network's optimizer steps so far."""
         if updates > self.start and (updates - self.start) % self.every == 0:
-            self.bias *= self.decay
-            torch._foreach_lerp_(self.values, self.shards.masters, (1 - self.decay) / (1 - self.bias))
-        elif updates <= self.start or self.bias == 1:
+            self.initial_share *= self.decay
+            torch._foreach_lerp_(
+                self.values, self.shards.masters, (1 - self.decay) / (1 - self.initial_share)
+            )
+        elif updates <= self.start or self.initial_share == 1:  # Nothing has been averaged yet.
             torch._foreach_copy_(self.values, self.shards.masters)
 
     @torch.no_grad()
@@ -48,7 +52,7 @@ class MovingAverage:
                 spare = master_chunk.clone()
                 master_chunk.copy_(average_chunk)
                 average_chunk.copy_(spare)
-        self.shards.publish()
+        self.shards.publish()  # The forward pass reads a copy of the masters.
 
 
 @contextmanager
@@ -65,7 +69,7 @@ def swapped_in(averages: list[MovingAverage]) -> Iterator[None]:
     swap()
     try:
         yield
-    except Interrupted:  # Swapping back needs all ranks, which any other error does not guarantee.
+    except Interrupted:  # All ranks raise this one together, and swapping back needs them all.
         swap()
         raise
     swap()

@@ -1,7 +1,7 @@
 """Finds the input files of `ds-train predict`, and chooses and checks the path of each output.
 
 A source is one input, or a collection of them: a folder or a list file. A recording is a video, a folder of
-numbered pictures or an HDF5 file. A code file holds the latents or tokens that a model encoded a video to.
+numbered pictures or an HDF5 file. A latent file holds the latents or tokens that a model encoded a video to.
 """
 
 import logging
@@ -17,44 +17,46 @@ from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
 
-CODES_SUFFIX = ".safetensors"
-"""The suffix of a code file."""
+LATENT_SUFFIX = ".safetensors"
+"""The suffix of a latent file."""
 
 
-def is_code_file(path: Path) -> bool:
-    return path.suffix.lower() == CODES_SUFFIX
+def is_latent_file(path: Path) -> bool:
+    return path.suffix.lower() == LATENT_SUFFIX
 
 
-def find_inputs(source: Path, *, codes: bool = False) -> list[Path]:
-    """List the recordings in `source`. If there are none and `codes` is set, list its code files."""
+def find_inputs(source: Path, *, with_latents: bool = False) -> list[Path]:
+    """List the recordings in `source`. If there are none and `with_latents` is set, list its latent files."""
     try:
         return [base_of(source) / name for name in find_recordings(source)]
     except UserError:
-        if codes and (found := sorted(source.rglob(f"[!.]*{CODES_SUFFIX}"))):
+        if with_latents and (found := sorted(source.rglob(f"[!.]*{LATENT_SUFFIX}"))):
             return found
         raise
 
 
-def convert_each(
+def convert_recordings(
     source: Path,
     destination: Path,
     convert: Callable[[Path, Path], None],
     *,
-    codes: bool = False,
-    suffix: Callable[[Path], str] = lambda _: ".mp4",
+    with_latents: bool = False,
+    suffix_for: Callable[[Path], str] = lambda _: ".mp4",
 ) -> None:
     """Call `convert(input, output)` for every input in `source`, and write each output atomically.
 
-    `codes` allows code files as inputs and outputs. When `destination` is a folder, `suffix(input)` gives
-    the suffix of that input's output file.
+    `with_latents` allows latent files as inputs and outputs. When `destination` is a folder,
+    `suffix_for(input)` gives the suffix of that input's output file.
     """
 
     def work(path: Path, output: Path) -> None:
         with atomic_write(output) as partial:
             convert(path, partial)
 
-    endings = [*video_writer.SUFFIXES, *[CODES_SUFFIX] * codes]
-    process_inputs(source, find_inputs(source, codes=codes), destination, work, endings, suffix)
+    file_suffixes = [*video_writer.SUFFIXES, *([LATENT_SUFFIX] if with_latents else [])]
+    process_inputs(
+        source, find_inputs(source, with_latents=with_latents), destination, work, file_suffixes, suffix_for
+    )
 
 
 def process_inputs(
@@ -63,14 +65,14 @@ def process_inputs(
     destination: Path,
     work: Callable[[Path, Path], None],
     file_suffixes: list[str],
-    suffix: Callable[[Path], str],
+    suffix_for: Callable[[Path], str],
     extra_suffixes: tuple[str, ...] = (),
 ) -> None:
     """Call `work(input, output)` for every input, after checking that all outputs may be written.
 
     `destination` is a file if it has one of the `file_suffixes`. Otherwise it is a folder, in which
-    `suffix(input)` ends each output's name. `extra_suffixes` are those of further files that `work` writes
-    beside its output. An unreadable input of a collection is skipped, and causes an error at the end.
+    `suffix_for(input)` ends each output's name. `extra_suffixes` are those of further files that `work`
+    writes beside its output. An unreadable input of a collection is skipped, and causes an error at the end.
     """
     is_single, to_file = inputs == [source], destination.suffix.lower() in file_suffixes
     if to_file and not is_single:
@@ -80,7 +82,9 @@ def process_inputs(
             f"The ending of {destination.name} does not say what to write. "
             f"Use {joined_with_or(file_suffixes)}, or a folder."
         )
-    input_by_output = {destination: source} if to_file else _plan_outputs(source, inputs, destination, suffix)
+    input_by_output = (
+        {destination: source} if to_file else _plan_outputs(source, inputs, destination, suffix_for)
+    )
     for output in input_by_output:
         for file in (output, *map(output.with_suffix, extra_suffixes)):
             check_output(file)
@@ -99,11 +103,12 @@ def process_inputs(
 
 
 def _plan_outputs(
-    source: Path, inputs: list[Path], destination: Path, suffix: Callable[[Path], str]
+    source: Path, inputs: list[Path], destination: Path, suffix_for: Callable[[Path], str]
 ) -> dict[Path, Path]:
     """Map each output path to its input. The outputs mirror the inputs' folders below `destination`.
 
-    An input that a list file names outside its own folder keeps only the last part of its path.
+    An input that a list file names outside the list file's folder keeps only its last name. In a
+    folder no existing file is replaced, not even an earlier output.
     """
     base = base_of(source).resolve()
     outputs: dict[Path, Path] = {}
@@ -111,7 +116,7 @@ def _plan_outputs(
         name = path.relative_to(base_of(source)) if path.is_relative_to(base_of(source)) else path
         if name.is_absolute() or ".." in name.parts or not name.parts:
             name = Path((base / name).resolve().name)
-        output = destination / name.parent / f"{name.name if path.is_dir() else name.stem}{suffix(path)}"
+        output = destination / name.parent / f"{name.name if path.is_dir() else name.stem}{suffix_for(path)}"
         if os.path.lexists(output):
             raise UserError(f"{output} exists, and would be replaced. Name a new folder.")
         if outputs.setdefault(output, path) != path:

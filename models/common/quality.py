@@ -20,12 +20,13 @@ def psnr(video: Tensor, reconstruction: Tensor) -> Tensor:
 def ssim(video: Tensor, reconstruction: Tensor) -> Tensor:
     """Return the structural similarity, with a Gaussian window of sigma 1.5.
 
-    It is averaged over the positions at which the whole window lies inside the frame.
+    It is averaged over the positions at which the whole window lies inside the frame, so frames need at
+    least `SSIM_WINDOW` pixels each way. 0.01 and 0.03 are the paper's stabilising constants K1 and K2.
     """
     # The variances are small differences of large numbers: neither autocast nor TF32 may touch them.
     x, y = video.double(), reconstruction.double()
     offsets = torch.arange(SSIM_WINDOW, dtype=x.dtype, device=x.device) - SSIM_WINDOW // 2
-    window = torch.softmax(-offsets.square() / (2 * 1.5**2), dim=0)
+    window = torch.softmax(-offsets.square() / (2 * 1.5**2), dim=0)  # A Gaussian that sums to 1.
 
     def blur(planes: Tensor) -> Tensor:
         planes = rearrange(planes, "b c t h w -> (b c t) 1 h w")
@@ -34,8 +35,8 @@ def ssim(video: Tensor, reconstruction: Tensor) -> Tensor:
     mean_x, mean_y = blur(x), blur(y)
     product, squares = mean_x * mean_y, mean_x.square() + mean_y.square()
     luminance = (2 * product + 0.01**2) / (squares + 0.01**2)
-    structure = (2 * (blur(x * y) - product) + 0.03**2) / (blur(x * x + y * y) - squares + 0.03**2)
-    return (luminance * structure).reshape(len(video), -1).mean(dim=1)
+    contrast_structure = (2 * (blur(x * y) - product) + 0.03**2) / (blur(x * x + y * y) - squares + 0.03**2)
+    return (luminance * contrast_structure).reshape(len(video), -1).mean(dim=1)
 
 
 def flicker(video: Tensor, reconstruction: Tensor) -> Tensor:

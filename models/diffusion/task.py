@@ -14,7 +14,7 @@ from ds_train.data.sampling import Sampling
 from ds_train.errors import UserError
 from ds_train.models.common import scoring
 from ds_train.models.common.pixels import side_by_side, to_frames, to_model_input
-from ds_train.models.common.predict_io import convert_each
+from ds_train.models.common.predict_io import convert_recordings
 from ds_train.models.common.sizes import clip_size
 from ds_train.models.diffusion.forecasts import Forecaster, crps
 from ds_train.models.diffusion.noise_schedule import Sampler
@@ -124,4 +124,4 @@ class VideoDiffusion(Task):
         def convert(path: Path, output: Path) -> None:
             continue_clip(path, output, forecaster, framing, given, frames, assume_bt709=assume_bt709)
 
-        convert_each(source, destination, convert)
+        convert_recordings(source, destination, convert)

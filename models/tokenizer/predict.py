@@ -16,7 +16,7 @@ from ds_train.data.media.recording import DEFAULT_FPS, check_limits
 from ds_train.data.video_writer import write_video
 from ds_train.errors import Unreadable
 from ds_train.models.common.pixels import to_frames, to_model_input
-from ds_train.models.common.predict_io import is_code_file
+from ds_train.models.common.predict_io import is_latent_file
 from ds_train.models.common.timestamps import frame_timestamps
 from ds_train.models.tokenizer.network import FSQTokenizer
 from ds_train.storage.tensor_files import Layout, TensorFile, blocks, header
@@ -53,8 +53,8 @@ class Codec:
 
     def convert(self, source: Path, destination: Path) -> None:
         """Read a video or a token file, and write either kind. The extensions say which."""
-        tokens = self.read(source) if is_code_file(source) else self.encode(source)
-        if is_code_file(destination):
+        tokens = self.read(source) if is_latent_file(source) else self.encode(source)
+        if is_latent_file(destination):
             self.write(destination, tokens)
         else:
             clips = (to_frames(self.model.decode(ids), channel_axis=2) for ids in tokens.batches)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ds_train.data.framing import Resize, Sides
 from ds_train.models.common import scoring
 from ds_train.models.common.pixels import side_by_side, to_frames, to_model_input
-from ds_train.models.common.predict_io import CODES_SUFFIX, convert_each, is_code_file
+from ds_train.models.common.predict_io import LATENT_SUFFIX, convert_recordings, is_latent_file
 from ds_train.models.common.sizes import clip_size
 from ds_train.models.tokenizer.network import FSQTokenizer
 from ds_train.models.tokenizer.predict import Codec
@@ -83,7 +83,7 @@ class VideoTokenizer(Task):
         assume_bt709: bool = True,
     ) -> None:
         def output_suffix(path: Path) -> str:
-            return suffix or (".mp4" if is_code_file(path) else CODES_SUFFIX)
+            return suffix or (".mp4" if is_latent_file(path) else LATENT_SUFFIX)
 
         codec = Codec(self.model, size, resize, num_frames, stride, assume_bt709)
-        convert_each(source, destination, codec.convert, codes=True, suffix=output_suffix)
+        convert_recordings(source, destination, codec.convert, with_latents=True, suffix_for=output_suffix)

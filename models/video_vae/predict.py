@@ -23,7 +23,7 @@ from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS
 from ds_train.errors import UserError
 from ds_train.models.common.pixels import to_frames, to_model_input
-from ds_train.models.common.predict_io import convert_each, find_inputs, is_code_file
+from ds_train.models.common.predict_io import convert_recordings, find_inputs, is_latent_file
 from ds_train.models.common.timestamps import frame_timestamps
 from ds_train.models.video_vae.adapter import Adapter
 from ds_train.models.video_vae.wfvae import SPATIAL_COMPRESSION, WFVAE
@@ -91,12 +91,14 @@ class Codec:
                 path.write_text(json.dumps(statistics, indent=2) + "\n", encoding="utf-8")
             log.info("Wrote %s", destination)
         else:
-            convert_each(source, destination, self.convert, codes=True, suffix=lambda _: suffix)
+            convert_recordings(
+                source, destination, self.convert, with_latents=True, suffix_for=lambda _: suffix
+            )
 
     def convert(self, source: Path, destination: Path) -> None:
         """Read a video or a latent file, and write either kind. The extensions say which."""
-        encoded = self.read(source) if is_code_file(source) else self.encode(source)
-        if is_code_file(destination):
+        encoded = self.read(source) if is_latent_file(source) else self.encode(source)
+        if is_latent_file(destination):
             self.write(destination, encoded)
         else:
             extent = encoded.extent

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from ds_train.config.component import to_json
 from ds_train.config.files import BUILT_IN
 from ds_train.config.load import load_config
+from ds_train.config.overrides import RawText
 from ds_train.config.validate import validate
 from ds_train.config.yaml_text import parse_yaml
 from ds_train.errors import UserError
@@ -159,3 +160,7 @@ def test_so_is_a_doubtful_deepspeed_json(tmp_path, text, words):
 )
 def test_sound_json_reads_back_also_as_yaml(value):
     assert parse_json(json.dumps(value)) == parse_yaml(json.dumps(value)) == value
+
+
+def test_a_list_of_lists_needs_no_outer_brackets():
+    assert RawText("[1,2],[3,4]").guess() == RawText("[[1, 2], [3, 4]]").guess() == [[1, 2], [3, 4]]

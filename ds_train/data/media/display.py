@@ -22,30 +22,36 @@ RESIZE_FLAGS = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpola
 
 @dataclass(frozen=True)
 class FrameConverter:
-    """The conversion of one video's frames to pictures. `Video` explains the fields."""
+    """The conversion of one video's frames to pictures."""
 
     info: VideoInfo
     crop: Crop
+    """The margins that the container asks players to hide."""
     transposed: bool
     flipped_axes: list[int]
+    """Transposing and then flipping these axes turns a frame upright."""
     transfer: str | None
+    """The transfer function of an HDR video, or None for an ordinary one."""
     assume_bt709: bool
+    """Whether HD frames that name no colour matrix are read as BT.709."""
     ignore_alpha: bool
-    # PyAV's shared scaler may have threads, which a forked worker would wait for in vain.
+    # PyAV's shared reformatter may have threads, which do not survive a fork, so a loader worker would hang.
+    # One of ours converts colours and the other resizes, since each keeps the setup of its last call.
     converter: VideoReformatter = field(default_factory=VideoReformatter)
     scaler: VideoReformatter = field(default_factory=VideoReformatter)
 
     def picture(self, frame: av.VideoFrame, pixel_aspect: float, size: Size) -> np.ndarray:
         """Convert a frame to uint8 RGB (H, W, 3) of this size.
 
-        The video's first frame fills `size`. A frame with another aspect ratio is fitted between black bars.
+        A frame with the aspect ratio of the video's first one fills `size`. Any other gets black bars.
         """
         frame_size = shown_size(frame, self.crop, pixel_aspect, self.transposed)
         fitted_size = self.info.fitted(frame_size, size)
         height, width = fitted_size[::-1] if self.transposed else fitted_size
         matrix = Colorspace.ITU709 if self.assume_bt709 and is_untagged_hd(frame) else None
         rgb_format = "rgb48le" if self.transfer else "rgb24"
-        if (transparent := has_alpha(frame) and not self.ignore_alpha) or any(self.crop):
+        transparent = has_alpha(frame) and not self.ignore_alpha
+        if transparent or any(self.crop):
             # This comes before resizing, which would mix hidden pixels into visible ones.
             visible = self._visible_rgb(frame, matrix, transparent)
             frame, matrix = av.VideoFrame.from_ndarray(visible, rgb_format), None
@@ -87,7 +93,8 @@ def _crop_slices(frame: av.VideoFrame, crop: Crop) -> tuple[slice, slice]:
     """Return the rows and columns to keep. Like players, ignore a crop that would leave nothing."""
     if crop.left + crop.right >= frame.width or crop.top + crop.bottom >= frame.height:
         crop = Crop()
-    # Players start at a whole chroma sample, since the colour of the padding would bleed into half of one.
+    # Like players, round the corner down to a whole chroma sample. `4 // chroma_height(4)` is the number of
+    # pixel rows that share one such sample.
     top = crop.top - crop.top % (4 // frame.format.chroma_height(4))
     left = crop.left - crop.left % (4 // frame.format.chroma_width(4))
     height, width = frame.height - crop.top - crop.bottom, frame.width - crop.left - crop.right

@@ -1,4 +1,7 @@
-"""Joins the evaluation records of a held-out set by video, and reports its detections, mAP and recall."""
+"""Joins the evaluation records of a held-out set by video, and reports its detections, mAP and recall.
+
+A detection is a temporal segment of a video, with a class and a score.
+"""
 
 import logging
 from collections import defaultdict
@@ -25,7 +28,9 @@ def by_video(
 ) -> tuple[dict[str, Segments], dict[str, Segments]]:
     """Return the labelled actions and the detections of each video, from the records of its samples.
 
-    A video that was cut into sliding windows has one record for each window.
+    A video that was cut into sliding windows has one record for each window. A record has its window's
+    "span" and "detections", the labelled "actions" as (times, labels, ...), and the video's number of
+    "windows", which is 0 if the video is one sample.
     """
     grouped = defaultdict(list)
     for record in records:
@@ -34,12 +39,13 @@ def by_video(
     for video, samples in grouped.items():
         parts = [Segments.of(*record["detections"]) for record in samples]
         detections[video] = processing.pool(parts, windows=samples[0]["windows"] > 0)
-        # The first window's record has all the actions. If it was not evaluated, the others have their own.
-        longest_first = sorted((record["actions"][:2] for record in samples), key=lambda part: -len(part[0]))
-        actions = [((*times,), label) for part in longest_first for times, label in zip(*part, strict=True)]
+        # The first window's record lists all of the video's actions, and each other record those of its own
+        # window. Starting with the fullest list keeps the actions in their order.
+        fullest_first = sorted((record["actions"][:2] for record in samples), key=lambda part: -len(part[0]))
+        actions = [((*times,), label) for part in fullest_first for times, label in zip(*part, strict=True)]
         actions = list(dict.fromkeys(actions))
         truth[video] = Segments.of([times for times, _ in actions], [label for _, label in actions])
-        # `evaluation.max_samples` may skip windows. Actions outside all the others do not count as missed.
+        # `evaluation.max_samples` may skip windows. An action in no evaluated window is not missed.
         if len(samples) < samples[0]["windows"]:
             starts, ends = np.sort([record["span"] for record in samples], axis=0).T
             centres = truth[video].times.mean(axis=1)
@@ -54,12 +60,16 @@ def score_detections(
     thresholds: Sequence[float],
     top_k: Sequence[int],
 ) -> Conclusion:
-    """Return mAP and recall as metrics, and the scores of each class as the document classes.json."""
+    """Return mAP and recall as metrics, and the scores of each class as the document classes.json.
+
+    `thresholds` are of temporal IoU. For each k of `top_k`, recall counts the best k detections for each
+    labelled action.
+    """
     if not (classes := score_classes(truth, detections, thresholds, top_k)):
         log.warning("The evaluated samples hold no action, so there is no mAP. Raise evaluation.max_samples.")
         return Conclusion({})
     precision = np.mean([scores.average_precision for scores in classes.values()], axis=0)
-    recall = np.mean([scores.recall for scores in classes.values()], axis=(0, 1))
+    recall = np.mean([scores.recall for scores in classes.values()], axis=(0, 1))  # Over classes and tIoUs.
     metrics = {"mAP": precision.mean()}
     metrics |= {f"mAP@{threshold:g}": value for threshold, value in zip(thresholds, precision, strict=True)}
     metrics |= {f"recall@{k}x": value for k, value in zip(top_k, recall, strict=True)}

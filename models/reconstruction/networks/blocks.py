@@ -1,4 +1,4 @@
-"""Defines the transformer block that all of Robo3R uses, and its 2D rotary position embedding (RoPE)."""
+"""Defines the transformer block of the Robo3R network, and its 2D rotary position embedding (RoPE)."""
 
 from collections import OrderedDict
 
@@ -14,19 +14,20 @@ def rope_angles(rows: int, columns: int, head_size: int, base: float, device: to
     """Return the rotary embedding's angles for a grid of patches, as (patches, 2, head_size / 4).
 
     The first half of a head's channels is rotated by the patch's row, and the second half by its column.
+    Both count from 1, since position 0 is that of the tokens that are no patches.
     """
     positions = torch.cartesian_prod(*(torch.arange(1, side + 1, device=device) for side in (rows, columns)))
     return positions.unsqueeze(-1) * base ** (-torch.arange(0, head_size, 4, device=device) / head_size)
 
 
-def prepend_zero_angles(tokens: int, angles: Tensor) -> Tensor:
+def prepend_zero_angles(count: int, angles: Tensor) -> Tensor:
     """Prepend zero angles for this many leading tokens, which are not patches and have no position."""
-    return F.pad(angles, (0, 0, 0, 0, tokens, 0))
+    return F.pad(angles, (0, 0, 0, 0, count, 0))
 
 
 def _rotate_pairs(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     """Rotate pairs of channels, given the cosines of their angles and the sines as (-sin, sin)."""
-    pairs = x.unflatten(-1, (2, 2, -1))
+    pairs = x.unflatten(-1, (2, 2, -1))  # The axes are (row or column, member of a pair, frequency).
     return (pairs * cos).addcmul(pairs.flip(-2), signed_sin).flatten(-3).to(x.dtype)
 
 
@@ -50,11 +51,11 @@ class Attention(nn.Module):
 
 
 class LayerScale(nn.Module):
-    """Multiplies each channel by a learnt factor, which starts at `start`."""
+    """Multiplies each channel by a learnt factor, which starts at `gain`."""
 
-    def __init__(self, width: int, start: float) -> None:
+    def __init__(self, width: int, gain: float) -> None:
         super().__init__()
-        self.gamma = nn.Parameter(torch.full((width,), start))
+        self.gamma = nn.Parameter(torch.full((width,), gain))
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.gamma
@@ -63,7 +64,7 @@ class LayerScale(nn.Module):
 class Block(nn.Module):
     """A pre-norm transformer block. With `gain`, each branch has a `LayerScale` that starts at that value."""
 
-    checkpointable = True
+    checkpointable = True  # The engine may recompute its activations.
 
     def __init__(
         self, width: int, heads: int, mlp_ratio: float, *, gain: float | None = None, qk_norm: bool = False
