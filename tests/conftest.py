@@ -31,7 +31,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _torch_settings():
-    """A command that runs in this process changes them for good."""
+    """Reset the global torch settings that a command run in this process may have changed."""
     yield
     torch.backends.mkldnn.enabled = True
     torch.use_deterministic_algorithms(False)
@@ -39,7 +39,7 @@ def _torch_settings():
 
 @pytest.fixture
 def caplog(caplog, monkeypatch):
-    """A command that ran in this process has sent our messages elsewhere."""
+    """Capture ds_train's log messages, even if an earlier command has redirected its logger."""
     monkeypatch.setattr(logging.getLogger("ds_train"), "propagate", True)
     monkeypatch.setattr(logging.getLogger("ds_train"), "handlers", [])
     return caplog
@@ -47,7 +47,7 @@ def caplog(caplog, monkeypatch):
 
 @pytest.fixture
 def run(tmp_path):
-    """A run's folder."""
+    """Return a path for a run's folder, without creating it."""
     return tmp_path / "run"
 
 

@@ -12,9 +12,9 @@ def keys(section, prefix=""):
     for field in dataclasses.fields(section):
         kind = typing.get_type_hints(section)[field.name]
         inner = [
-            each
-            for each in (kind, *typing.get_args(kind))
-            if getattr(each, "__module__", "") == Config.__module__
+            candidate
+            for candidate in (kind, *typing.get_args(kind))
+            if getattr(candidate, "__module__", "") == Config.__module__
         ]
         if not prefix and inner and field.name != "init_from":
             yield from keys(inner[0], f"{field.name}.")

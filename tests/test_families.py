@@ -38,8 +38,8 @@ CASES = quick(
             for stage, precision in enumerate(precisions)
         ),
         *(
-            ("detection/tiny_e2e", *each)
-            for each in [(3, "fp32"), (2, "bf16"), (1, "bf16-true"), (3, "fp16")]
+            ("detection/tiny_e2e", *setting)
+            for setting in [(3, "fp32"), (2, "bf16"), (1, "bf16-true"), (3, "fp16")]
         ),
     ],
     ("tokenizer/tiny", 3, "fp32"),
@@ -73,8 +73,8 @@ def shortened(name):
 def assert_trained_like(state, plain, precision):
     for net in plain.task.nets:
         ours, exact = (
-            update_of({key: each[key] for key in each if key.startswith(f"{net}/")}, plain.initial)
-            for each in (state, plain.state)
+            update_of({key: final[key] for key in final if key.startswith(f"{net}/")}, plain.initial)
+            for final in (state, plain.state)
         )
         if precision == "fp32":
             assert (ours - exact).norm() < 1e-3 * exact.norm(), net

@@ -1,3 +1,5 @@
+"""Test that any range of a saved tensor reads back, and that even shares cover each element once."""
+
 import itertools
 import tempfile
 from pathlib import Path

@@ -44,7 +44,8 @@ def assert_identical(run, undisturbed):
     torch.testing.assert_close(tensors(run), tensors(undisturbed), rtol=0, atol=0)
     assert results(run) == results(undisturbed)
     first, second = (
-        json.loads((checkpoints(each)[-1] / "manifest.json").read_text()) for each in (run, undisturbed)
+        json.loads((checkpoints(work_dir)[-1] / "manifest.json").read_text())
+        for work_dir in (run, undisturbed)
     )
     assert (first["nets"], first["progress"]) == (second["nets"], second["progress"])
     assert [path.name for path in run.glob("best/*")] == [path.name for path in undisturbed.glob("best/*")]

@@ -1,3 +1,5 @@
+"""Test that `ds-train check` reports all of a config's problems and passes a sound config."""
+
 import json
 
 import pytest
@@ -40,7 +42,7 @@ def test_problems_of_every_kind_come_in_one_message(tmp_path, capsys):
 def test_a_faulty_part_does_not_hide_the_others(run, capsys, options, words):
     assert command("check", write_config(regression(), run), "--cfg-options", *options) == 2
     err = capsys.readouterr().err
-    assert all(each in err for each in words), err
+    assert all(phrase in err for phrase in words), err
 
 
 def test_a_sound_config_passes_and_nothing_is_written(run, capsys):

@@ -186,7 +186,7 @@ def someone_elses_script(folder, stage, extra, half):
     torch.manual_seed(0)
     model = Mlp()
     model.head.weight.requires_grad_(False)
-    trained = [each for each in model.parameters() if each.requires_grad]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW([{"params": trained[::2]}, {"params": trained[1::2]}])
     config = dict(
         train_micro_batch_size_per_gpu=4,
@@ -198,11 +198,11 @@ def someone_elses_script(folder, stage, extra, half):
     engine.backward(engine(torch.randn(4, 7, dtype=model.gain.dtype)).square().mean())
     engine.step()
     engine.save_checkpoint(folder, client_state={"args": argparse.Namespace(lr=1), "step": 1})
-    masters = {each: safe_get_full_fp32_param(each) for each in trained} if stage else {}
+    masters = {parameter: safe_get_full_fp32_param(parameter) for parameter in trained} if stage else {}
     with deepspeed.zero.GatheredParameters(list(model.parameters()), enabled=stage == 3):
         state = {
-            name: masters.get(each, each).detach().clone()
-            for name, each in model.state_dict(keep_vars=True).items()
+            name: masters.get(tensor, tensor).detach().clone()
+            for name, tensor in model.state_dict(keep_vars=True).items()
         }
     if torch.distributed.get_rank() == 0:
         torch.save(state, f"{folder}.expected")
@@ -222,7 +222,9 @@ def someone_elses_script(folder, stage, extra, half):
 def test_deepspeeds_own_checkpoints(tmp_path, capsys, stage, ranks, extra, half):
     Job(someone_elses_script, str(tmp_path / "theirs"), stage, extra, half, ranks=ranks).finish().ok()
     expected = torch.load(tmp_path / "theirs.expected")
-    expected = {name: each.float() if each.is_floating_point() else each for name, each in expected.items()}
+    expected = {
+        name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in expected.items()
+    }
     assert command("convert", tmp_path / "theirs", tmp_path / "bare") == 0
     torch.testing.assert_close(load_file(tmp_path / "bare/model.safetensors"), expected, rtol=0, atol=0)
     config = write_config(regression(), tmp_path / "config")

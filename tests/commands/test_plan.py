@@ -51,10 +51,12 @@ def row_of(found, engine):
 
 def alive():
     gc.collect()
-    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
-    tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+    tensors = [candidate for candidate in gc.get_objects() if issubclass(type(candidate), torch.Tensor)]
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     return sum(
-        {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values()
+        {
+            tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors
+        }.values()
     )
 
 
@@ -67,7 +69,7 @@ def measure_state(arguments, result):
 
     def noting(batches):
         for micro_batch, batch in batches:
-            batch_bytes[0] = sum(each.nbytes for each in batch.values() if torch.is_tensor(each))
+            batch_bytes[0] = sum(value.nbytes for value in batch.values() if torch.is_tensor(value))
             yield micro_batch, batch
 
     Network.step = lambda self: held.append(alive() - batch_bytes[0]) or step(self)
@@ -103,7 +105,7 @@ def test_the_model_state_and_the_checkpoint_are_within_5_percent(run, tmp_path, 
     ours = sum(row[part] for part in ("weights", "gradients", "optimizer", "ema", "host"))
     assert ours == pytest.approx(int((tmp_path / "bytes").read_text()), rel=0.05)
     assert found["checkpoint"] == pytest.approx(
-        sum(each.stat().st_size for each in checkpoints(run)[-1].iterdir()), rel=0.05
+        sum(file.stat().st_size for file in checkpoints(run)[-1].iterdir()), rel=0.05
     )
 
 
@@ -119,7 +121,7 @@ def saved_for_backward(task, net, batch, step, precision):
     for name, module in task.nets.items():
         module.requires_grad_(False) if name != net else None
     with (
-        torch.autograd.graph.saved_tensors_hooks(Held, lambda each: each.tensor),
+        torch.autograd.graph.saved_tensors_hooks(Held, lambda saved: saved.tensor),
         autocast(precision, torch.device("cpu")),
     ):
         loss = task.loss(net, batch, step).value
@@ -127,18 +129,20 @@ def saved_for_backward(task, net, batch, step, precision):
         module.requires_grad_(True) if name != net else None
     others = [
         *filter(torch.is_tensor, batch.values()),
-        *(each for module in task.nets.values() for each in module.state_dict().values()),
+        *(tensor for module in task.nets.values() for tensor in module.state_dict().values()),
     ]
     sizes = {
-        each.tensor.untyped_storage().data_ptr(): each.tensor.untyped_storage().nbytes() for each in held
+        saved.tensor.untyped_storage().data_ptr(): saved.tensor.untyped_storage().nbytes() for saved in held
     }
     assert loss.requires_grad
-    return sum(sizes[key] for key in sizes.keys() - {each.untyped_storage().data_ptr() for each in others})
+    return sum(
+        sizes[key] for key in sizes.keys() - {tensor.untyped_storage().data_ptr() for tensor in others}
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    quick([(name, each) for name in TINY for each in ("fp32", "bf16")], ("tokenizer/tiny", "bf16")),
+    quick([(name, precision) for name in TINY for precision in ("fp32", "bf16")], ("tokenizer/tiny", "bf16")),
 )
 def test_the_activations_are_within_a_thousandth(planned, name, precision):
     found = planned(name, "--cfg-options", f"engine.precision={precision}")
@@ -192,7 +196,7 @@ def test_the_cheapest_setting_gets_dearer_as_the_card_shrinks(run, planned, caps
         planned(*words, card)["cheapest"]
         for card in ("NVIDIA A100-SXM4-40GB", "rtx4090", "20 GB", "17,5", "2")
     ]
-    settings = [each and (each["zero_stage"], each["offload"]) for each in chosen]
+    settings = [setting and (setting["zero_stage"], setting["offload"]) for setting in chosen]
     assert settings == [(0, None), (1, None), (2, None), (3, "optimizer"), None]
     assert (
         command("plan", *words, "H100") == 0
@@ -208,7 +212,10 @@ def test_a_model_does_not_fit_if_its_shards_do_but_its_whole_weights_do_not(run,
     config["task"] = dict(type="Deep", layers=400)
     words = str(write_config(config, run)), "--gpus", 64, "--card"
     found = planned(*words, 24)
-    assert min(each["total"] for each in found["settings"]) < usable_bytes(24) and found["cheapest"] is None
+    assert (
+        min(setting["total"] for setting in found["settings"]) < usable_bytes(24)
+        and found["cheapest"] is None
+    )
     assert planned(*words, 40)["cheapest"]["unsharded"] == 4 * 400 * 4096**2
     assert command("plan", *words, 24) == 0 and "whole, and take 25.0 GiB" in capsys.readouterr().out
 

@@ -1,3 +1,5 @@
+"""Test how `ds-train prepare` re-encodes videos, resumes, and decides which outputs are outdated."""
+
 import json
 import os
 import shutil

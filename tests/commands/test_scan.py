@@ -1,3 +1,5 @@
+"""Test that `ds-train scan` gives each video its status and finds damaged files."""
+
 import json
 import shutil
 
@@ -22,10 +24,10 @@ def report(tmp_path_factory):
 
 def test_each_file_gets_its_status(report):
     statuses = {"good": "usable", "short": "short", "broken": "broken"}
-    expected = {name: statuses[each["kind"]] for name, each in FILES.items() if each["kind"] in statuses}
+    expected = {name: statuses[entry["kind"]] for name, entry in FILES.items() if entry["kind"] in statuses}
     assert {file["name"]: file["status"] for file in report["files"]} == expected
     assert all((file["reason"] is None) == (file["status"] == "usable") for file in report["files"])
-    frames = sum(each["frames"] for each in FILES.values() if each["kind"] == "good")
+    frames = sum(entry["frames"] for entry in FILES.values() if entry["kind"] == "good")
     assert [report["totals"][key] for key in ("usable", "short", "broken", "frames")] == [23, 1, 4, frames]
     assert [file["name"] for file in report["ignored"]] == ["manifest.json"]
     assert Image.open(report["contact_sheet"]).width > 800

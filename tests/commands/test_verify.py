@@ -1,3 +1,5 @@
+"""Test that `ds-train verify` names the cause of a faulty task and passes sound ones."""
+
 import pytest
 import torch
 
@@ -24,7 +26,7 @@ def verify(config, *words):
     return Job(main, ["verify", str(config), *words]).finish(timeout=600)
 
 
-@pytest.mark.parametrize("fault", quick([(each,) for each in FAULTS], ("state",)))
+@pytest.mark.parametrize("fault", quick([(fault,) for fault in FAULTS], ("state",)))
 def test_a_faulty_task_fails_with_its_cause(run, fault):
     config = regression(custom_imports=["tests.support.faulty"], task=dict(type="Faulty", fault=fault))
     config["data"]["val"] = dict(type="Points")

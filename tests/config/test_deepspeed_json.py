@@ -1,3 +1,5 @@
+"""Test how a DeepSpeed JSON file or preset is merged with the config, and what is refused."""
+
 import json
 
 import pytest

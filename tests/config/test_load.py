@@ -1,3 +1,5 @@
+"""Test config loading: file types, overrides, and the messages for mistakes."""
+
 import json
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Test how video data sets find files, split them, and sample, resize and crop clips."""
+
 import itertools
 import re
 import shutil
@@ -118,7 +120,9 @@ def test_grey_clips_have_one_channel():
 
 def test_the_split_by_video_is_stable_when_files_are_added(tmp_path):
     def split():
-        return [set(dataset_of(tmp_path, val_share=0.25, training=each).names()) for each in (True, False)]
+        return [
+            set(dataset_of(tmp_path, val_share=0.25, training=training).names()) for training in (True, False)
+        ]
 
     copies(tmp_path, range(40))
     train, val = split()
@@ -132,13 +136,15 @@ def test_a_cap_and_a_share_choose_nested_subsets(tmp_path):
     copies(tmp_path, range(20))
     few, more = (dataset_of(tmp_path, max_videos=cap).names() for cap in (3, 9))
     assert (len(few), len(more)) == (3, 9) and set(few) < set(more)
-    few, more = ({clip[0] for clip in epoch(training=False, clip_step=1, share=each)} for each in (0.1, 0.5))
+    few, more = (
+        {clip[0] for clip in epoch(training=False, clip_step=1, share=share)} for share in (0.1, 0.5)
+    )
     assert (len(few), len(more)) == (9, 46) and few < more and max(few) - min(few) > 60
 
 
 def test_files_that_cannot_be_used_are_listed_once_and_left_out(tmp_path, caplog):
     root = shutil.copytree(FOLDER, tmp_path / "videos")
-    names = [dataset_of(root, num_frames=9, training=each).names() for each in (True, False)]
+    names = [dataset_of(root, num_frames=9, training=training).names() for training in (True, False)]
     assert set(names[0]) == {name for name in FILES if FILES[name]["kind"] == "good"}
     assert sorted(
         re.findall(r"^  (\S+) (is empty|has sound|is cut|is too short|cannot)", caplog.text, re.M)

@@ -1,3 +1,5 @@
+"""Test the video index: its cache, its division among ranks, and files that hang or crash."""
+
 import os
 import pty
 import signal

@@ -1,3 +1,5 @@
+"""Test reading, seeking in and writing video files."""
+
 import random
 
 import av

@@ -16,12 +16,12 @@ SYNCED = "engine.sync_batch_norm=True"
 
 def test_the_converted_network_has_the_same_tensors_and_the_optimizer_trains_them(run):
     path = str(write_config(regression(), run))
-    plain, synced = (set_up(load_config(path, each), cuda=True).nets[0] for each in ([], [SYNCED]))
+    plain, synced = (set_up(load_config(path, options), cuda=True).nets[0] for options in ([], [SYNCED]))
     assert type(plain.module.first.norm) is nn.BatchNorm1d
     assert type(synced.module.first.norm) is type(synced.module.second.norm) is nn.SyncBatchNorm
     torch.testing.assert_close(synced.module.state_dict(), plain.module.state_dict(), rtol=0, atol=0)
-    trained = {each for group in synced.optimizer.param_groups for each in group["params"]}
-    assert trained == {each for each in synced.module.parameters() if each.requires_grad}
+    trained = {parameter for group in synced.optimizer.param_groups for parameter in group["params"]}
+    assert trained == {parameter for parameter in synced.module.parameters() if parameter.requires_grad}
 
 
 def test_a_shared_layer_stays_shared_and_a_subclass_stays_itself(caplog):

@@ -26,7 +26,9 @@ def observe(arguments):
             result = update(self, net, step, batches)
             torch.cuda.set_sync_debug_mode("default")
         seen["waits"] += [
-            f"{each.filename}:{each.lineno}" for each in caught if "synchroniz" in str(each.message)
+            f"{warning.filename}:{warning.lineno}"
+            for warning in caught
+            if "synchroniz" in str(warning.message)
         ]
         seen["fused"] = self.networks[net].optimizer.defaults["fused"]
         seen["expandable"] = all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())

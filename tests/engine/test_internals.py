@@ -22,7 +22,8 @@ def check_shard_view(config_path, options):
     plan = set_up(config, cuda=False)
     head = plan.task.nets["main"].head
     before = {
-        name: each.detach().flatten().clone() for name, each in plan.task.nets["main"].named_parameters()
+        name: parameter.detach().flatten().clone()
+        for name, parameter in plan.task.nets["main"].named_parameters()
     }
     with ranks.process_group():
         network = Network(plan.nets[0], config, ranks)
@@ -32,7 +33,12 @@ def check_shard_view(config_path, options):
         owned = [[piece.name, piece.start, piece.stop] for piece in shards.pieces]
         owned = owned if shards.replicated else [piece for share in ranks.gather(owned) for piece in share]
         for name in network.trained:
-            elements = [index for each, start, stop in owned if each == name for index in range(start, stop)]
+            elements = [
+                index
+                for piece_name, start, stop in owned
+                if piece_name == name
+                for index in range(start, stop)
+            ]
             assert sorted(elements) == list(range(len(before[name])))
 
         for value in (2.0, 3.0):  # Twice, so that a copy from the first call could be served again.

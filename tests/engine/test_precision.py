@@ -26,8 +26,8 @@ def without_dropout(config):
 
 def assert_same_update(state, plain, net):
     ours, exact = (
-        update_of({k: v for k, v in each.items() if k.startswith(net)}, plain.initial)
-        for each in (state, plain.state)
+        update_of({k: v for k, v in trained.items() if k.startswith(net)}, plain.initial)
+        for trained in (state, plain.state)
     )
     assert ours.norm() / exact.norm() == pytest.approx(1, abs=0.02)
     assert F.cosine_similarity(ours, exact, dim=0) > 0.97

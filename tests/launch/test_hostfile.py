@@ -1,3 +1,5 @@
+"""Test that hostfiles are read as people save them, and that a faulty line is named."""
+
 import pytest
 
 from ds_train.launch.hostfile import read_hostfile
@@ -41,4 +43,4 @@ def test_a_faulty_one_is_refused_by_line(tmp_path, capsys, content, words):
         (tmp_path / "hostfile").write_bytes(content)
     assert command("train", "video_vae/tiny", "--hostfile", tmp_path / "hostfile") == 2
     err = capsys.readouterr().err
-    assert all(each in err for each in words), err
+    assert all(phrase in err for phrase in words), err

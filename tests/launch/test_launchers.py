@@ -100,8 +100,8 @@ def test_ranks_save_and_do_not_outlive_their_launcher(run, name, number):
     process.wait(60)
     _, alive = psutil.wait_procs(descendants, timeout=20)
     alive = list(filter(_is_alive, alive))
-    for each in alive:
-        each.kill()
+    for survivor in alive:
+        survivor.kill()
     assert not alive
     assert checkpoints(run)[-1].name == f"step_{lines(run)[-1]['step']:08d}"
 

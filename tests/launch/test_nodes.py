@@ -50,15 +50,15 @@ class Cluster:
         ]
         variables = os.environ | {"PDSH_SSH_ARGS_APPEND": self.ssh, **variables}
         return [
-            start(*each.shell, *command, cwd=self.folder, env=variables)
-            for each in ([self.head] if ssh else self.nodes)
+            start(*machine.shell, *command, cwd=self.folder, env=variables)
+            for machine in ([self.head] if ssh else self.nodes)
         ]
 
     def assert_trained_as_one_process_does(self, *ranks):
         assert_same_state(tensors(self.run), train_plainly(CONFIG).state)
         assert [line["step"] for line in lines(self.run)] == list(range(1, 9))
         ends = checkpoints(self.run)[0], checkpoints(self.run)[-1]
-        assert tuple(len(list(each.glob("rank_*"))) for each in ends) == ranks
+        assert tuple(len(list(checkpoint.glob("rank_*"))) for checkpoint in ends) == ranks
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_the_job_finishes_on_the_node_that_is_left(cluster, ssh, victim):
     cluster.nodes[victim].kill()
     out, err, status = finish(survivor)
     assert status == 0 and "Going on without" in out + err and "Resuming from" in out, out + err
-    assert [finish(each)[2] for each in others] == [-signal.SIGKILL] * (not ssh)
+    assert [finish(launcher)[2] for launcher in others] == [-signal.SIGKILL] * (not ssh)
     cluster.assert_trained_as_one_process_does(2, 1)
 
 
@@ -110,7 +110,9 @@ def test_the_nodes_save_and_stop_with_their_launcher(cluster, number):
     out, err, status = finish(launcher)
     assert status == (0 if number == signal.SIGTERM else -number), out + err
     wait_for(lambda: all(len(node.processes()) == 1 for node in cluster.nodes), timeout=40)
-    assert [each.name for each in checkpoints(cluster.run)] == [f"step_{lines(cluster.run)[-1]['step']:08d}"]
+    assert [checkpoint.name for checkpoint in checkpoints(cluster.run)] == [
+        f"step_{lines(cluster.run)[-1]['step']:08d}"
+    ]
 
 
 def test_a_mistake_on_one_node_ends_both_without_a_restart(cluster):
@@ -140,6 +142,6 @@ def test_stopping_a_node_that_waits_stops_the_other_too(cluster):
     )
     assert f"Waiting for {names[2]}." in second.stderr.readline()
     second.terminate()
-    assert [finish(each, 30)[2] for each in (first, second)] == [143, 143] and not (
+    assert [finish(launcher, 30)[2] for launcher in (first, second)] == [143, 143] and not (
         cluster.folder / "runs"
     ).exists()

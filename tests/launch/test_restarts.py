@@ -84,7 +84,7 @@ def test_a_hang_ends_the_job_and_shows_its_place(run, ranks):
     for text in (result.err, (run / "train.log").read_text()):
         _, culprit, *waiting = text.partition("no progress for 8 seconds")[2].split("\nRank ")
         assert culprit.startswith(f"{ranks - 1} is at:") and culprit.rstrip().endswith("time.sleep(600)")
-        assert [each.split(" is at")[0] for each in waiting] == ["0, 1"] * (ranks > 1)
+        assert [stack.split(" is at")[0] for stack in waiting] == ["0, 1"] * (ranks > 1)
 
 
 @pytest.mark.slow

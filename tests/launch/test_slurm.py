@@ -97,8 +97,8 @@ def test_a_job_keeps_to_its_gpus_survives_a_crash_and_requeues_itself(slurm, tmp
     out, state = (tmp_path / "out").read_text(), slurm("scontrol", "show", "job", job)
     assert "JobState=COMPLETED" in state and "Restarts=1 " in state, state + out
     assert all(
-        out.count(each) == 1
-        for each in ("Restart 1 of 1", "by SIGUSR1", "back into the queue", "is complete")
+        out.count(phrase) == 1
+        for phrase in ("Restart 1 of 1", "by SIGUSR1", "back into the queue", "is complete")
     ), out
     started = sorted(map(json.loads, (tmp_path / "ranks.jsonl").read_text().splitlines()))
     assert started == [[rank, "1,2"] for rank in "000111"]

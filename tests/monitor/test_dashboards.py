@@ -41,7 +41,7 @@ def wandb_records(folder):
 
 
 def wandb_rows(folder):
-    histories = [each.history.item for each in wandb_records(folder) if each.HasField("history")]
+    histories = [record.history.item for record in wandb_records(folder) if record.HasField("history")]
     return [
         {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row}
         for row in histories
@@ -62,14 +62,14 @@ def test_both_hold_one_run_with_its_scalars_previews_and_config_across_a_resume(
     train(config, run, *BOTH, environment=offline, ranks=2).ok()
 
     jobs = sorted((run / "wandb").glob("offline-run-*"))
-    runs = [each.run for job in jobs for each in wandb_records(job) if each.HasField("run")]
-    assert len(jobs) == 2 and {(each.run_id, each.project) for each in runs} == {
+    runs = [record.run for job in jobs for record in wandb_records(job) if record.HasField("run")]
+    assert len(jobs) == 2 and {(wandb_run.run_id, wandb_run.project) for wandb_run in runs} == {
         (runs[0].run_id, "my project")
     }
     rows = [row for job in jobs for row in wandb_rows(job)]
     assert [{key: row[key] for key in line} for row, line in zip(rows, lines(run), strict=True)] == lines(run)
     updates = {
-        each.key: each.value_json for record in wandb_records(jobs[0]) for each in record.config.update
+        item.key: item.value_json for record in wandb_records(jobs[0]) for item in record.config.update
     }
     assert json.loads(updates["task"])["type"] == "VideoVAE"
     assert probe(jobs[1] / "files" / rows[-1]["val_previews/video_0.path"]).frames == 5
@@ -78,9 +78,9 @@ def test_both_hold_one_run_with_its_scalars_previews_and_config_across_a_resume(
     events = tensorboard_events(run)
     for key in ("val/psnr", "train/generator/loss", "perf/tflops"):
         expected = {line["step"]: line[key] for line in lines(run) if key in line}
-        assert {each.step: each.value for each in events.Scalars(key)} == pytest.approx(expected)
+        assert {event.step: event.value for event in events.Scalars(key)} == pytest.approx(expected)
     videos = events.Images("val_previews/video_0")
-    assert [each.step for each in videos] == [0, 2, 4] and Image.open(
+    assert [video.step for video in videos] == [0, 2, 4] and Image.open(
         io.BytesIO(videos[-1].encoded_image_string)
     ).n_frames == 5
     assert b"VideoVAE" in events.Tensors("config")[-1].tensor_proto.string_val[0]
@@ -97,7 +97,9 @@ def test_tensorboard_catches_up_when_turned_on_and_forgets_what_a_rewind_drops(r
     assert "step 0 goes without its previews" in train(config, run, "logging.tensorboard=True").ok().out
     flags = ["--resume", run / "checkpoints/step_00000003"]
     train(config, run, "logging.tensorboard=True", "optim.lr=0.5", flags=flags).ok()
-    rates = [(each.step, round(each.value, 3)) for each in tensorboard_events(run).Scalars("train/main/lr")]
+    rates = [
+        (event.step, round(event.value, 3)) for event in tensorboard_events(run).Scalars("train/main/lr")
+    ]
     assert rates == [(1, 0.05), (2, 0.05), (3, 0.05), (4, 0.5), (5, 0.5)]
 
 
@@ -109,7 +111,7 @@ def test_a_logger_that_fails_or_freezes_leaves_training_alone(run, tmp_path, off
     job = start(regression(), run, *BOTH, "task.pause=0.1", environment=offline)
     job.wait_until((run / "metrics.jsonl").exists)
     frozen = next(
-        each for each in psutil.Process(job.processes[0].pid).children() if "tensorboard" in each.cmdline()
+        child for child in psutil.Process(job.processes[0].pid).children() if "tensorboard" in child.cmdline()
     )
     os.kill(frozen.pid, signal.SIGSTOP)
     job.wait_until(lambda: "complete" in (run / "train.log").read_text())

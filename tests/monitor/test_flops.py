@@ -1,3 +1,5 @@
+"""Test FLOP counting, the logged FLOP rate and profiler traces."""
+
 import gzip
 import json
 
@@ -75,9 +77,9 @@ def test_the_log_has_the_rate_and_chosen_steps_get_a_trace_without_changing_the_
     assert last["perf/tflops"] * 1e12 == pytest.approx(per_sample * last["perf/samples_per_s"] / 2, rel=0.5)
     assert last["perf/utilisation"] == pytest.approx(last["perf/tflops"] / 0.001)
     traces = sorted((run / "traces").iterdir())
-    assert [each.name for each in traces] == [f"step_0000000{step}_rank_1.json.gz" for step in (2, 4)]
+    assert [trace.name for trace in traces] == [f"step_0000000{step}_rank_1.json.gz" for step in (2, 4)]
     events = json.loads(gzip.decompress(traces[0].read_bytes()))["traceEvents"]
-    assert sum(each.get("name") == "aten::mse_loss" for each in events) == 3
+    assert sum(event.get("name") == "aten::mse_loss" for event in events) == 3
 
     train(regression(), plain := tmp_path / "plain", "logging.count_flops=False", ranks=2).ok()
     assert "perf/tflops" not in lines(plain)[-1]

@@ -1,3 +1,5 @@
+"""Test what a run logs, and that its history is cut at the resumed step."""
+
 import json
 
 import pytest

@@ -1,3 +1,5 @@
+"""Test the HTML report of one or more runs: its charts, escaping, errors and memory use."""
+
 import base64
 import json
 import math
@@ -37,8 +39,8 @@ class Page(HTMLParser):
 
     def places(self, tag):
         return [
-            [tuple(map(float, pair.split(","))) for pair in each.split()]
-            for each in self.values(tag, "points")
+            [tuple(map(float, pair.split(","))) for pair in points.split()]
+            for points in self.values(tag, "points")
         ]
 
 
@@ -71,10 +73,10 @@ def test_one_run_becomes_one_file_in_which_names_stay_text(tmp_path):
     page = Page((run / "report.html").read_text())
     assert not [attributes for _, attributes in page.tags if "onerror" in attributes]
     assert {MARKUP, f"val/{MARKUP}", f"val_previews/{MARKUP}_0", "perf/tflops"} <= set(page.texts)
-    assert [base64.b64decode(each.partition(",")[2]) for each in page.values("img", "src")] == [
+    assert [base64.b64decode(source.partition(",")[2]) for source in page.values("img", "src")] == [
         path.read_bytes() for path in sorted((run / "previews").iterdir())
     ]
-    assert all(each.startswith("#") for each in page.values("a", "href"))
+    assert all(link.startswith("#") for link in page.values("a", "href"))
     assert not {"script", "link"} & {tag for tag, _ in page.tags}
 
 

@@ -51,7 +51,7 @@ def assert_matches(case, ours, reference):
 
 def converted(folder, case, tmp_path):
     """By the user's way: OpenTAD's kind of file, and its `model` section unchanged."""
-    weights = {f"module.{name}": each for name, each in load_file(folder / "weights.safetensors").items()}
+    weights = {f"module.{name}": tensor for name, tensor in load_file(folder / "weights.safetensors").items()}
     torch.save({"epoch": 3, "state_dict": weights}, tmp_path / "epoch_3.pth")
     (tmp_path / "config.json").write_text(
         json.dumps({"task": {"type": "ActionDetection", "model": case["model"]}})
@@ -83,11 +83,11 @@ def decoded(predictions, prefix=""):
     for sample, real in enumerate(predictions.mask):
         found[f"pred.segments.{sample}"] = predictions.segments[sample, real, 0]
         found[f"pred.scores.{sample}"] = predictions.scores[sample, real]
-    return {prefix + name: each for name, each in found.items()}
+    return {prefix + name: tensor for name, tensor in found.items()}
 
 
 def test_all_seven_cases_are_found():
-    found = [len(each.args[1]) for each in (detectors, backbones, suppressions, scorings)]
+    found = [len(mark.args[1]) for mark in (detectors, backbones, suppressions, scorings)]
     assert found == [4, 1, 1, 1] if VECTORS == SHIPPED else any(found)
 
 
@@ -102,7 +102,7 @@ def test_a_detector_gives_every_stored_tensor(folder, case, tmp_path):
         predictions = model(batch["inputs"], batch["mask"])
         levels, masks = model.projection(batch["inputs"], batch["mask"])
         calls |= {"projection": levels, "level_mask": masks, "neck": model.neck(levels, masks)[0]}
-        ours |= {f"{name}.{level}": each for name in calls for level, each in enumerate(calls[name])}
+        ours |= {f"{name}.{level}": output for name in calls for level, output in enumerate(calls[name])}
         ours |= decoded(predictions) | {"points": predictions.points}
         for video in {name.partition(".")[0] for name in io if name.endswith(".inputs")}:
             ours |= decoded(model(io[f"{video}.inputs"]), f"{video}.")
@@ -126,10 +126,10 @@ def test_a_detector_gives_every_stored_tensor(folder, case, tmp_path):
     loss = ActionDetection(model.train()).loss("detector", batch, 0)
     loss.value.backward()
     ours |= {
-        f"train_loss.{name}": each.detach() for name, each in (loss.terms | {"cost": loss.value}).items()
+        f"train_loss.{name}": term.detach() for name, term in (loss.terms | {"cost": loss.value}).items()
     }
-    ours |= {f"grad.{name}": each.grad for name, each in model.named_parameters()}
-    ours["grad_norm"] = torch.cat([each.grad.flatten() for each in model.parameters()]).norm()
+    ours |= {f"grad.{name}": parameter.grad for name, parameter in model.named_parameters()}
+    ours["grad_norm"] = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm()
     ours["loss_normalizer_after"] = head.loss_normalizer
 
     wanted = [name for name in io if not name.startswith("gt_") and not name.endswith(("inputs", "masks"))]
@@ -152,7 +152,7 @@ def test_a_detector_gives_the_stored_detections(folder, case, tmp_path, monkeypa
     with torch.no_grad():
         found = validate(PostProcessing, settings).detect(model(io["inputs"], io["masks"]), excerpts, classes)
 
-    assert [each.video for each in excerpts] == list(expected)
+    assert [excerpt.video for excerpt in excerpts] == list(expected)
     for ours, entries in zip(found, expected.values(), strict=True):
         theirs = from_json(entries)
         assert list(ours.labels) == list(theirs.labels)
@@ -199,7 +199,7 @@ def test_nms_keeps_the_stored_segments(folder, case):
     for run, settings in case["runs"].items():
         kept = NMS(**settings)(Segments(*(io[name].numpy() for name in ("segments", "labels", "scores"))))
         ours = {"segments": kept.times, "labels": kept.labels, "scores": kept.scores}
-        assert_matches(case, {f"{run}.{name}": torch.tensor(each) for name, each in ours.items()}, io)
+        assert_matches(case, {f"{run}.{name}": torch.tensor(values) for name, values in ours.items()}, io)
 
 
 def assert_scored(truth_file, predictions_file, blocked_file, expected, tolerance):
@@ -207,12 +207,12 @@ def assert_scored(truth_file, predictions_file, blocked_file, expected, toleranc
     classes = Classes(None, (action.label for video in videos for action in video.actions))
     chosen = selection.in_subset(truth_file, videos, expected["subset"], blocked_file)
     actions = selection.checked_actions(
-        truth_file, chosen, [each.duration or np.inf for each in chosen], classes, True
+        truth_file, chosen, [video.duration or np.inf for video in chosen], classes, True
     )
     blocked = json.loads(blocked_file.read_text()) if blocked_file else []
     found = json.loads(predictions_file.read_text())["results"]
     conclusion = report.score_detections(
-        {video.name: each for video, each in zip(chosen, actions, strict=True)},
+        {video.name: video_actions for video, video_actions in zip(chosen, actions, strict=True)},
         {video: from_json(entries) for video, entries in found.items() if video not in blocked},
         thresholds := expected["tiou_thresholds"],
         top_k := expected.get("top_k", []),
@@ -223,14 +223,16 @@ def assert_scored(truth_file, predictions_file, blocked_file, expected, toleranc
         return pytest.approx(np.array(values), rel=0, abs=tolerance)
 
     assert metrics["mAP"] == close(expected["average_mAP"])
-    assert np.array([metrics[f"mAP@{each:g}"] for each in thresholds]) == close(expected["mAP"])
-    assert sum(each["actions"] for each in details.values()) == expected["num_ground_truth"]
+    assert np.array([metrics[f"mAP@{threshold:g}"] for threshold in thresholds]) == close(expected["mAP"])
+    assert sum(class_scores["actions"] for class_scores in details.values()) == expected["num_ground_truth"]
     assert details.keys() == expected["per_class_AP"].keys()
     for label, values in expected["per_class_AP"].items():
         assert np.array(details[label]["AP"]) == close(values), label
     for column, k in enumerate(top_k):
         wanted = np.array(expected["recall_by_tiou_and_k"])[:, column]
-        assert np.mean([each[f"recall@{k}x"] for each in details.values()], axis=0) == close(wanted)
+        assert np.mean([class_scores[f"recall@{k}x"] for class_scores in details.values()], axis=0) == close(
+            wanted
+        )
         assert metrics[f"recall@{k}x"] == close(wanted.mean())
 
 

@@ -26,8 +26,8 @@ LOSS_CASES = [
 
 def under(prefix, tensors):
     return {
-        name.removeprefix(f"{prefix}."): each
-        for name, each in tensors.items()
+        name.removeprefix(f"{prefix}."): tensor
+        for name, tensor in tensors.items()
         if name.startswith(f"{prefix}.")
     }
 
@@ -86,7 +86,7 @@ def read_case(folder, prefix):
         heat_maps=true["keypoint_map"].movedim(2, -1),
         has_keypoints=everyone,
     )
-    return io, {name: each.requires_grad_() for name, each in under("pred", io).items()}, targets
+    return io, {name: tensor.requires_grad_() for name, tensor in under("pred", io).items()}, targets
 
 
 @pytest.mark.parametrize(("folder", "prefix"), LOSS_CASES)

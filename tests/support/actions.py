@@ -1,4 +1,4 @@
-"""Small labelled sets for action detection."""
+"""Build small labelled data sets for action detection."""
 
 import json
 
@@ -18,7 +18,10 @@ def entry(*actions, subset="training", duration=40.0, frame=400):
 
 
 def write_set(folder, database, stride=4, channels=2):
-    """Every channel of a row holds the row's number. Returns the keys of a data set."""
+    """Write features and labels to `folder`, and return the data set arguments that read them.
+
+    Every channel of a feature row holds the row's number.
+    """
     (folder / "features").mkdir(exist_ok=True)
     for name, video in database.items():
         rows = np.arange((video.get("frame") or 400) // stride, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""Networks and losses as users bring them, each with one trait that DeepSpeed alone would get wrong."""
+"""Define user-style networks and losses, each with one trait that DeepSpeed alone would get wrong."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Sample:
 
 @DATASETS.register_module()
 class Rows:
-    """A step of four sees each sample once, so their order does not matter."""
+    """Provide four samples, so that a batch of four holds them all and their order does not matter."""
 
     def __len__(self):
         return 4
@@ -43,7 +43,7 @@ def linear():
 
 
 class Plain(nn.Module):
-    """Subclasses change the middle of it, or the loss."""
+    """Apply three linear layers. Subclasses change the middle layer or the loss."""
 
     def __init__(self):
         super().__init__()
@@ -187,7 +187,7 @@ class Chooser(nn.Module):
 
 
 class AwkwardWholeBlock(Plain):
-    """DeepSpeed's own hook on it would never fire: it takes keywords, and returns a dataclass."""
+    """Call a block that takes keywords and returns a dataclass, so DeepSpeed's own hook never fires."""
 
     def __init__(self):
         super().__init__()
@@ -201,7 +201,7 @@ class GradientPenalty(ObjectOutputs):
     def loss(self, x, index, step):
         fake = self(-x, index).mean()
         score = self(x := x.clone().requires_grad_(), index)
-        if step == 1:  # A lazy penalty.
+        if step == 1:  # The penalty is lazy: this step leaves it out.
             return Loss(fake - score.mean())
         (slope,) = torch.autograd.grad(score.sum(), x, create_graph=True)
         return Loss(fake - score.mean() + slope.square().mean())
@@ -251,7 +251,10 @@ class ReentrantBranch(Plain):
 
 
 class Weighted(Plain):
-    """The mean over all rows of a step but those of one sample, whose own mean is that of nothing."""
+    """Weight each sample's loss by its number of rows, so that a step's loss is the mean over rows.
+
+    Sample 2 contributes no rows, so its own mean is NaN and its weight is zero.
+    """
 
     def loss(self, x, index, step):
         errors = (self(x, index) - x).square()[:, : 0 if index == 2 else None].mean(dim=-1).flatten()
@@ -369,7 +372,7 @@ class FailsInEvaluation(Plain):
 
 
 class ReadsItsValues(Plain):
-    """A trial without values cannot run it."""
+    """Read a tensor's values in the forward pass, which a trial run without values cannot do."""
 
     def middle(self, x, index):
         return self.block(x) * float(x.detach().numpy().std())
@@ -392,7 +395,10 @@ class Brought(Task):
 
 @TASKS.register_module()
 class Duel(Task):
-    """The main network's gradient comes through the marked block of one that its steps do not train."""
+    """Train two networks in turn.
+
+    The main network's gradient passes through the critic's marked block, which that step does not train.
+    """
 
     def __init__(self):
         self.nets = {

@@ -1,4 +1,4 @@
-"""`ds-train`, in the test's own process."""
+"""Run `ds-train` commands in the test's own process."""
 
 from ds_train.cli import main
 

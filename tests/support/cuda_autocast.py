@@ -1,4 +1,4 @@
-"""CUDA's autocast rules on CPU tensors, without any list of operations of our own.
+"""Apply CUDA's autocast rules to CPU tensors, without keeping our own list of operations.
 
 Each call is first made on fake CUDA tensors, where torch's real CUDA autocast decides its type. The CPU call
 is then made in that type.
@@ -49,7 +49,7 @@ def _kernel(op, has_cuda_rule):
 
 @contextmanager
 def cuda_autocast_rules():
-    """Inside, `torch.autocast("cpu")` casts as `torch.autocast("cuda", torch.bfloat16)` does."""
+    """Make `torch.autocast("cpu")` cast tensors as `torch.autocast("cuda", torch.bfloat16)` does."""
     cuda, cpu = (
         set(torch._C._dispatch_get_registrations_for_dispatch_key(key))
         for key in ("AutocastCUDA", "AutocastCPU")

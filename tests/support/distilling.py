@@ -1,4 +1,4 @@
-"""A task with every source of weights: its constructor, pretrained parts, and a last touch of its own."""
+"""Define a task that gets weights from its constructor, pretrained parts and `finish_initial_weights`."""
 
 import json
 
@@ -20,7 +20,7 @@ class Student(nn.Linear):
 
 @TASKS.register_module()
 class WithOptionalHelper(Task):
-    """Its helper draws random numbers before its network does."""
+    """Build an optional helper first, so that it draws random numbers before the network does."""
 
     def __init__(self, perceptual: bool = False):
         self.helpers = {"perceptual": nn.Linear(3, 3)} if perceptual else {}

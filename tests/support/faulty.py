@@ -1,4 +1,4 @@
-"""Tasks with one mistake each, as users make them, and a pretrained network of someone else's."""
+"""Define a task that makes a chosen user mistake, and a classifier built on torchvision's ResNet."""
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ class Faulty(Task):
             x = x + torch.from_numpy(np.random.default_rng().normal(size=x.shape)).float()
         y = model.head(x)
         if self.fault == "weight":
-            y = y + sum(each.square().sum() for each in model.head.parameters())
+            y = y + sum(parameter.square().sum() for parameter in model.head.parameters())
         if self.fault == "state":
             self.level = 0.7 * self.level + 0.3 * y.detach().mean().item()
         if self.fault == "helper":
@@ -49,7 +49,7 @@ class Faulty(Task):
 
 @DATASETS.register_module()
 class Tints(torch.utils.data.Dataset):
-    """Noise in which one of the three colours is stronger."""
+    """Provide noise images, labelled by which of the three colour channels is stronger."""
 
     def __len__(self):
         return 96

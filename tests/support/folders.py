@@ -1,4 +1,4 @@
-"""What a command has done to a folder, and a disk that is full."""
+"""Record a folder's contents, and simulate a full disk."""
 
 import resource
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Machines for a test: network namespaces on a bridge of their own. It takes root, and Debian's tools."""
+"""Simulate machines with network namespaces on a private bridge. This needs root and Debian's tools."""
 
 import itertools
 import os
@@ -17,7 +17,10 @@ os.environ["PATH"] = f"{BIN}:{os.environ['PATH']}:/usr/sbin"
 
 
 def need(*programs):
-    """CI installs them, and so must not skip."""
+    """Skip the test unless it runs as root and the programs are installed.
+
+    With DS_TRAIN_TEST_CLUSTER set, fail instead: CI installs the programs, so it must not skip.
+    """
     if os.geteuid() or not all(map(shutil.which, programs)):
         (pytest.fail if os.getenv("DS_TRAIN_TEST_CLUSTER") else pytest.skip)(
             f"needs root and {', '.join(programs)}"
@@ -48,7 +51,7 @@ class Machine:
         ip(f"-n {self.name} link set eth0 down")
 
     def kill(self):
-        """All are frozen first, so that none reacts to another's death."""
+        """Kill the machine's processes, stopping them all first so that none reacts to another's death."""
         while running := self.processes():
             for number, process in itertools.product((signal.SIGSTOP, signal.SIGKILL), running):
                 with suppress(ProcessLookupError):
@@ -59,25 +62,25 @@ class Machine:
 
 @contextmanager
 def network(nodes):
-    """The first machine has the bridge."""
+    """Yield a head machine, which holds the bridge, followed by `nodes` machines connected to it."""
     machines = [Machine(f"10.77.0.{number}") for number in range(1, nodes + 2)]
     head = machines[0].name
     try:
         ip(f"-n {head} link add eth0 up type bridge")
-        for each in machines[1:]:
-            ip(f"-n {head} link add {each.name} up master eth0 type veth peer eth0 netns {each.name}")
-        for each in machines:
-            ip(f"-n {each.name} address add {each.address}/24 dev eth0")
-            ip(f"-n {each.name} link set eth0 up")
+        for machine in machines[1:]:
+            ip(f"-n {head} link add {machine.name} up master eth0 type veth peer eth0 netns {machine.name}")
+        for machine in machines:
+            ip(f"-n {machine.name} address add {machine.address}/24 dev eth0")
+            ip(f"-n {machine.name} link set eth0 up")
         yield machines
     finally:
-        for each in machines:
-            each.kill()
-            ip(f"netns delete {each.name}")
+        for machine in machines:
+            machine.kill()
+            ip(f"netns delete {machine.name}")
 
 
 def serve_ssh(nodes, folder):
-    """Returns the client's options, under which the nodes are node-0, node-1 and so on."""
+    """Start sshd on each node, and return the ssh options that name the nodes node-0, node-1 and so on."""
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key := folder / "key"], check=True)
     Path("/run/sshd").mkdir(exist_ok=True)
     settings = [
@@ -92,7 +95,7 @@ def serve_ssh(nodes, folder):
             shutil.which("sshd"),
             "-De",
             "-f/dev/null",
-            *(f"-o{each}" for each in settings),
+            *(f"-o{setting}" for setting in settings),
             log=folder / node.name,
         )
         wait_for(lambda node=node: "listening" in (folder / node.name).read_text())

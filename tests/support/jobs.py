@@ -1,4 +1,4 @@
-"""Runs real jobs quickly: a server imports torch and DeepSpeed once, and forks each rank."""
+"""Run real jobs quickly: a server imports torch and DeepSpeed once, and forks each rank."""
 
 import json
 import multiprocessing
@@ -18,12 +18,12 @@ from torch import empty
 ROOT = Path(__file__).parents[2]
 CONTEXT = multiprocessing.get_context("forkserver")
 ON_GPU = os.environ.get("DS_ACCELERATOR") == "cuda"
-# Some of those imports start CUDA, which does not survive a fork.
+# Some imports in preload.py start CUDA, which does not survive a fork.
 CONTEXT.set_forkserver_preload(["torch" if ON_GPU else "tests.support.preload"])
 
 
 def quick(cases, *chosen):
-    """Test cases, of which all but the chosen ones are slow."""
+    """Return the cases as pytest parameters, with all but the chosen ones marked slow."""
     return [pytest.param(*case, marks=() if case in chosen else pytest.mark.slow) for case in cases]
 
 
@@ -62,7 +62,10 @@ class Result:
 
 
 class Job:
-    """`target(*arguments)` on each rank. Unlike a launcher, it leaves the others alone when one fails."""
+    """Run `target(*arguments)` in one process per rank.
+
+    Unlike a launcher, it leaves the other ranks running when one fails.
+    """
 
     def __init__(self, target, *arguments, ranks=1, environment=None):
         self.folder = tempfile.TemporaryDirectory()
@@ -108,7 +111,7 @@ def write_config(config, work_dir):
 
 
 def start(config, work_dir, *options, ranks=1, flags=(), environment=None):
-    """`config` is a dict, or the name of a config."""
+    """Start a training job and return it without waiting. `config` is a dict or the name of a config."""
     name = write_config(config, work_dir) if isinstance(config, dict) else config
     arguments = [str(name), "--work-dir", str(work_dir), *map(str, flags)]
     arguments += ["--cfg-options", *options] if options else []
@@ -124,7 +127,7 @@ def lines(work_dir):
 
 
 def results(work_dir):
-    """metrics.jsonl without the figures that depend on the machine."""
+    """Return the lines of metrics.jsonl without the `perf/` figures, which depend on the machine."""
     return [{key: line[key] for key in line if not key.startswith("perf/")} for line in lines(work_dir)]
 
 
@@ -133,11 +136,11 @@ def checkpoints(work_dir):
 
 
 def tensors(path):
-    """All tensors of a checkpoint, or of a run's newest, read as the docs describe the format."""
+    """Read all tensors of a checkpoint, or of a run's newest one, following the documented format."""
     path = path if (path / "manifest.json").exists() else checkpoints(path)[-1]
     shapes = {
-        key: each["shape"]
-        for key, each in json.loads((path / "manifest.json").read_text())["tensors"].items()
+        key: entry["shape"]
+        for key, entry in json.loads((path / "manifest.json").read_text())["tensors"].items()
     }
     whole, filled = {}, dict.fromkeys(shapes, 0)
     for name in path.glob("rank_*.safetensors"):

@@ -1,4 +1,4 @@
-"""Files in the original WF-VAE project's layouts, made from the reference weights."""
+"""Write the reference weights in the file layouts of the original WF-VAE, TinyWorlds and RVD projects."""
 
 import json
 
@@ -37,13 +37,13 @@ def assert_is_the_reference_model(model):
 
 
 class TheirConfig:
-    """TinyWorlds pickles objects of its own classes into its config."""
+    """Stand in for the classes whose objects TinyWorlds pickles into its config."""
 
 
 def tinyworlds(folder, *, single=False, prefix=""):
-    """A checkpoint folder of TinyWorlds, or the single file of its earlier layout."""
+    """Write a TinyWorlds checkpoint folder or, with `single`, the one file of its earlier layout."""
     case = CASE.parent / "tokenizer"
-    state = {prefix + name: each for name, each in load_file(case / "weights.safetensors").items()}
+    state = {prefix + name: tensor for name, tensor in load_file(case / "weights.safetensors").items()}
     config = json.loads((case / "case.json").read_text())["model"]
     about = {"config": config | {"frame_size": 16, "context_length": 3, "more": TheirConfig()}, "step": 7}
     folder.mkdir()
@@ -57,9 +57,9 @@ def tinyworlds(folder, *, single=False, prefix=""):
 
 
 def rvd(folder, name="resnet-adam-noise-l1-city-d16-t12-residual-alFalse"):
-    """Three slots, of which the middle one is the newest. Only its EMA has the reference weights."""
+    """Write three RVD checkpoints. Only the EMA of the middle, newest one has the reference weights."""
     state = load_file(CASE.parent / "rvd/weights.safetensors")
-    other = {key: each + 1 for key, each in state.items()}
+    other = {key: tensor + 1 for key, tensor in state.items()}
     folder.mkdir()
     for slot, step in enumerate([12_000, 16_000, 8_000]):
         content = {"step": step, "model": other, "ema": state if slot == 1 else other}

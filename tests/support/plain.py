@@ -1,4 +1,4 @@
-"""The yardstick: a one-process PyTorch loop, with the GAN step in its straightforward form.
+"""Compute reference results with a one-process PyTorch loop and a straightforward GAN step.
 
 It shares with the product only the config loader, the initial networks, and the samples' order and seeds.
 """
@@ -53,7 +53,7 @@ def vae_loss(task, net, batch, step):
 
 
 class TorchMuon(torch.optim.Optimizer):
-    """torch's Muon for the matrices, and its AdamW for the rest."""
+    """Update matrices with torch's Muon, and the other parameters with its AdamW."""
 
     def __init__(self, groups, ns_dtype="bf16", adjust_lr="original", adamw_lr=None, **settings):
         super().__init__(groups, {})
@@ -70,7 +70,7 @@ class TorchMuon(torch.optim.Optimizer):
 
     def step(self):
         cast = torch.Tensor.bfloat16 if self.ns_dtype == "bf16" else torch.Tensor.clone
-        with patch.object(torch.Tensor, "bfloat16", cast):  # torch has no switch for it.
+        with patch.object(torch.Tensor, "bfloat16", cast):  # torch's Muon has no option to avoid bf16.
             for part in self.parts:
                 part.step()
 
@@ -96,7 +96,10 @@ def weights_of(nets):
 
 
 def train_plainly(config, *options, skipping=(), rate=None):
-    """`skipping` names steps that are left out, and `rate` gives a factor for each count of updates."""
+    """Train a config in a plain PyTorch loop, and return the cached result if it has been trained before.
+
+    `skipping` lists the steps to leave out. `rate` maps the number of updates to a learning rate factor.
+    """
     return _train(json.dumps(config), options, skipping, rate)
 
 
@@ -129,7 +132,7 @@ def _train(text, options, skipping, rate):
             parameter.grad = torch.zeros_like(parameter)
         for micro_batch in order.micro_batches(range(step, step + 1), rank=0, ranks=1):
             batch = tree_map_only(
-                torch.Tensor, lambda each: each.to(DEVICE), read_batch(dataset, micro_batch)[1]
+                torch.Tensor, lambda tensor: tensor.to(DEVICE), read_batch(dataset, micro_batch)[1]
             )
             torch.manual_seed(micro_batch.seed)
             is_vae = isinstance(task, VideoVAE)
@@ -155,7 +158,7 @@ def _train(text, options, skipping, rate):
                 history[net, name].append(parameter.detach().double())
             if not (seen := history[net, name]):
                 ema[net][name] = parameter.detach().clone()
-            else:  # The weights at each averaging so far, and no others, in shares that fall with their age.
+            else:  # Average only the weights seen at EMA updates so far, giving older ones a smaller share.
                 shares = [decay**age for age in reversed(range(len(seen)))]
                 ema[net][name] = (sum(map(torch.mul, seen, shares)) / sum(shares)).float()
 
@@ -169,7 +172,10 @@ def _train(text, options, skipping, rate):
 
 
 def assert_same_state(ours, plain, tolerance=1e-6):
-    """Weights, buffers and EMA to `tolerance`. Moments are gradients, whose size is arbitrary."""
+    """Assert that weights, buffers and EMA agree to within `tolerance`.
+
+    Optimizer moments scale with the gradients, whose size is arbitrary, so their tolerance is relative.
+    """
     assert ours.keys() == plain.keys()
     moments = [key for key in plain if "/optimizer." in key]
     for key in plain.keys() - moments:
@@ -178,13 +184,13 @@ def assert_same_state(ours, plain, tolerance=1e-6):
         )
     for kind in {key.rpartition("/")[0] for key in moments}:
         a, b = (
-            torch.cat([each[key].flatten() for key in moments if key.startswith(f"{kind}/")])
-            for each in (ours, plain)
+            torch.cat([final_state[key].flatten() for key in moments if key.startswith(f"{kind}/")])
+            for final_state in (ours, plain)
         )
         assert (a - b).norm() <= 100 * tolerance * b.norm(), kind
 
 
 def update_of(state, initial):
-    """What training did to the parameters, as one vector."""
+    """Return the change in the trained parameters as one vector. Only those with an EMA are included."""
     keys = [key for key in sorted(initial) if key.replace("/weights/", "/ema/") in state]
     return torch.cat([(state[key] - initial[key]).flatten() for key in keys])

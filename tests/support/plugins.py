@@ -1,4 +1,4 @@
-"""A user's own optimizer, and a format for another project's weight files."""
+"""Register a user's own optimizer, and a format for another project's weight files."""
 
 import torch
 
@@ -8,7 +8,7 @@ from ds_train.registry import FORMATS, OPTIMIZERS
 
 @OPTIMIZERS.register_module()
 class Harmonic(torch.optim.Optimizer):
-    """Gradient descent whose n-th step has the rate lr / n. Its state is that count alone."""
+    """Run gradient descent with the rate lr / n at step n. The count n is its only state."""
 
     def __init__(self, params, lr: float):
         super().__init__(params, dict(lr=lr))

@@ -1,4 +1,4 @@
-"""Imported once by the server that forks the CPU ranks of test jobs.
+"""Preload modules once, in the server that forks the CPU ranks of test jobs.
 
 Whatever a job would import or compute on its first step is done here, so that no rank has to repeat it.
 """
@@ -24,7 +24,7 @@ for name in MODULES.split():
     with suppress(ImportError):  # Another DeepSpeed release may lack one, and jobs then only start slower.
         importlib.import_module(name)
 ds_train.registry.TASKS.all_entries()
-dict(deepspeed.ops.__compatible_ops__)  # The first look at it probes the machine for a second.
+dict(deepspeed.ops.__compatible_ops__)  # The first access probes the machine for a second.
 # Few CPUs have fp16 instructions. The real fp16 arithmetic and loss scaler run without them too.
 type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: "WITHOUT_FP16" not in os.environ
 gc.freeze()  # DeepSpeed collects garbage often as it starts, and would walk all these modules each time.

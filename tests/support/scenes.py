@@ -1,4 +1,4 @@
-"""Small scenes, and files in the layouts of Pi3 and Robo3R made from the reference weights."""
+"""Write small scenes, and weight files in the layouts of Pi3 and Robo3R made from the reference weights."""
 
 import json
 import re
@@ -25,10 +25,10 @@ def scenes(folder, count=2, *, without=(), frames=2, cameras=3, **settings):
 
 
 def pi3_file(folder):
-    """Only its encoder has the reference weights."""
+    """Write a Pi3 file in which only the `encoder.` and `image_` tensors equal the reference weights."""
     state = {
-        name: each if name.startswith(("encoder.", "image_")) else each + 0.01
-        for name, each in WEIGHTS.items()
+        name: tensor if name.startswith(("encoder.", "image_")) else tensor + 0.01
+        for name, tensor in WEIGHTS.items()
         if not NOT_IN_PI3.match(name)
     }
     torch.save({"model": state | {"conf_head.proj.weight": torch.ones(196, 32)}}, folder / "pi3.pth")
@@ -36,7 +36,7 @@ def pi3_file(folder):
 
 
 def robo3r_file(folder, **changed):
-    state = {name: each for name, each in WEIGHTS.items() if not name.startswith("encoder.")}
+    state = {name: tensor for name, tensor in WEIGHTS.items() if not name.startswith("encoder.")}
     rest = {"optimizer": {"state": {}}, "epoch": 3, "step_in_epoch": 5, "train_step": 100}
     torch.save({"model": state | changed, **rest}, folder / "franka_wQpos.pth")
     return folder / "franka_wQpos.pth"

@@ -1,4 +1,4 @@
-"""Commands in processes of their own, as users start them."""
+"""Run commands in their own processes, as users do."""
 
 import subprocess
 import sys
@@ -22,8 +22,8 @@ def finish(process, timeout=200):
     try:
         return (*process.communicate(timeout=timeout), process.returncode)
     except subprocess.TimeoutExpired:
-        for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-            each.kill()
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            member.kill()
         raise
 
 

@@ -1,4 +1,4 @@
-"""Small tasks and data sets, registered as a user would register them."""
+"""Define small tasks and data sets, and register them as a user would."""
 
 import os
 import random
@@ -17,7 +17,10 @@ from ds_train.task import Loss, Task
 
 @DATASETS.register_module()
 class Points:
-    """Fixed points, with noise from all three generators in training. It can record what is read."""
+    """Provide fixed points, with noise from torch, NumPy and `random` added in training.
+
+    If `trail` names a file, the index of every sample that is read is appended to it.
+    """
 
     def __init__(
         self, size: int = 20, trail: str | None = None, unreadable: int | None = None, training=True
@@ -55,7 +58,7 @@ class Patchy(Points):
 
 @DATASETS.register_module()
 class Noise:
-    """Clips for the video VAE, without the cost of decoding."""
+    """Provide random clips for the video VAE, without the cost of decoding."""
 
     def __init__(self, size: int = 7, frames: int = 5, side: int = 16):
         generator = torch.Generator().manual_seed(size)
@@ -83,7 +86,7 @@ class Block(nn.Module):
 
 
 class Fork(nn.Module):
-    """Which of two equal layers runs depends on the data."""
+    """Run one of two layers of the same shape, chosen by the sample's index."""
 
     def __init__(self, width, marked):
         super().__init__()
@@ -96,7 +99,10 @@ class Fork(nn.Module):
 
 @MODELS.register_module()
 class Mlp(nn.Module):
-    """Sizes that divide by no number of ranks, a tied layer, a scalar, an unused layer and a constant."""
+    """Combine the cases that are hard to shard in one small network.
+
+    It has sizes that split unevenly over ranks, a tied layer, a scalar, an unused layer and a constant.
+    """
 
     def __init__(self, width: int = 13, dropout: float = 0.2, fork: str | None = None):
         super().__init__()
@@ -118,7 +124,10 @@ class Mlp(nn.Module):
 
 @TASKS.register_module()
 class Regression(Task):
-    """`mishap` happens at `steps`, in the micro-batch that holds `sample`, or else on the last rank."""
+    """Fit the points with a squared error, and optionally inject a failure.
+
+    `mishap` happens at `steps`, in the micro-batch that holds `sample`, or on the last rank if that is None.
+    """
 
     metrics = {"error": "min"}
 
@@ -186,7 +195,7 @@ class Regression(Task):
 
 @MODELS.register_module()
 class SmoothCritic(nn.Sequential):
-    """A user's own discriminator."""
+    """Stand in for a user's own discriminator."""
 
     def __init__(self, dropout: float = 0.3):
         layers = nn.Conv3d(3, 5, 3, 2, bias=False), nn.BatchNorm3d(5), nn.Tanh(), nn.Dropout(dropout)
@@ -220,14 +229,14 @@ def regression(**sections):
             ema=dict(decay=0.7),
             engine=dict(precision="fp32", tf32=False, deepspeed=dict(zero_optimization=STRICT_ZERO)),
             train=dict(length=5),
-            logging=dict(every=1, count_flops=False),  # Counting them is a fifth of a toy job.
+            logging=dict(every=1, count_flops=False),  # Counting FLOPs takes a fifth of a toy job's time.
         )
         | sections
     )
 
 
 def gan(**sections):
-    """The real video VAE task, as small as it can be."""
+    """Return a config for the real video VAE task at its smallest size."""
     model = dict(
         type="WFVAE",
         latent_dim=2,

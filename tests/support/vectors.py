@@ -1,4 +1,4 @@
-"""Outputs of the original implementations. DS_TRAIN_VECTORS names a folder of other cases."""
+"""Compare our outputs with the original implementations'. DS_TRAIN_VECTORS names a folder of other cases."""
 
 import json
 import os
@@ -26,7 +26,10 @@ def cases_of(family):
 
 
 def assert_matches(case, name, ours, reference):
-    """The tolerance reads like "max abs error <= 1e-4 * max(1, ...); 1e-3 for sample". Integers are exact."""
+    """Assert that a tensor matches the reference within the case's tolerance. Integers must be equal.
+
+    The tolerance is text such as "max abs error <= 1e-4 * max(1, ...); 1e-3 for sample".
+    """
     own = re.search(rf"; (\S+) for {name}\b", case["tolerance"]) or re.search(
         r"<= (\S+) \*", case["tolerance"]
     )

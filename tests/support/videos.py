@@ -1,4 +1,4 @@
-"""Generated videos in which each frame shows its own index. manifest.json describes the pattern."""
+"""Generate and read videos in which each frame shows its own index. manifest.json describes the pattern."""
 
 import json
 from fractions import Fraction
@@ -14,7 +14,7 @@ from tests.support.jobs import ROOT
 FOLDER = ROOT / "tests/data/videos"
 FILES = json.loads((FOLDER / "manifest.json").read_text(encoding="utf-8"))["files"]
 AWKWARD = ROOT / "tests/data/awkward"
-"""Generated recordings that a plain decoder shows otherwise than a player."""
+"""This folder holds generated recordings that a plain decoder and a player show differently."""
 BUNNY = ROOT / "ds_configs/footage/bigbuckbunny_256p.mp4"
 COLOURS = np.repeat([[200, 30, 30], [30, 200, 30], [30, 30, 200], [100, 100, 100]], 2, axis=0)
 
@@ -28,7 +28,10 @@ def pattern(index, height=64, width=96):
 
 
 def encode(path, pictures=40, codec="h264", pix_fmt="yuv420p", *, ticks=None, tune=None, **options):
-    """With PyAV alone. `pictures` may be a count of patterns, and `ticks` are their times in 1/25 s."""
+    """Write a video with PyAV alone, and return its path.
+
+    `pictures` holds the frames, or is the number of patterns to draw. `ticks` are their times in 1/25 s.
+    """
     pictures = list(map(pattern, range(pictures)) if isinstance(pictures, int) else pictures)
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
@@ -54,7 +57,7 @@ def frame_folder(folder, count=12, name="{}.png"):
 
 
 def cells(frames):
-    """The colour at the centre of each of the 4x8 cells: (T, 4, 8, 3)."""
+    """Return the colour at the centre of each of the 4x8 cells, with shape (T, 4, 8, 3)."""
     thirds = F.adaptive_avg_pool2d(frames.permute(0, 3, 1, 2).float(), (12, 24))
     return thirds[:, :, 1::3, 1::3].permute(0, 2, 3, 1)
 

@@ -1,3 +1,5 @@
+"""Test that evaluation runs at its intervals, counts each sample once and does not disturb training."""
+
 import pytest
 import torch
 
@@ -12,7 +14,9 @@ def with_held_out(size, **evaluation):
 
 
 def plain_error(state, kind, size):
-    weights = {key.split("/")[2]: state[key] for each in ("weights", kind) for key in of_kind(state, each)}
+    weights = {
+        key.split("/")[2]: state[key] for wanted in ("weights", kind) for key in of_kind(state, wanted)
+    }
     model, points = Mlp().eval(), Points(size, training=False)
     model.load_state_dict(weights | {"again.weight": weights["second.linear.weight"]})
     return (model(points.x) - points.x[:, :3].sin()).square().mean().item()

@@ -18,7 +18,7 @@ def count_objects(arguments, path):
         if self.step in (20, 200):
             gc.collect()
             # The progress bar keeps its last 1,000 at most.
-            counts.append(sum(type(each) is not ProgressSample for each in gc.get_objects()))
+            counts.append(sum(type(instance) is not ProgressSample for instance in gc.get_objects()))
         update(self, *others)
 
     Loop.update = counted

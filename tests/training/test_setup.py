@@ -21,7 +21,7 @@ def plan(*options):
 
 
 def settings_by_name(net):
-    groups = {each: group for group in net.optimizer.param_groups for each in group["params"]}
+    groups = {parameter: group for group in net.optimizer.param_groups for parameter in group["params"]}
     return {
         name: (groups[p]["lr_mult"], groups[p]["weight_decay"]) if p in groups else None
         for name, p in net.module.named_parameters()
@@ -154,7 +154,7 @@ def test_a_block_that_asks_for_it_is_always_recomputed():
         model(torch.zeros(1, 48, 32, 32, 3, dtype=torch.uint8)).logits.sum().backward()
         return len(seen)
 
-    assert [calls(f"task.model.backbone.backbone.with_cp={each}") for each in (False, True)] == [1, 2]
+    assert [calls(f"task.model.backbone.backbone.with_cp={enabled}") for enabled in (False, True)] == [1, 2]
 
 
 def test_a_users_part_may_take_a_built_in_name(monkeypatch):

@@ -1,3 +1,5 @@
+"""Test how training and validation handle samples that cannot be read."""
+
 import os
 
 import pytest

@@ -1,3 +1,5 @@
+"""Test starting a run from the weights of another run, an export or another project."""
+
 import logging
 
 import pytest

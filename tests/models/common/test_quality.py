@@ -1,3 +1,5 @@
+"""Test the quality metrics: PSNR, SSIM, flicker and LPIPS."""
+
 import numpy as np
 import pytest
 import torch
@@ -18,7 +20,7 @@ def test_psnr_and_ssim_match_scikit_image():
     first, second = (
         read_frames(BUNNY, frames, size=(40, 56)) / 255 for frames in ([0, 50, 99], [2, 60, 100])
     )
-    pair = [torch.stack([each, first]).movedim(-1, 1) for each in (first, second)]
+    pair = [torch.stack([clip, first]).movedim(-1, 1) for clip in (first, second)]
     frames = list(zip(first.double().numpy(), second.double().numpy(), strict=True))
     window = dict(gaussian_weights=True, sigma=1.5, use_sample_covariance=False, channel_axis=-1)
     psnr = np.mean([peak_signal_noise_ratio(a, b, data_range=1) for a, b in frames])
@@ -44,7 +46,7 @@ def test_lpips_gives_the_published_distances(outside_data):
     pictures = torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
     lpips = LPIPS("alex", outside_data / "lpips/alexnet_features.pth").train()
     assert lpips(pictures[[0, 0]], pictures[1:]).tolist() == pytest.approx([0.7219, 0.1376], abs=1e-4)
-    assert not any(each.requires_grad for each in lpips.parameters())
+    assert not any(parameter.requires_grad for parameter in lpips.parameters())
     with pytest.raises(UserError, match="not torchvision's VGG16"):
         LPIPS("vgg", outside_data / "lpips/alexnet_features.pth")
 

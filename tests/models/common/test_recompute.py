@@ -35,7 +35,7 @@ def outcome(module, forward, x):
     slope = torch.linspace(-1, 1, output.numel(), dtype=x.dtype).view(output.shape)
     module.zero_grad()
     output.backward(slope)
-    return output, [each.grad for each in (x, *module.parameters())]
+    return output, [leaf.grad for leaf in (x, *module.parameters())]
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -60,7 +60,9 @@ def test_recomputing_gives_the_same_bits_without_another_dense_product(monkeypat
 def test_a_block_that_recomputes_compiles_into_one_graph(name):
     block, shape, *others = BLOCKS[name]()
     x, compiled = torch.randn(shape), torch.compile(block, fullgraph=True, backend="aot_eager")
-    ours, eager = (outcome(block, lambda x, each=each: each(x, *others), x) for each in (compiled, block))
+    ours, eager = (
+        outcome(block, lambda x, module=module: module(x, *others), x) for module in (compiled, block)
+    )
     torch.testing.assert_close(ours, eager)
 
 

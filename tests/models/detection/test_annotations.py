@@ -40,7 +40,9 @@ TABLES = {
 def rows(path):
     videos = read_annotations(path)
     assert {video.duration for video in videos} == {None}
-    return [(video.name, each.start, each.end, each.label) for video in videos for each in video.actions]
+    return [
+        (video.name, action.start, action.end, action.label) for video in videos for action in video.actions
+    ]
 
 
 def written(path, text):
@@ -209,7 +211,7 @@ def test_any_text_is_a_time_or_refused_in_our_words(text):
 def test_classes_are_sorted_and_spelt_as_most_often():
     classes = Classes(None, ["run", "Jump", "RUN", "run", "jump", "Jump"])
     assert classes.names == ["Jump", "run"]
-    assert [classes.number(each) for each in ("JUMP", "Run", "swim")] == [0, 1, None]
+    assert [classes.number(label) for label in ("JUMP", "Run", "swim")] == [0, 1, None]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def detections(path):
 
 
 def assert_same(ours, theirs):
-    ours, theirs = (from_json(each) for each in (ours, theirs))
+    ours, theirs = (from_json(entries) for entries in (ours, theirs))
     assert len(ours) == len(theirs) > 10 and ours.labels[:5].tolist() == theirs.labels[:5].tolist()
     np.testing.assert_allclose(ours.times[:5], theirs.times[:5], atol=0.011)
     np.testing.assert_allclose(ours.scores, theirs.scores, atol=2e-4)
@@ -55,7 +55,7 @@ def test_a_feature_file_gives_the_detections_of_validation(runs, tmp_path):
     least = expected[5]["score"]
     assert predict(runs / "tiny", source, tmp_path / "best.json", f"min_score={least}", "duration=100") == 0
     best = detections(tmp_path / "best.json")["video_05"]
-    assert 6 <= len(best) < len(expected) and min(each["score"] for each in best) == least
+    assert 6 <= len(best) < len(expected) and min(detection["score"] for detection in best) == least
 
 
 def test_an_export_predicts_without_its_classifiers_file(runs, tmp_path, capsys):
@@ -77,7 +77,7 @@ def test_a_folder_of_videos_gives_the_detections_of_validation(runs, tmp_path, c
     assert command("convert", runs / "tiny_e2e", tmp_path / "export") == 0
     assert predict(tmp_path / "export", videos, tmp_path / "out") == 2
     assert "broken.mp4" in "".join(capsys.readouterr())
-    assert sorted(each.name for each in (tmp_path / "out").iterdir()) == ["clip_05.json", "clip_05.png"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["clip_05.json", "clip_05.png"]
     expected = detections(runs / "tiny_e2e/results/val/result_detection.json")["clip_05"]
     assert_same(detections(tmp_path / "out/clip_05.json")["clip_05"], expected)
 
@@ -90,7 +90,7 @@ def test_extracted_features_are_the_backbones_and_can_be_trained_on(runs, tmp_pa
     assert features.shape == (len(steps), 32) and 48 < len(steps) < 96
     with torch.no_grad():
         first, last = (
-            backbone(read_frames(video, each)[None], 48)[0].T for each in (steps[:48], steps[-48:])
+            backbone(read_frames(video, window)[None], 48)[0].T for window in (steps[:48], steps[-48:])
         )
     torch.testing.assert_close(features, torch.cat([first, last[96 - len(steps) :]]))
     assert (
@@ -124,19 +124,19 @@ def test_an_opentad_checkpoint_is_converted_and_starts_a_run(runs, tmp_path, run
             )
         return f"module.{name}"
 
-    live = {theirs(name): each for name, each in ours.items()}
+    live = {theirs(name): tensor for name, tensor in ours.items()}
     live |= {
         "module.backbone.model.backbone.fc_norm.weight": torch.ones(32),
         "module.rpn_head.loss_normalizer": torch.tensor(37.9),
     }
-    averaged = {name: each + 1 for name, each in live.items()} | {
+    averaged = {name: tensor + 1 for name, tensor in live.items()} | {
         "module.rpn_head.loss_normalizer": torch.tensor(0)
     }
     torch.save(
         dict(epoch=4, state_dict=live, state_dict_ema=averaged, optimizer={}),
         file := tmp_path / "epoch_4.pth",
     )
-    expected = {name: each + 1 for name, each in ours.items()} | {
+    expected = {name: tensor + 1 for name, tensor in ours.items()} | {
         "rpn_head.loss_normalizer": torch.tensor(37.9)
     }
 
@@ -154,7 +154,7 @@ def test_an_opentad_checkpoint_is_converted_and_starts_a_run(runs, tmp_path, run
         "data.val=None",
         "evaluation.best=None",
     ).ok()
-    started = {key.split("/")[2]: each for key, each in of_kind(tensors(run), "weights").items()}
+    started = {key.split("/")[2]: tensor for key, tensor in of_kind(tensors(run), "weights").items()}
     torch.testing.assert_close(started, expected, rtol=0, atol=0)
 
 

@@ -132,7 +132,7 @@ def test_the_flags_of_opentad(run, tmp_path, capsys):
     assert refused.statuses == [2] and "have no actions, so there is no mAP" in refused.err
     train(config, run, flags=["--id", 3, "--not_eval", "--disable_deterministic"]).ok()
     own = run / "id3"
-    assert [each.name for each in run.iterdir()] == ["id3"]
+    assert [path.name for path in run.iterdir()] == ["id3"]
     assert not (own / "best").exists(), "the loss on unlabelled videos would choose the least trained"
     assert json.loads((own / "config.json").read_text())["engine"]["deterministic"] is False
     assert not [key for line in lines(own) for key in line if "mAP" in key]
@@ -151,7 +151,10 @@ def test_the_flags_of_opentad(run, tmp_path, capsys):
 def test_a_held_out_set_that_lacks_a_class_keeps_the_numbers_of_training(run, tmp_path, capsys):
     config = small(train=dict(length=1))
     relabelled(
-        config, tmp_path, lambda _, actions: [each for each in actions if each["label"] != "jump"], ["val"]
+        config,
+        tmp_path,
+        lambda _, actions: [action for action in actions if action["label"] != "jump"],
+        ["val"],
     )
     train(config, run, "evaluation.start=1").ok()
     capsys.readouterr()

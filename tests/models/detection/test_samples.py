@@ -26,7 +26,7 @@ ONE = {"a": entry((4.05, 12.0, "run"))}
 def test_windows_cover_every_step_and_none_repeats(steps, size, overlap):
     windows = sliding_windows(steps, size, overlap)
     assert set().union(*windows) == set(range(steps))
-    assert {len(each) for each in windows} == {min(size, steps)} and len(set(windows)) == len(windows)
+    assert {len(window) for window in windows} == {min(size, steps)} and len(set(windows)) == len(windows)
 
 
 def test_the_windows_that_the_original_gets_wrong():
@@ -140,7 +140,7 @@ def test_labels_follow_their_features(tmp_path, settings, segment, first_rows, r
 def test_training_windows_hold_an_action_and_held_out_ones_cover_all(tmp_path):
     database = ONE | {"b": entry((1, 2, "Ambiguous"))}
     training, held_out = (
-        feature_set(tmp_path, database, window_size=40, training=each) for each in (True, False)
+        feature_set(tmp_path, database, window_size=40, training=is_training) for is_training in (True, False)
     )
     assert [sample["inputs"][0, 0] for sample in training] == [0]
     assert [sample["inputs"][0, 0] for sample in held_out] == [0, 20, 40, 60] * 2
@@ -174,10 +174,10 @@ def test_val_share_parts_the_videos_and_block_list_drops_some(tmp_path):
         {
             video.name
             for video in feature_set(
-                tmp_path, database, val_share=0.3, block_list=["V7.mp4"], training=each
+                tmp_path, database, val_share=0.3, block_list=["V7.mp4"], training=is_training
             ).videos
         }
-        for each in (True, False)
+        for is_training in (True, False)
     ]
     assert parts[0] | parts[1] == database.keys() - {"v7"} and not parts[0] & parts[1] and len(parts[1]) > 3
 
@@ -223,7 +223,7 @@ def test_real_ground_truth_loads_whole(tmp_path, outside_data, name, subset, act
     for video in database:
         (tmp_path / f"{video}.npy").symlink_to(tmp_path / ".rows.npy")
     keys = dict(subset_name=subset, filter_gt=True, resize_length=8, training=False)
-    keys |= {} if all(each.get("duration") for each in database.values()) else dict(fps=1e-3)
+    keys |= {} if all(record.get("duration") for record in database.values()) else dict(fps=1e-3)
     assert (
         sum(len(video.actions) for video in ActionFeatures(ann_file=path, data_path=tmp_path, **keys).videos)
         == actions
@@ -258,7 +258,7 @@ def test_frames_are_those_of_the_recipes(tmp_path):
     sample = video_set(tmp_path, "a,0.2,0.8,run", feature_stride=4, window_size=10)[0]
     assert shown_indices(sample["inputs"]) == [*range(0, 30, 4), 28, 28] and sample["mask"].sum() == 8
     sample = video_set(tmp_path, "a,0.2,0.8,run", resize_length=4, frames_per_step=4)[0]
-    assert shown_indices(sample["inputs"]) == [round((each + 0.5) * 30 / 16 - 0.5) for each in range(16)]
+    assert shown_indices(sample["inputs"]) == [round((index + 0.5) * 30 / 16 - 0.5) for index in range(16)]
     assert len(sample["mask"]) == 4
 
 

@@ -17,7 +17,7 @@ from ds_train.models.detection.scoring.post_processing import PostProcessing
 from ds_train.models.detection.scoring.precision import score_classes, without_duplicates
 from ds_train.models.detection.scoring.segments import Segments, overlapping_pairs
 
-spans = st.tuples(st.integers(0, 12), st.integers(1, 6)).map(lambda each: (each[0], sum(each)))
+spans = st.tuples(st.integers(0, 12), st.integers(1, 6)).map(lambda pair: (pair[0], sum(pair)))
 labelled = st.tuples(spans, st.sampled_from("ab"))
 
 
@@ -41,11 +41,13 @@ def test_soft_nms_is_the_loop_over_each_class(entries, multiclass, most, seed):
                 (score * math.exp(-(iou(span, best[1]) ** 2) / 0.5), span, label)
                 for score, span, label in left
             ]
-            left = [each for each in left if each[0] >= 0.05]
+            left = [candidate for candidate in left if candidate[0] >= 0.05]
     kept = sorted(kept, reverse=True)[:most]
     ours = NMS(min_score=0.05, multiclass=multiclass, max_seg_num=most)(segments(entries, scores))
     assert ours.scores.tolist() == pytest.approx([score for score, _, _ in kept], rel=1e-4)
-    assert list(zip(map(tuple, ours.times.tolist()), ours.labels, strict=True)) == [each[1:] for each in kept]
+    assert list(zip(map(tuple, ours.times.tolist()), ours.labels, strict=True)) == [
+        candidate[1:] for candidate in kept
+    ]
 
 
 @given(
@@ -53,19 +55,19 @@ def test_soft_nms_is_the_loop_over_each_class(entries, multiclass, most, seed):
     st.lists(st.tuples(st.integers(0, 3), spans, st.integers(1, 4)), max_size=12),
 )
 def test_average_precision_is_the_loop_over_all_detections(truth, detections):
-    detections, claimed, hits = sorted(detections, key=lambda each: each[0]), set(), []
-    for video, span, _ in sorted(detections, key=lambda each: each[2])[::-1]:
+    detections, claimed, hits = sorted(detections, key=lambda detection: detection[0]), set(), []
+    for video, span, _ in sorted(detections, key=lambda detection: detection[2])[::-1]:
         own = truth[video] if video < len(truth) else []
         free = [
-            (iou(span, each), n)
-            for n, each in enumerate(own)
-            if (video, n) not in claimed and iou(span, each) >= 0.5
+            (iou(span, true_span), n)
+            for n, true_span in enumerate(own)
+            if (video, n) not in claimed and iou(span, true_span) >= 0.5
         ]
         claimed |= {(video, max(free)[1])} if free else set()
         hits.append(bool(free))
     precision = [sum(hits[: rank + 1]) / (rank + 1) for rank in range(len(hits))]
     expected = sum(max(precision[rank:]) for rank, hit in enumerate(hits) if hit) / sum(map(len, truth))
-    found = {video: [each for each in detections if each[0] == video] for video in range(4)}
+    found = {video: [detection for detection in detections if detection[0] == video] for video in range(4)}
     ours = score_classes(
         {video: segments([(span, "a") for span in own]) for video, own in enumerate(truth)},
         {video: segments([(e[1], "a") for e in own], [e[2] for e in own]) for video, own in found.items()},

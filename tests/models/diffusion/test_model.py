@@ -1,3 +1,5 @@
+"""Test the video diffusion model's samplers, scores, validation and training."""
+
 import math
 
 import numpy as np
@@ -66,7 +68,7 @@ def test_a_clips_scores_depend_on_neither_its_batch_nor_the_random_state():
 def test_validation_never_sees_the_frames_that_it_forecasts():
     task, video = VideoDiffusion(small(), context_frames=2, sampling_steps=2), clips(count=1)
     other = torch.cat([video[:, :2], 255 - video[:, 2:]], dim=1)
-    first, second = (task.preview({"video": each})["video"][:, :, 16:] for each in (video, other))
+    first, second = (task.preview({"video": clip})["video"][:, :, 16:] for clip in (video, other))
     assert first.equal(second) and first[:2].equal(video[0, :2])
 
 

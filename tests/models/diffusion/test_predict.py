@@ -1,3 +1,5 @@
+"""Test forecasting a video with `ds-train predict` and a diffusion model."""
+
 import av
 import pytest
 

@@ -39,7 +39,7 @@ def test_every_parameter_gets_a_finite_gradient_whatever_a_batch_lacks(tmp_path,
     task = tiny()
     loss = task.loss("model", batch, 0)
     loss.value.backward()
-    assert all(each.grad.isfinite().all() for each in task.model.parameters())
+    assert all(parameter.grad.isfinite().all() for parameter in task.model.parameters())
     empty = {
         "nothing": "",
         "objects": "object_point object_normal",
@@ -53,8 +53,8 @@ def test_every_parameter_gets_a_finite_gradient_whatever_a_batch_lacks(tmp_path,
 def test_a_sample_without_depth_leaves_the_others_terms_and_records_alone(tmp_path):
     batch, task = batch_of(tmp_path), tiny()
     batch["depth"][1] = 0
-    alone = {key: each[:1] for key, each in batch.items()}
-    both, one = (task.loss("model", each, 0).terms for each in (batch, alone))
+    alone = {key: value[:1] for key, value in batch.items()}
+    both, one = (task.loss("model", samples, 0).terms for samples in (batch, alone))
     for name in ("local_pts", "robot_point", "trans", "scale"):
         torch.testing.assert_close(both[name], one[name])
     first, second = task.evaluate(batch)
@@ -94,14 +94,14 @@ def test_the_robot_state_adds_nothing_at_first_and_can_be_learnt():
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 def test_heads_compute_in_fp32_under_autocast(weights):
     model, seen = tiny().model.to(weights), {}
-    heads = {name: each for name, each in model.named_children() if name.endswith("head")}
+    heads = {name: child for name, child in model.named_children() if name.endswith("head")}
     hooks = [
         head.register_forward_hook(lambda head, inputs, output: seen.update({head: (inputs[0], output)}))
         for head in heads.values()
     ]
     with torch.autocast("cpu", torch.bfloat16):
         outputs = model(torch.rand(1, 2, 3, *SIZE), torch.rand(1, 9))
-    assert {each.dtype for each in outputs.values()} == {torch.float32} and len(seen) == 12
+    assert {output.dtype for output in outputs.values()} == {torch.float32} and len(seen) == 12
     for hook in hooks:
         hook.remove()
     for head, (given_, output) in seen.items():

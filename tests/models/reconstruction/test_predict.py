@@ -93,7 +93,7 @@ def test_a_perfect_model_gives_the_scene_in_metres_in_the_robots_axes(export, sc
         return points @ np.array(pose)[:3, :3].T + np.array(pose)[:3, 3]
 
     for key, name in {"camera_to_robot": "robot", "camera_to_first": "first_camera"}.items():
-        joined = np.concatenate([moved(each, view[key]) for each, view in zip(own, views, strict=True)])
+        joined = np.concatenate([moved(points, view[key]) for points, view in zip(own, views, strict=True)])
         np.testing.assert_allclose(read_ply(out / f"{name}.ply")[0], joined, atol=1e-5)
     np.testing.assert_allclose(moved(joined, views[0]["camera_to_robot"]), points, atol=1e-5)
     assert Image.open(out / "views.png").height >= 3 * 42
@@ -106,7 +106,7 @@ def test_pictures_with_joint_values_in_any_spelling_equal_the_scene(export, scen
     (folder / "notes.txt").write_text("no picture")
     values = np.load(scene / "qpos/0000.npy").tolist()
     spellings = [scene / "qpos/0000.npy", values, " ".join(map(str, values)), ";".join(map(str, values))]
-    cases = [(scene,), *((folder, f"joints={each}") for each in spellings), (folder,)]
+    cases = [(scene,), *((folder, f"joints={spelling}") for spelling in spellings), (folder,)]
     clouds = []
     for number, (source, *options) in enumerate(cases):
         assert predict(export, source, tmp_path / str(number), SMALL, *options) == 0

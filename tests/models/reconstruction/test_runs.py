@@ -47,8 +47,10 @@ def from_originals(config, folder):
 
 def error_of_the_mean_map(held_out, training_root):
     seen, unseen = (
-        Targets.of(torch.utils.data.default_collate([each[index] for index in range(len(each))]), (), 0, 4)
-        for each in (RobotScenes(training_root, size=SIZE), held_out)
+        Targets.of(
+            torch.utils.data.default_collate([dataset[index] for index in range(len(dataset))]), (), 0, 4
+        )
+        for dataset in (RobotScenes(training_root, size=SIZE), held_out)
     )
     mean = seen.points.sum((0, 1)) / seen.valid.sum((0, 1)).clamp(min=1)[..., None]
     outputs = dict(local_points=mean.expand_as(unseen.points), scale=torch.ones(len(held_out)))
@@ -58,7 +60,8 @@ def error_of_the_mean_map(held_out, training_root):
 
 def views_of_step(plan, step, rank, ranks):
     return [
-        each.shape.views for each in plan.order.micro_batches(range(step, step + 1), rank=rank, ranks=ranks)
+        micro_batch.shape.views
+        for micro_batch in plan.order.micro_batches(range(step, step + 1), rank=rank, ranks=ranks)
     ]
 
 
@@ -96,8 +99,8 @@ def test_ranks_with_unlike_views_and_labels_follow_a_plain_loop(run, tmp_path, r
     dataset = set_up(load_config(str(run / "config.json")), cuda=False).datasets["val"]
     with torch.no_grad():
         records = [
-            plain.task.evaluate(torch.utils.data.default_collate([each]))[0]
-            for each in map(dataset.__getitem__, range(5))
+            plain.task.evaluate(torch.utils.data.default_collate([sample]))[0]
+            for sample in map(dataset.__getitem__, range(5))
         ]
     for name, count in {"point_error": 4, "abs_trans_error": 5}.items():
         values = [record[name].item() for record in records if name in record]
@@ -129,7 +132,7 @@ def test_a_run_from_the_originals_files_keeps_its_frozen_encoder(run, tmp_path, 
     assert all(
         state[f"model/weights/{name}"].equal(WEIGHTS[name]) for name in WEIGHTS if name.startswith("encoder.")
     )
-    ours, exact = (update_of(each, plain.initial) for each in (state, plain.state))
+    ours, exact = (update_of(trained, plain.initial) for trained in (state, plain.state))
     assert (ours - exact).norm() < 1e-3 * exact.norm()
 
     assert command("convert", *config["init_from"], tmp_path / "export") == 0
@@ -145,7 +148,11 @@ def test_a_run_from_the_originals_files_keeps_its_frozen_encoder(run, tmp_path, 
 def test_plain_rgbd_trains_and_predicts_every_pixel(run, tmp_path, heads):
     config = small(root := scenes(tmp_path / "scenes", without=LABELS), evaluation=dict(previews=1))
     train(
-        config, run, "data.val.views=1", "task.weights.abs_trans=0", *(f"task.model.{each}" for each in heads)
+        config,
+        run,
+        "data.val.views=1",
+        "task.weights.abs_trans=0",
+        *(f"task.model.{option}" for option in heads),
     ).ok()
     assert "val/point_error" in lines(run)[-1] and "val/trans_error" not in lines(run)[-1]
     assert predict(run, root / "scene_00000000", tmp_path / "out") == 0

@@ -100,8 +100,8 @@ def test_points_of_a_real_stereo_pair_land_on_their_matches(outside_data, tmp_pa
     landed = projected(in_robot_axes(sample)[0, rows, columns] @ TO_CAMERA_AXES.T, sample, 1)
     zoom = max(np.divide(size, disparity.shape))
     source = tuple(
-        ((each - (new - 1) / 2) / zoom + (old - 1) / 2).round().astype(int)
-        for each, new, old in zip((rows, columns), size, disparity.shape, strict=True)
+        ((pixels - (new - 1) / 2) / zoom + (old - 1) / 2).round().astype(int)
+        for pixels, new, old in zip((rows, columns), size, disparity.shape, strict=True)
     )
     matches = np.stack([columns - zoom * disparity[source], rows], axis=-1)
     assert np.median(np.linalg.norm(landed - matches, axis=-1)) < 0.05
@@ -196,14 +196,14 @@ def cut(path):
         ("depth/0000_00.png", lambda path: shutil.rmtree(path.parent), "lacks depth/0000_00.png"),
         ("cam_param.npy", lambda path: path.unlink(), "cam_param.npy does not exist"),
         ("cam_param.npy", cut, "is cut off"),
-        ("cam_param.npy", array(lambda each: each.astype(object)), "no NumPy file of plain numbers"),
-        ("cam_param.npy", array(lambda each: each[0]), r"has the shape \(3, 4, 4\)"),
-        ("cam_param.npy", array(lambda each: each[::-1]), "has no intrinsics"),
-        ("cam_param.npy", array(lambda each: each.swapaxes(2, 3)), "has no intrinsics"),
-        ("cam_param.npy", array(lambda each: each * [[[[1]]], [[[2]]]]), "has no rotation"),
+        ("cam_param.npy", array(lambda cameras: cameras.astype(object)), "no NumPy file of plain numbers"),
+        ("cam_param.npy", array(lambda cameras: cameras[0]), r"has the shape \(3, 4, 4\)"),
+        ("cam_param.npy", array(lambda cameras: cameras[::-1]), "has no intrinsics"),
+        ("cam_param.npy", array(lambda cameras: cameras.swapaxes(2, 3)), "has no intrinsics"),
+        ("cam_param.npy", array(lambda cameras: cameras * [[[[1]]], [[[2]]]]), "has no rotation"),
         (
             "cam_param.npy",
-            array(lambda each: each * [[2], [2], [1], [1]] ** np.eye(2)[0, :, None, None, None]),
+            array(lambda cameras: cameras * [[2], [2], [1], [1]] ** np.eye(2)[0, :, None, None, None]),
             "does not fit the centre",
         ),
         ("rgb/0000_00.jpg", cut, "0000_00.jpg"),
@@ -211,8 +211,12 @@ def cut(path):
         ("depth/0000_00.png", picture(np.zeros((60, 80), np.uint8)), "not a 16-bit grey picture"),
         ("depth/0000_00.png", picture(np.zeros((30, 40), np.uint16)), "is 40x30, and its picture is 80x60"),
         ("mask/0000_01.png", picture(np.full((60, 80), 255, np.uint8)), "has the value 255"),
-        ("qpos/0000.npy", array(lambda each: each[:7]), "has 7 joint values, where the set's scenes have 9"),
-        ("qpos/0000.npy", array(lambda each: each * np.nan), "not finite"),
+        (
+            "qpos/0000.npy",
+            array(lambda joints: joints[:7]),
+            "has 7 joint values, where the set's scenes have 9",
+        ),
+        ("qpos/0000.npy", array(lambda joints: joints * np.nan), "not finite"),
         ("keypoint_2d/0000_00.npy", array(np.transpose), r"has the shape \(2, 8\)"),
     ],
 )
@@ -253,7 +257,7 @@ def test_a_folder_above_the_sets_is_refused(tmp_path):
 
 
 def with_poses(change):
-    return array(lambda each: np.stack([each[0], change(each[1])]))
+    return array(lambda cameras: np.stack([cameras[0], change(cameras[1])]))
 
 
 @pytest.mark.parametrize(
@@ -274,7 +278,7 @@ def with_poses(change):
             None,
             "not where another sees it",
         ),
-        ("keypoint_2d/*", array(lambda each: each / [80, 60]), None, "must be pixels"),
+        ("keypoint_2d/*", array(lambda keypoints: keypoints / [80, 60]), None, "must be pixels"),
     ],
 )
 def test_slips_in_units_and_axes_draw_a_warning(tmp_path, caplog, pattern, slip, unit, words):
@@ -284,7 +288,7 @@ def test_slips_in_units_and_axes_draw_a_warning(tmp_path, caplog, pattern, slip,
     assert (
         words in caplog.text
         if words
-        else not [each for each in caplog.records if each.levelname == "WARNING"]
+        else not [record for record in caplog.records if record.levelname == "WARNING"]
     )
 
 

@@ -65,7 +65,7 @@ def test_robo3r_alone_is_refused_for_its_missing_encoder(tmp_path, capsys):
 
 @pytest.mark.parametrize("count", [9, 6])
 def test_a_state_encoder_that_the_original_left_at_zero_can_learn_again(tmp_path, count):
-    dead = {name: 0 * each for name, each in WEIGHTS.items() if name.startswith("robot_qpos_encoder.fc")}
+    dead = {name: 0 * tensor for name, tensor in WEIGHTS.items() if name.startswith("robot_qpos_encoder.fc")}
     del dead["robot_qpos_encoder.fc4.bias"]
     files = pi3_file(tmp_path), robo3r_file(tmp_path, **dead)
     assert command("convert", *files, tmp_path / "export") == 0
@@ -86,9 +86,11 @@ def test_a_state_encoder_that_the_original_left_at_zero_can_learn_again(tmp_path
 def test_the_encoder_is_frozen_or_trains_at_a_tenth_of_the_rate(tmp_path, frozen):
     config, model = started(pi3_file(tmp_path), options=[f"optim.groups.0.frozen={frozen}"])
     groups = parameter_groups("model", model, config.optim)
-    rates = {each: group["lr_mult"] for group in groups for each in group["params"]}
-    for name, each in model.named_parameters():
-        assert rates.get(each) == (1 if not name.startswith("encoder.") else None if frozen else 0.1), name
+    rates = {parameter: group["lr_mult"] for group in groups for parameter in group["params"]}
+    for name, parameter in model.named_parameters():
+        assert rates.get(parameter) == (1 if not name.startswith("encoder.") else None if frozen else 0.1), (
+            name
+        )
 
 
 @torch.no_grad()

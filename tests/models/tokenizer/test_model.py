@@ -1,3 +1,5 @@
+"""Test the video tokenizer's codes, causality, metrics and size checks."""
+
 import itertools
 import math
 
@@ -59,9 +61,13 @@ def test_usage_and_perplexity_count_the_whole_set():
     videos = [torch.randint(low, low + 90, (2, 2, 16, 16, 3), dtype=torch.uint8) for low in (0, 160)]
     ids = [task.model.encode(video.movedim(-1, 2) / 127.5 - 1) for video in videos]
     records = [record for video in videos for record in task.evaluate({"video": video})]
-    metrics = task.summarize([{key: value.tolist() for key, value in each.items()} for each in records])
+    metrics = task.summarize([{key: value.tolist() for key, value in record.items()} for record in records])
     shares = torch.cat(ids).unique(return_counts=True)[1] / torch.cat(ids).numel()
-    assert metrics["codebook_usage"] == len(shares) / 1024 > max(len(each.unique()) for each in ids) / 1024
+    assert (
+        metrics["codebook_usage"]
+        == len(shares) / 1024
+        > max(len(video_ids.unique()) for video_ids in ids) / 1024
+    )
     assert metrics["perplexity"] == pytest.approx(math.exp(torch.special.entr(shares).sum()))
     logged = task.loss("tokenizer", {"video": videos[0]}, 0).terms["codebook_usage"]
     assert logged == len(ids[0].unique()) / 1024

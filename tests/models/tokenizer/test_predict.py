@@ -1,3 +1,5 @@
+"""Test that `ds-train predict` turns videos into tokens and back."""
+
 import shutil
 
 import av
@@ -50,7 +52,7 @@ def test_a_folder_goes_there_and_back_without_its_broken_file(model, tmp_path, c
     back = tmp_path / "back"
     assert predict(model, tmp_path / "tokens", back) == 0
     found = {str(path.relative_to(back)): probe(path) for path in back.rglob("*.mp4")}
-    assert {name: (each.frames, each.width) for name, each in found.items()} == {
+    assert {name: (info.frames, info.width) for name, info in found.items()} == {
         "deep/a.b.mp4": (5, 24),
         "frames.mp4": (4, 24),
     }

@@ -93,8 +93,8 @@ def test_it_matches_a_plain_loop_at_each_stage_and_diffusers_loads_its_export(tm
     video = torch.rand(1, 3, 9, 32, 32) * 2 - 1
     with torch.no_grad():
         outputs = [
-            each.decode(each.encode(video).latent_dist.mean).sample
-            for each in (theirs, ours, plain.task.nets["generator"].eval())
+            vae.decode(vae.encode(video).latent_dist.mean).sample
+            for vae in (theirs, ours, plain.task.nets["generator"].eval())
         ]
     assert type(ours) is type(theirs) and outputs[0].equal(outputs[1])
     torch.testing.assert_close(outputs[0], outputs[2], rtol=0, atol=1e-3)

@@ -1,3 +1,5 @@
+"""Test the video VAE's chunking, adversarial training and validation."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -65,7 +67,7 @@ def test_group_norm_spans_time_outside_the_first_blocks_and_cannot_chunk():
     )
     model = WFVAE(2, 32, 1, 1, 32, 32)
     assert {
-        name.split(".")[1] for name, each in model.named_modules() if getattr(each, "per_frame", False)
+        name.split(".")[1] for name, module in model.named_modules() if getattr(module, "per_frame", False)
     } == {"down1"}
     assert model(to_model_input(clip(5))).video.shape == (1, 3, 5, 16, 16)
     with pytest.raises(UserError, match="layernorm"):

@@ -1,3 +1,5 @@
+"""Test that `ds-train predict` encodes and decodes videos with a VAE, keeping their size and timing."""
+
 import ctypes
 import json
 import resource
