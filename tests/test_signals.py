@@ -46,10 +46,10 @@ def test_a_job_that_is_told_again_as_it_exits_has_stopped_and_not_failed(run):
 
 def test_a_signal_that_reaches_a_launcher_before_its_ranks_exist_is_not_lost(run):
     program = (
-        "import signal, sys\nfrom ds_train.launch.job import Job\n"
-        "from ds_train.launch.processes import Processes\n"
-        "processes = Processes(Job(sys.argv[1], [f'work_dir={sys.argv[2]}']))\n"
-        "signal.raise_signal(signal.SIGTERM)\nsys.exit(processes.run(range(1), {}))"
+        "import itertools, signal, sys\nfrom ds_train.launch.job import Job\n"
+        "from ds_train.launch.processes import LocalRanks\n"
+        "ranks = LocalRanks(Job(sys.argv[1], [f'work_dir={sys.argv[2]}'], []))\n"
+        "signal.raise_signal(signal.SIGTERM)\nsys.exit(ranks.run(range(1), {}, itertools.repeat(None)))"
     )
     out, err, status = finish(start(sys.executable, "-c", program, write_config(regression(), run), run))
     assert status == 143 and not run.exists(), out + err

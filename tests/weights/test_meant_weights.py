@@ -42,7 +42,9 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("weights")
     torch.manual_seed(0)
     for name in NAMES:
-        save_file(nn.Linear(7, 3).state_dict(), folder / f"{name}.safetensors")
+        # Multiples of 1/256 add up exactly, in any order.
+        weights = {key: (value * 256).round() / 256 for key, value in nn.Linear(7, 3).state_dict().items()}
+        save_file(weights, folder / f"{name}.safetensors")
     return folder
 
 

@@ -52,7 +52,7 @@ def test_recomputing_gives_the_same_bits_without_another_dense_product(monkeypat
     torch.testing.assert_close(*results, rtol=0, atol=0)
     depthwise = 3 * 2 * 3 * x.numel() if name == "detection" else 0  # Three, with three taps each.
     assert done[0] == done[1] + depthwise
-    assert logged.counted["recomputed"] == logged.counted["kept"] > 0
+    assert logged.flops_per_kind["recomputed"] == logged.flops_per_kind["kept"] > 0
 
 
 @pytest.mark.slow
