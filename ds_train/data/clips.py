@@ -120,7 +120,7 @@ class VideoFolder:
             problem = entry.problem
             if problem is None:
                 info = (recording := self._recording(entry)).info
-                segments = list(self._segments_of(info))
+                segments = self._segments_of(info)
                 problem = self.sampling.why_no_clip(info, len(segments[0]))
             if problem:
                 problems.append(f"{shown_name(self.root, entry.name)} {problem}.")
@@ -138,12 +138,12 @@ class VideoFolder:
         self.segments = np.array(rows, dtype=np.int64)
         self.clip_ends = self.segments[:, 3].cumsum()
 
-    def _segments_of(self, info: VideoInfo) -> Iterator[range]:
-        """Yield a recording's segments within `span`, the longest first, and equal ones in order."""
+    def _segments_of(self, info: VideoInfo) -> list[range]:
+        """List a recording's segments within `span`, the longest first, and equal ones in order."""
         first, end = (math.floor(share * info.frames + 1e-9) for share in self.span)
         length = self.scene_length or info.frames
         cuts = [first, *range((first // length + 1) * length, end, length), end]
-        yield from sorted(map(range, cuts, cuts[1:]), key=len, reverse=True)
+        return sorted(map(range, cuts, cuts[1:]), key=len, reverse=True)
 
     def _frames_between_clips(self, info: VideoInfo) -> int:
         """Return the frames between the starts of two clips. By default, clips do not overlap."""

@@ -17,16 +17,16 @@ from ds_train.data.notices import listed, warn_once
 from ds_train.errors import UserError
 
 _VIDEO_TYPES = (
-    "3g2 3gp asf avi divx dv f4v flv gif h264 h265 hevc ivf m2t m2ts m2v m4v mkv mov mp4 mpeg mpg mts "
-    "mxf nut ogv qt rm rmvb ts vob webm wmv y4m"
+    ".3g2 .3gp .asf .avi .divx .dv .f4v .flv .gif .h264 .h265 .hevc .ivf .m2t .m2ts .m2v .m4v .mkv .mov "
+    ".mp4 .mpeg .mpg .mts .mxf .nut .ogv .qt .rm .rmvb .ts .vob .webm .wmv .y4m"
 )
-VIDEO_SUFFIXES = tuple(f".{ending}" for ending in _VIDEO_TYPES.split())
+VIDEO_SUFFIXES = tuple(_VIDEO_TYPES.split())
 FILE_SUFFIXES = VIDEO_SUFFIXES + frame_array.SUFFIXES
 LIST_SUFFIXES = (".csv", ".list", ".lst", ".tsv", ".txt")
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"}
 """Folders that operating systems and file servers create. They are not searched."""
-_DOCUMENT_TYPES = "db ini json jsonl lock log md pdf py sh srt vtt xlsx xml yaml yml"
-DOCUMENT_SUFFIXES = LIST_SUFFIXES + tuple(f".{ending}" for ending in _DOCUMENT_TYPES.split())
+_DOCUMENT_TYPES = ".db .ini .json .jsonl .lock .log .md .pdf .py .sh .srt .vtt .xlsx .xml .yaml .yml"
+DOCUMENT_SUFFIXES = LIST_SUFFIXES + tuple(_DOCUMENT_TYPES.split())
 """The endings of files that hold no footage. Only `ds-train scan` mentions such files."""
 MAX_LIST_BYTES = 1 << 30
 COLUMN_HEADING = re.compile(
@@ -198,7 +198,7 @@ def _recording_on_line(list_file: Path, number: int, line: str) -> str | None:
     a video or HDF5 file that exists, the second one that is missing, and the third any other path that may be
     a recording.
     """
-    base, location = list_file.parent, f"{list_file}, line {number},"
+    base = list_file.parent
     delimiters = [delimiter for delimiter in ",;\t| " if delimiter in line]
     splits = [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in delimiters]
     # The path may also be the whole line, or all of it but for up to three labels at its end.
@@ -207,7 +207,10 @@ def _recording_on_line(list_file: Path, number: int, line: str) -> str | None:
     files = [list(dict.fromkeys(filter(_has_recording_suffix, names))) for names in candidates]
     existing = [[name for name in names if os.path.isfile(base / name)] for names in files]  # noqa: PTH113
     if several := next((names for names in existing if len(names) > 1), None):
-        raise UserError(f"{location} names both {several[0]} and {several[1]}. Give each a line of its own.")
+        raise UserError(
+            f"{list_file}, line {number}, names both {several[0]} and {several[1]}. "
+            "Give each a line of its own."
+        )
     if found := [names[0] for names in existing if names]:
         return max(found, key=len)
     if missing := [names[0] for names in files if names]:

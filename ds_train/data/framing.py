@@ -1,5 +1,6 @@
 """Resizes and crops a recording's frames to the size that a model takes."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
@@ -61,7 +62,7 @@ class Framing:
         A number may repeat, and its frame is then decoded only once.
         """
         pictures = recording.stream(self.resized(recording.info), sorted(set(numbers)))
-        for position, number in enumerate(numbers):
-            if position == 0 or number != numbers[position - 1]:
-                frame = self.crop(torch.from_numpy(next(pictures).copy()))
-            yield frame
+        for _, repeats in itertools.groupby(numbers):
+            frame = self.crop(torch.from_numpy(next(pictures).copy()))
+            for _ in repeats:
+                yield frame

@@ -11,9 +11,10 @@ LINES_SHOWN = 20
 
 def listed(heading: str, lines: Sequence[str]) -> str:
     """Join a heading and the first `LINES_SHOWN` lines into a message that counts the remaining lines."""
-    more = len(lines) - LINES_SHOWN
-    rest = [f"and {more} more, which `ds-train scan` lists."] * (more > 0)
-    return "\n  ".join([heading, *lines[:LINES_SHOWN], *rest])
+    message = "\n  ".join([heading, *lines[:LINES_SHOWN]])
+    if len(lines) > LINES_SHOWN:
+        message += f"\n  and {len(lines) - LINES_SHOWN} more, which `ds-train scan` lists."
+    return message
 
 
 def warn_once(heading: str, lines: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ import itertools
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,8 +56,8 @@ def check_disjoint(datasets: Mapping[str, Samples]) -> None:
             if inode in training and (frames := _shared_frames(use.parts, training[inode].parts))
         ]
         # Proving that a file is a copy means reading all of it, so stop once there are enough examples.
-        examples = list(itertools.islice(shared or _find_copies(held_out, training), MAX_EXAMPLES))
-        if examples:
+        overlaps = shared or _find_copies(held_out.values(), training.values())
+        if examples := list(itertools.islice(overlaps, MAX_EXAMPLES)):
             more = [f"and {len(shared) - MAX_EXAMPLES} more."] if shared[MAX_EXAMPLES:] else []
             heading = f"data.{split} overlaps data.train, so its score would be false:"
             raise UserError(
@@ -109,32 +109,32 @@ def _describe(held_out: _FileUse, training: _FileUse, frames: range, relation: s
     return f"{held_out.path} {relation} training's {training.path}{frame_note}."
 
 
-def _find_copies(held_out: _FileUses, training: _FileUses) -> Iterator[str]:
+def _find_copies(
+    held_out: Iterable[_FileUse], training: Collection[_FileUse], depth: int = 0
+) -> Iterator[str]:
     """Yield a sentence for each held-out file whose frames training reads from an exact copy.
 
     Files are compared by size, then by a few blocks, then by all their bytes. Each comparison costs more than
-    the one before, and is made only for the files that still match.
+    the last, and is made only for the files that still match. These files have passed `depth` comparisons.
     """
     comparisons = [_size_key, _sampled_hash, _full_hash]
-
-    def matches(held_out_files: list[_FileUse], training_files: list[_FileUse], depth: int) -> Iterator[str]:
-        frames = _merged(part for use in training_files for part in use.parts)
-        if not (held_out_files := [use for use in held_out_files if _shared_frames(use.parts, frames)]):
-            return
-        if depth == len(comparisons):
-            for use, other in itertools.product(held_out_files, training_files):
-                if shared := _shared_frames(use.parts, other.parts):
-                    yield _describe(use, other, shared, "is a copy of")
-            return
-        held_out_groups = _grouped(held_out_files, comparisons[depth])
-        for key, group in _grouped(training_files, comparisons[depth]).items():
-            if key in held_out_groups:
-                yield from matches(held_out_groups[key], group, depth + 1)
-
-    return matches(list(held_out.values()), list(training.values()), 0)
+    frames = _merged(part for use in training for part in use.parts)
+    if not (candidates := [use for use in held_out if _shared_frames(use.parts, frames)]):
+        return
+    if depth == len(comparisons):
+        for use, other in itertools.product(candidates, training):
+            if shared := _shared_frames(use.parts, other.parts):
+                yield _describe(use, other, shared, "is a copy of")
+        return
+    held_out_groups = _grouped(candidates, comparisons[depth])
+    for key, group in _grouped(training, comparisons[depth]).items():
+        if key in held_out_groups:
+            yield from _find_copies(held_out_groups[key], group, depth + 1)
 
 
-def _grouped(uses: list[_FileUse], key_of: Callable[[_FileUse], Hashable]) -> dict[Hashable, list[_FileUse]]:
+def _grouped(
+    uses: Iterable[_FileUse], key_of: Callable[[_FileUse], Hashable]
+) -> dict[Hashable, list[_FileUse]]:
     """Group files by a key, leaving out those that are empty or cannot be read."""
     groups = defaultdict(list)
     for use in uses:

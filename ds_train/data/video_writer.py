@@ -34,7 +34,8 @@ def write_video(
     scaler, rate = VideoReformatter(), max(Fraction(fps).limit_denominator(1001), Fraction(1, 1001))
     ticks = None if times is None else _make_increasing(np.rint(times / float(TIME_BASE)).astype(np.int64))
     with av.open(str(path.absolute()), "w") as container:
-        container.metadata.update({"comment": comment} if comment else {})
+        if comment:
+            container.metadata["comment"] = comment
         # With B-frames, an MP4 file of variable frame rate would lose the duration of its last frame.
         settings = {**DEFAULT_OPTIONS, **({} if times is None else {"bf": "0"}), **(options or {})}
         stream = container.add_stream("h264", rate=rate, options=settings)

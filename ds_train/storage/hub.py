@@ -7,6 +7,7 @@ from pathlib import Path
 from ds_train.errors import UserError
 
 FILE_ENDINGS = (".ckpt", ".safetensors", ".bin", ".pt", ".pth", ".json")
+HUB_NAME = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?P<folder>(?:/\w[\w.+= -]*)*)/?")
 
 
 def fetch(name: str, patterns: Sequence[str]) -> Path:
@@ -18,15 +19,15 @@ def fetch(name: str, patterns: Sequence[str]) -> Path:
     if (path := Path(name).expanduser()).exists():
         return path
     # A mistyped path should not be sent to the hub, so a name must not look like one.
-    match = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)((?:/\w[\w.+= -]*)*)/?", name)
-    if not match or Path(match[1]).exists() or name.endswith(FILE_ENDINGS):
+    match = HUB_NAME.fullmatch(name)
+    if not match or Path(match["owner"]).exists() or name.endswith(FILE_ENDINGS):
         raise UserError(f"{name} does not exist.")
     import huggingface_hub
 
-    subfolder = f"{match[3][1:]}/" if match[3] else ""
+    subfolder = f"{match['folder'][1:]}/" if match["folder"] else ""
     try:
         folder = huggingface_hub.snapshot_download(
-            f"{match[1]}/{match[2]}",
+            match["repository"],
             allow_patterns=[subfolder + pattern for pattern in patterns],
             ignore_patterns=f"{subfolder}*/*",
         )

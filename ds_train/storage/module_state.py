@@ -49,7 +49,7 @@ def as_stored(tensor: Tensor) -> Tensor:
 
 def shape_fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
     """Tell whether stored values of this shape can fill a tensor, directly or as its real pairs."""
-    return shape in (tuple(tensor.shape), tuple(as_stored(tensor).shape))
+    return shape in (tensor.shape, as_stored(tensor).shape)
 
 
 def copy_into(tensor: Tensor, values: Tensor) -> None:

@@ -24,8 +24,9 @@ def staged_output(destination: Path, *, keep_finished: bool = False) -> Iterator
     failure leaves nothing behind, except that `keep_finished` keeps the files of an output folder that were
     complete.
     """
-    if is_folder := destination.is_dir():
-        destination = destination.resolve() if destination.name in ("", "..") else destination
+    is_folder = destination.is_dir()
+    if is_folder and destination.name in ("", ".."):  # As typed, "." and ".." do not give the folder's name.
+        destination = destination.resolve()
     destination.parent.mkdir(parents=True, exist_ok=True)
     parent = destination if is_folder else destination.parent
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=parent) as name:

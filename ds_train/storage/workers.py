@@ -117,9 +117,9 @@ def _serve(work: Callable[[int], Any], pipe: Connection, patience: float) -> Non
 
 def _cause_of_death(process: BaseProcess, patience: float) -> WorkerDied:
     process.join()
-    if process.exitcode == -signal.SIGALRM:
+    status = process.exitcode or 0  # A process that a signal killed has minus that signal's number.
+    if status == -signal.SIGALRM:
         return WorkerDied(f"gave nothing for {patience:g} seconds")
-    status = process.exitcode or 0
     cause = signal.strsignal(-status) if status < 0 else "see the error above"
     return WorkerDied(f"crashed its reader ({cause})")
 

@@ -87,7 +87,9 @@ def _main_stream(path: Path, container: InputContainer) -> av.VideoStream:
     """Return the video stream that FFmpeg prefers, but never an attached picture such as cover art."""
     streams = [video for video in container.streams.video if not video.disposition & Disposition.attached_pic]
     if not streams:
-        raise Unreadable(path, f"has {'sound but ' * bool(container.streams.audio)}no video in it")
+        raise Unreadable(
+            path, "has sound but no video in it" if container.streams.audio else "has no video in it"
+        )
     best = container.streams.best("video")
     stream = next((video for video in streams if video is best), streams[0])
     if stream.codec_context is None:

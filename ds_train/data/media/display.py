@@ -40,12 +40,11 @@ class FrameConverter:
     converter: VideoReformatter = field(default_factory=VideoReformatter)
     scaler: VideoReformatter = field(default_factory=VideoReformatter)
 
-    def picture(self, frame: av.VideoFrame, pixel_aspect: float, size: Size) -> np.ndarray:
-        """Convert a frame to uint8 RGB (H, W, 3) of this size.
+    def picture(self, frame: av.VideoFrame, frame_size: Size, size: Size) -> np.ndarray:
+        """Convert a frame to uint8 RGB (H, W, 3) of `size`. `frame_size` is the frame's `shown_size`.
 
-        A frame with the aspect ratio of the video's first one fills `size`. Any other gets black bars.
+        A frame with the aspect ratio of the video's first frame fills `size`. Any other gets black bars.
         """
-        frame_size = shown_size(frame, self.crop, pixel_aspect, self.transposed)
         fitted_size = self.info.fitted(frame_size, size)
         height, width = fitted_size[::-1] if self.transposed else fitted_size
         matrix = Colorspace.ITU709 if self.assume_bt709 and is_untagged_hd(frame) else None
@@ -65,7 +64,7 @@ class FrameConverter:
             threads=1,
         ).to_ndarray()
         picture = hdr.tone_map(picture, self.transfer) if self.transfer else picture
-        picture = np.flip(picture.swapaxes(0, 1) if self.transposed else picture, (*self.flipped_axes,))
+        picture = np.flip(picture.swapaxes(0, 1) if self.transposed else picture, tuple(self.flipped_axes))
         return letterboxed(picture, size)
 
     def _visible_rgb(self, frame: av.VideoFrame, matrix: Colorspace | None, transparent: bool) -> np.ndarray:

@@ -50,14 +50,14 @@ class FrameArray(Recording):
             return cls(path, VideoInfo(shape[0], width, height, fps), name, channels_first, has_alpha)
 
     def notes(self) -> list[str]:
-        return ["a fourth channel, read as alpha"] * self.has_alpha
+        return ["a fourth channel, read as alpha"] if self.has_alpha else []
 
     def pictures(self, wanted: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         with _open_hdf5(self.path) as file:
             if (array := file.get(self.name)) is None or len(array) != self.info.frames:
                 raise Unreadable(self.path, "has changed since it was indexed")
             for number in wanted:
-                frame = _frame(array, number, self.channels_first)[..., : 3 + self.has_alpha]
+                frame = _frame(array, number, self.channels_first)[..., : 4 if self.has_alpha else 3]
                 yield resized(Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame), size)
 
 

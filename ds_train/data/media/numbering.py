@@ -45,7 +45,7 @@ def in_order(folder: Path, sequence: list[str]) -> tuple[list[str], list[str]]:
     widths = [_decimal_places(folder, sequence, words, digits, column) for column in range(len(digits))]
     columns = [[int(text.ljust(width, "0")) for text in digits[index]] for index, width in enumerate(widths)]
     rows = sorted(zip(zip(*columns, strict=True), sequence, strict=True))
-    numbers, names = [row[0] for row in rows], [row[1] for row in rows]
+    numbers, names = [number for number, _ in rows], [name for _, name in rows]
     for (number, earlier), (following, later) in itertools.pairwise(rows):
         if number == following:
             raise Unreadable(folder, f"holds one frame twice, as {earlier} and {later}. Remove one")
@@ -153,7 +153,7 @@ def _steps(numbers: list[tuple[int, ...]], column: int, widths: list[int]) -> di
     Pairs in which it stays the same, or an earlier column changes, are left out. A fraction is taken together
     with the whole number before it.
     """
-    first, steps = column - bool(widths[column]), {}
+    first, steps = column - 1 if widths[column] else column, {}
     for index, (number, following) in enumerate(itertools.pairwise(numbers)):
         carry = (following[first] - number[first]) * 10 ** widths[column] if widths[column] else 0
         if number[:first] == following[:first] and (step := carry + following[column] - number[column]):

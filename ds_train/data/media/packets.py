@@ -165,15 +165,16 @@ def _scan_packets(path: Path, container: InputContainer, stream: av.VideoStream)
         pts, dts, duration = packet.pts, packet.dts, packet.duration or 0
         if (time := dts if pts is None else pts) is not None:
             end_ticks[packet.stream_index] = max(time + duration, end_ticks.get(packet.stream_index, MISSING))
-        last_packet = packet if packet.size else last_packet
-        if packet.size and packet.stream_index == stream.index:
+        if not packet.size:
+            continue
+        last_packet = packet
+        if packet.stream_index == stream.index:
             if packet.is_keyframe and (new_header := size_header(packet, codec)) not in (b"", header):
                 header = headers[count] = new_header
             rows.extend(MISSING if value is None else value for value in (pts, dts, duration, packet.pos))
             has_changed = has_changed or (count > 0 and any(map(packet.has_sidedata, change_markers)))
-            is_key = packet.is_keyframe and not has_changed
-            # An edit list hides frames by this flag.
-            rows.extend((packet.size, is_key, packet.is_discard))
+            # An edit list, which trims an MP4 file without encoding it again, hides frames by `is_discard`.
+            rows.extend((packet.size, packet.is_keyframe and not has_changed, packet.is_discard))
             count, incomplete = count + 1, packet.is_corrupt
             check_limits(path, count, 0, 0)
             report_alive()
@@ -227,7 +228,8 @@ def _order_by_decoding(path: Path, start: int, end: int) -> tuple[np.ndarray, av
             with suppress(av.InvalidDataError):  # Damage is reported later, when that frame is read.
                 for frame in stream.codec_context.decode(packet):
                     if frame.pts is not None:
-                        order[frame.pts], first = None, first or frame
+                        order[frame.pts] = None
+                        first = first or frame
     return np.array(list(order), dtype=np.int64), first
 
 

@@ -24,14 +24,15 @@ SEGMENT, CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"  # These are IDs of 
 
 def ends_before_its_stated_length(container: InputContainer, stream: av.VideoStream, end: float) -> bool:
     """Tell whether a file is shorter than its header states. Its last packet ends at `end` seconds."""
-    size = Path(container.name).stat().st_size
-    if container.format.name == "avi":
+    path, format_name = Path(container.name), container.format.name
+    size = path.stat().st_size
+    if format_name == "avi":
         return end < stated_frames(stream) * (stream.time_base or 0) - SLACK_SECONDS
-    if container.format.name == "gif":  # A GIF states no length, but it ends with a marker.
-        with Path(container.name).open("rb") as file:
+    if format_name == "gif":  # A GIF states no length, but it ends with a marker.
+        with path.open("rb") as file:
             file.seek(max(0, size - 64))
             return b"\0;" not in file.read()
-    if container.format.name in FORMATS_WITH_DURATION:
+    if format_name in FORMATS_WITH_DURATION:
         return end < (container.duration or 0) / av.time_base * 0.99 - SLACK_SECONDS
     entries = stream.index_entries
     return len(entries) > 0 and entries[-1].pos + entries[-1].size > size

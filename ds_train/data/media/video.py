@@ -6,6 +6,7 @@ display.py converts it to upright RGB.
 
 import bisect
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -137,12 +138,20 @@ class Video(Recording):
         """Yield each of `pictures` together with its frame's displayed size before resizing."""
         if self.path.stat().st_size != self.file_size:
             raise Unreadable(self.path, "has changed since it was indexed")
-        crop, colours = Crop(*self.crop), (self.transfer, self.assume_bt709, self.ignore_alpha)
-        converter = display.FrameConverter(self.info, crop, self.transposed, self.flipped_axes, *colours)
+        crop = Crop(*self.crop)
+        converter = display.FrameConverter(
+            self.info,
+            crop,
+            self.transposed,
+            self.flipped_axes,
+            self.transfer,
+            self.assume_bt709,
+            self.ignore_alpha,
+        )
         for number, frame in zip(wanted, self._progressive_frames(wanted), strict=True):
             aspect = self.pixel_aspects[bisect.bisect_right(self.aspect_starts, number) - 1]
-            picture = converter.picture(frame, aspect, size)
-            yield picture, display.shown_size(frame, crop, aspect, self.transposed)
+            frame_size = display.shown_size(frame, crop, aspect, self.transposed)
+            yield converter.picture(frame, frame_size, size), frame_size
 
     def _progressive_frames(self, wanted: Sequence[int]) -> Iterator[av.VideoFrame]:
         """Yield the wanted frames, deinterlaced where necessary.
@@ -190,10 +199,12 @@ def _size_sections(path: Path, analysis: VideoAnalysis, table: PacketTable) -> d
     sections, headers = {0: (analysis.first_frame, analysis.metadata.pixel_aspect)}, analysis.scan.headers
     by_header = {header: sections[0] for packet, header in headers.items() if packet <= table.key(0).packet}
     for number in np.flatnonzero(np.isin(table.packets, list(headers))).tolist():
+        if number == 0:
+            continue
         header = headers[int(table.packets[number])]
-        if number and header not in by_header and len(by_header) < MAX_HEADERS:
+        if header not in by_header and len(by_header) < MAX_HEADERS:
             by_header[header] = _decode_one(path, analysis, table, number) or sections[0]
-        if number and header in by_header:
+        if header in by_header:
             sections[number] = by_header[header]
     return sections
 
@@ -212,11 +223,11 @@ def _decode_one(path: Path, analysis: VideoAnalysis, table: PacketTable, number:
 
 def size_changes(sizes: dict[int, Size]) -> list[str]:
     """Return a warning if the size changes. `sizes` is keyed by increasing frame numbers, from 0."""
-    changes, current = [], sizes[0]
-    for number, size in sizes.items():
-        if size != current:
-            changes.append(f"{size[1]}x{size[0]} at frame {number}")
-            current = size
+    changes = [
+        f"{size[1]}x{size[0]} at frame {number}"
+        for (_, previous_size), (number, size) in itertools.pairwise(sizes.items())
+        if size != previous_size
+    ]
     if not changes:
         return []
     first = f"{sizes[0][1]}x{sizes[0][0]}"
