@@ -22,6 +22,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
 
     A container that holds no tensor is not copied.
     """
+    # This maps an id to (value, result). Holding the value keeps its id from being reused.
     seen: dict[int, tuple[Any, Any]] = {}
 
     def mapped(value: Any) -> Any:

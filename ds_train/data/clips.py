@@ -1,8 +1,8 @@
 """Defines `VideoFolder`, the data set of clips from videos, folders of frames and HDF5 files.
 
-Each recording is divided into segments, which are ranges of frames that no clip may cross. It has one segment
-unless `scene_length` is set. Every segment gives a fixed number of clips, and a sample's index counts through
-the clips of all segments.
+Each recording is divided into segments, which are ranges of frames that no clip may cross. A recording is one
+segment unless `scene_length` is set. Every segment gives a fixed number of clips, and a sample's index counts
+through the clips of all segments.
 """
 
 import dataclasses
@@ -40,7 +40,9 @@ Share = Annotated[float, Field(ge=0, le=1)]
 class VideoFolder:
     """A data set of clips of equal length and size, from the recordings that `root` holds or lists.
 
-    A sample is `{"video": uint8 (T, H, W, C)}`. docs/data.md says what each argument does.
+    A sample is `{"video": uint8 (T, H, W, C)}`. The arguments set a clip's frames (`num_frames` to
+    `source_fps`), its picture (`size` to `grey`), which clips there are (`clips_per_video` to `share`), and
+    how files are read. docs/data.md describes each argument.
     """
 
     def __init__(
@@ -139,7 +141,8 @@ class VideoFolder:
         self.clip_ends = self.segments[:, 3].cumsum()
 
     def _segments_of(self, info: VideoInfo) -> list[range]:
-        """List a recording's segments within `span`, the longest first, and equal ones in order."""
+        """List a recording's segments within `span`, the longest first, and otherwise in order."""
+        # The 1e-9 keeps a product such as 0.29 * 100 = 28.999... from being rounded down.
         first, end = (math.floor(share * info.frames + 1e-9) for share in self.span)
         length = self.scene_length or info.frames
         cuts = [first, *range((first // length + 1) * length, end, length), end]
@@ -159,7 +162,7 @@ class VideoFolder:
     def _choose_clips(self, share: float) -> np.ndarray:
         """Return the indices of a `share` of all clips, spread evenly over each recording.
 
-        A larger share contains all of a smaller one.
+        A larger share contains all clips of a smaller share.
         """
         names, counts = self.names(), self.segments[:, 3]
         rows = self.segments.tolist()
@@ -189,7 +192,7 @@ class VideoFolder:
                 yield recording.path, frames
 
     def _frames_in_use(self, info: VideoInfo, row: int) -> list[range]:
-        """Return the frames that a segment's clips can use: all in training, else the fixed clips'."""
+        """Return the frames that a segment's clips can use: all, or if held out, each clip's own."""
         _, first, end, clips = self.segments[row].tolist()
         chosen: Sequence[int] = range(clips)
         if self.subset is not None:

@@ -38,16 +38,17 @@ COLUMN_HEADING = re.compile(
 """Matches a column heading, such as video_path, in a line of a list file."""
 
 DOCUMENT = "is a document"
+"""The reason in `Contents.ignored` for a file with one of `DOCUMENT_SUFFIXES`."""
 
 
 @dataclass(frozen=True)
 class Contents:
-    """The files of a root, divided into recordings and others."""
+    """The files of a root, divided into recordings and ignored files."""
 
     recordings: list[str] = field(default_factory=list)
-    """Their names, sorted so that the order is the same on every file system."""
+    """The recordings' names, sorted so that the order is the same on every file system."""
     ignored: dict[str, str] = field(default_factory=dict)
-    """The other files, each with the reason why it is ignored."""
+    """Maps each other file, or line of a list file, to the reason why it is ignored."""
 
     def ignored_media(self) -> list[str]:
         """Return a sentence on each ignored file that may hold footage."""
@@ -117,19 +118,20 @@ def _walk(root: Path) -> Contents:
         # Numbered pictures are taken for thumbnails unless they outnumber the videos beside them.
         if holds_frames := longest_sequence > len(files):
             contents.recordings.append(str(relative))
-        # A folder of frames warns of its stray pictures itself, since a list file may name it too.
+        # A folder of frames warns of its stray pictures itself, since a list file may name that folder too.
         for name in names:
             if name not in files and not (holds_frames and frame_folder.is_picture(name)):
-                contents.ignored[str(relative / name)] = _why_ignored(name, numbered=longest_sequence > 0)
+                contents.ignored[str(relative / name)] = _why_ignored(name, has_sequence=longest_sequence > 0)
     # A folder that cannot be listed counts as a recording, so that indexing reports why it cannot be read.
     contents.recordings.extend(str(Path(error.filename).relative_to(root)) for error in listing_errors)
     contents.recordings.sort()
     return contents
 
 
-def _why_ignored(name: str, *, numbered: bool) -> str:
+def _why_ignored(name: str, *, has_sequence: bool) -> str:
+    """Return why a file is ignored. `has_sequence` says that its folder holds numbered pictures."""
     if frame_folder.is_picture(name):
-        return "is taken for a video's thumbnail" if numbered else "is a picture of no numbered sequence"
+        return "is taken for a video's thumbnail" if has_sequence else "is a picture of no numbered sequence"
     return DOCUMENT if name.lower().endswith(DOCUMENT_SUFFIXES) else "has no ending of a known recording"
 
 
@@ -151,7 +153,7 @@ def _read_list(path: Path) -> Contents:
         line, stands_apart = lines[number], number < header_line or number + 1 not in lines
         if number == header_line:
             del names[number]
-            # It could also be a missing folder called "frames", so the user is told.
+            # The line could also be a missing folder called "frames", so the user is told.
             if has_folders and not re.search(r"[,;|\t]", line):
                 ignored[f"Line {number}, {line!r},"] = "names no file, and is taken for a header"
         # A line counts as a missing recording if it is below the header, if it looks like a path, or if the
@@ -170,6 +172,8 @@ def _is_header(line: str) -> bool:
 
 def _looks_like_path(line: str) -> bool:
     """Tell whether a line's first cell is one word with a slash or an ending, as in "walks/take_1,7"."""
+    # The cell ends at a delimiter, or at the spaces before a numeric label. A slash counts only together
+    # with a letter, so that a date is not taken for a path.
     word = re.split(r"[,;|\t]| +[0-9]", line, maxsplit=1)[0].strip("\"' ")
     return " " not in word and bool(re.search(r"[a-z].*[/\\]|[/\\].*[a-z]|\.[a-z]\w+$", word, re.IGNORECASE))
 
@@ -195,8 +199,8 @@ def _recording_on_line(list_file: Path, number: int, line: str) -> str | None:
     """Return the recording that a line of a list names, or None if it names none.
 
     A path may itself contain spaces and commas, so every way to split the line is tried. The first choice is
-    a video or HDF5 file that exists, the second one that is missing, and the third any other path that may be
-    a recording.
+    a video or HDF5 file that exists, the second such a file that is missing, and the third any other path
+    that may be a recording.
     """
     base = list_file.parent
     delimiters = [delimiter for delimiter in ",;\t| " if delimiter in line]

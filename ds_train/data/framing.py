@@ -12,7 +12,7 @@ from torch import Tensor
 from ds_train.data.media.recording import MAX_SIDE, Recording, Size, VideoInfo
 
 LUMA = torch.tensor([0.299, 0.587, 0.114])
-"""BT.601's weights of red, green and blue in a grey pixel."""
+"""The weights of red, green and blue in a grey pixel, from the video standard BT.601."""
 
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 Sides = Side | tuple[Side, Side]
@@ -31,6 +31,7 @@ class Framing:
     short side, and None keeps its scale. A frame is always enlarged enough to cover `size`.
     """
     grey: bool
+    """Whether frames get one grey channel instead of RGB."""
 
     @classmethod
     def of(cls, size: Sides, resize: Resize, *, grey: bool = False) -> Self:
@@ -48,7 +49,7 @@ class Framing:
         return round(info.height * scale), round(info.width * scale)
 
     def crop(self, frames: Tensor, *, at_random: bool = False) -> Tensor:
-        """Crop uint8 frames (..., H, W, 3) from the `resized` size to `size`, and turn them grey if set."""
+        """Crop uint8 frames (..., H, W, 3) from the `resized` size to `size`, in grey if `grey` is set."""
         top, left = (
             int(torch.randint(side - crop_side + 1, ())) if at_random else (side - crop_side) // 2
             for side, crop_side in zip(frames.shape[-3:-1], self.size, strict=True)

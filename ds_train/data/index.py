@@ -49,7 +49,7 @@ class Entry:
 
     name: str
     version: list[int]
-    """The size and modification time when it was examined. A folder adds a checksum of its pictures'."""
+    """[size, modification time] when it was examined. A folder has `_pictures_checksum` as a third item."""
     fields: dict[str, Any] | None = None
     """The fields of its `Recording` except the path, and the name of that class as "kind"."""
     problem: str | None = None
@@ -63,7 +63,7 @@ class Entry:
         return KINDS[fields.pop("kind")](base / self.name, VideoInfo(**fields.pop("info")), **fields)
 
     def to_line(self) -> bytes:
-        """Serialise the entry as a line of the journal: a CRC-32, a space, and the values as JSON."""
+        """Serialise the entry as a journal line: a checksum (8 hex digits), a space, and the JSON values."""
         data = json.dumps([getattr(self, slot) for slot in self.__slots__], separators=(",", ":")).encode()
         return b"%08x %s\n" % (zlib.crc32(data), data)
 
@@ -84,8 +84,8 @@ def load_index(
 ) -> list[Entry]:
     """Return the entry of each named recording, after examining those that are new or have changed.
 
-    One process does that work, in `jobs` workers, while the others wait for it. A recording is given up after
-    `patience` seconds without progress. With `warn`, the recordings' warnings are logged.
+    One process does that work, in `jobs` workers, while the other processes wait. A recording is given up
+    after `patience` seconds without progress. With `warn`, the recordings' warnings are logged.
     """
     base, identity = base_of(root), f"{root.resolve()!a} {VERSION} {av.__version__}"
     path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.index"
@@ -184,7 +184,7 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def _lock_and_open_journal(path: Path, stack: ExitStack) -> BinaryIO | None:
-    """Wait for the journal's lock, and open it for appending. Return None if it cannot be written.
+    """Wait for the lock, and open the journal for appending. Return None if it cannot be written.
 
     The lock is held until `stack` closes.
     """

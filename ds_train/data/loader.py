@@ -26,12 +26,12 @@ class Samples(Protocol):
 
 
 def describe(dataset: Samples, index: int) -> str:
-    """Name a sample for a message: its index, and the data set's description of it if there is one."""
+    """Name a sample for a message: its index, and its description if the data set has `describe`."""
     return f"{index} ({dataset.describe(index)})" if hasattr(dataset, "describe") else str(index)
 
 
 def micro_batch_shapes_of(dataset: Samples, micro_batch_size: int) -> list[tuple[Any, int]]:
-    """Return the data set's micro-batch shapes, each with its number of samples. Most have none."""
+    """Return the data set's (shape, number of samples) pairs. Most data sets have no such shapes."""
     if hasattr(dataset, "micro_batch_shapes"):
         return list(dataset.micro_batch_shapes(micro_batch_size))
     return []
@@ -80,7 +80,7 @@ class _BatchReader(Dataset):
     def __getitem__(self, micro_batch: MicroBatch) -> tuple[MicroBatch, Batch]:
         try:
             return read_batch(self.dataset, micro_batch)
-        # If a worker raised it, the DataLoader would wrap its message in a traceback.
+        # The error is returned, because the DataLoader would wrap a raised error's message in a traceback.
         except RunError as error:
             return micro_batch, error
 
@@ -92,21 +92,21 @@ def load_batches(
 
     On CUDA the copy has its own stream, so that it overlaps with the computation on the previous batch.
     """
-    cuda = device.type == "cuda"
+    is_cuda = device.type == "cuda"
     loader = DataLoader(
         _BatchReader(dataset),
         sampler=order,
         batch_size=None,
-        collate_fn=lambda item: item,  # `read_batch` has already collated it.
+        collate_fn=lambda item: item,  # `read_batch` has already collated the batch.
         num_workers=workers,
         prefetch_factor=4 if workers else None,
-        pin_memory=cuda,
+        pin_memory=is_cuda,
         worker_init_fn=die_with_parent,
         multiprocessing_context="fork" if workers else None,
     )
     with children_ignore_stop_signals():
         batches = iter(loader)
-    copy_stream = torch.cuda.Stream(device) if cuda else None
+    copy_stream = torch.cuda.Stream(device) if is_cuda else None
     for micro_batch, batch in batches:
         if isinstance(batch, RunError):
             raise batch

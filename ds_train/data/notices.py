@@ -1,4 +1,4 @@
-"""Logs warnings that list files. Each is kept short, and appears once even if several data sets give it."""
+"""Logs warnings that list files. A warning is kept short, and appears once for all data sets."""
 
 import functools
 import logging

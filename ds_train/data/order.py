@@ -73,9 +73,9 @@ class MicroBatch:
     seed: int
     """The seed of the networks' own randomness, such as dropout."""
     padding: bool = False
-    """True if it only repeats another, so that this rank runs as many micro-batches as the others."""
+    """True if this micro-batch is only a repeat, so that all ranks run equally many."""
     replaced: dict[int, list[str]] = field(default_factory=dict)
-    """Set by the loader. Maps each index of `draws` that holds a substitute to the errors behind that."""
+    """Set by the loader. Maps each index of `draws` that holds a substitute to the read errors."""
     shape: Any = None
     """The shape in which to read all of its samples, if the data set has `micro_batch_shapes`."""
 
@@ -86,7 +86,7 @@ class TrainingOrder:
     `size` is the number of samples in the data set. A data set may offer several `shapes` of micro-batch,
     each paired with its number of samples. Micro-batches then come in rounds, and a round holds every shape
     once, in a random order. All rounds have equally many samples, so the position of a micro-batch is known
-    without going through the earlier ones.
+    without going through the earlier micro-batches.
     """
 
     def __init__(
@@ -112,7 +112,7 @@ class TrainingOrder:
         return after_last.start - first.start
 
     def micro_batches(self, steps: range, rank: int, ranks: int) -> Iterator[MicroBatch]:
-        """Yield this rank's micro-batches for these steps. A step's are dealt out to the ranks in turn."""
+        """Yield this rank's micro-batches for these steps. Within a step, the ranks take turns."""
         for step in steps:
             for number in range(rank, self.micro_batches_per_step, ranks):
                 shape, positions = self._shape_and_positions(step * self.micro_batches_per_step + number)
@@ -140,7 +140,8 @@ def held_out_order(
 ) -> list[MicroBatch]:
     """Return this rank's micro-batches for one pass over held-out samples.
 
-    Repeats pad all ranks to the same number of micro-batches, because ZeRO-3 would hang otherwise.
+    Repeats pad all ranks to the same number of micro-batches, because under ZeRO-3, which shards the weights,
+    every forward pass needs all ranks.
     """
     groups = [samples[first : first + micro_batch_size] for first in range(0, len(samples), micro_batch_size)]
     share = []
@@ -154,7 +155,7 @@ def held_out_order(
 def evenly_spaced(count: int | None, size: int) -> list[int]:
     """Return at most `count` indices spread evenly over `range(size)`, or all if `count` is None.
 
-    They are spread because the first few files of a folder are seldom typical.
+    The indices are spread because the first few files of a folder are seldom typical.
     """
     count = size if count is None else min(count, size)
     return [index * size // count for index in range(count)]

@@ -25,7 +25,7 @@ Source = str | os.PathLike[str] | tuple[str | os.PathLike[str], range]
 
 ALL_FRAMES = range(sys.maxsize)
 MAX_EXAMPLES = 4
-BLOCK_BYTES = 4096
+BLOCK_BYTES = 4096  # `_sampled_hash` reads blocks of this size.
 
 
 @dataclass(slots=True)
@@ -35,6 +35,7 @@ class _FileUse:
     path: Path
     is_folder: bool
     size: int
+    """In bytes, or 0 if it is not a regular file."""
     parts: list[range] = field(default_factory=list)
 
 

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 Item = TypeVar("Item")
 
 LINE_EVERY_SECONDS = 10
+BAR_EVERY_SECONDS = 0.2
 
 
 def with_progress(items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
@@ -20,6 +21,7 @@ def with_progress(items: Iterable[Item], total: int, description: str) -> Iterat
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     title = TextColumn("{task.description}", markup=False)
     columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    interval = BAR_EVERY_SECONDS if console.is_terminal else LINE_EVERY_SECONDS
     # Automatic refresh is off because it starts a thread, and workers are forked while the bar is shown.
     with Progress(
         *columns, console=console, disable=not console.is_terminal, transient=True, auto_refresh=False
@@ -27,7 +29,7 @@ def with_progress(items: Iterable[Item], total: int, description: str) -> Iterat
         row, last_shown = bar.add_task(description, total=total), time.monotonic()
         for done, item in enumerate(items, 1):
             yield item
-            is_due = time.monotonic() - last_shown > (0.2 if console.is_terminal else LINE_EVERY_SECONDS)
+            is_due = time.monotonic() - last_shown > interval
             bar.update(row, completed=done, refresh=is_due)
             if is_due:
                 last_shown = time.monotonic()

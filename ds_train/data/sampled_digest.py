@@ -11,10 +11,10 @@ SAMPLED_BLOCKS, SAMPLED_BLOCK_BYTES = 4, 2**16
 
 
 def sampled_digest_of(paths: list[Path], max_files: int = SAMPLED_FILES) -> str:
-    """Hash the size of every file in `paths`, and a few blocks of about `max_files` evenly spaced ones.
+    """Hash the size of every file in `paths`, and a few blocks of about `max_files` evenly spaced files.
 
-    `paths` may hold folders. One that is among the chosen adds its number of entries, and is then sampled in
-    the same way with its share of `max_files`. The others add nothing.
+    `paths` may hold folders. A folder that is among those chosen paths adds its number of entries, and is
+    then sampled in the same way with its share of `max_files`. Any other folder adds nothing.
     """
     digest, sampled = hashlib.sha256(), set(evenly_spaced(max_files, len(paths)))
     for number, path in enumerate(paths):

@@ -12,10 +12,10 @@ import torch
 from ds_train.data.media.recording import DEFAULT_FPS, Recording, VideoInfo
 from ds_train.errors import UserError
 
-TIMESTAMP_TOLERANCE = (
-    0.0015  # This is in seconds, and allows for Matroska's rounding of times to milliseconds.
-)
+TIMESTAMP_TOLERANCE = 0.0015
+"""In seconds. It allows for Matroska (.mkv) files, which round times to milliseconds."""
 ROUNDING_SLACK = 1e-6
+"""Keeps a floating-point error from changing a number of frames that is rounded up or down."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Sampling:
         return max(0, math.ceil(length - (self.num_frames - 1) * self.spacing(info) - ROUNDING_SLACK))
 
     def why_no_clip(self, info: VideoInfo, length: int) -> str | None:
-        """Return why a segment of `length` frames gives no clip, or None if it gives one."""
+        """Return why a segment of `length` frames gives no clip, or None if a clip fits."""
         if self.fps and not info.fps:
             return "has no frame rate. Set source_fps, or sample by stride"
         if self.starts(info, length):

@@ -1,4 +1,4 @@
-"""Writes frames to a video file, as H.264 with BT.709 colours."""
+"""Writes frames to a video file, as H.264 with the colours of BT.709, the standard for HD video."""
 
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
@@ -11,7 +11,7 @@ from torch import Tensor
 
 SUFFIXES = (".mp4", ".mkv", ".mov")
 BT709 = 1  # This is BT.709's code in a stream's colour tags.
-TIME_BASE = Fraction(1, 120_000)  # At every usual rate, a frame lasts a whole number of these.
+TIME_BASE = Fraction(1, 120_000)  # At every usual rate, a frame lasts a whole number of these ticks.
 # Left to its fastest code on a CPU with AVX-512, x264 encodes the same frames differently from call to call.
 DEFAULT_OPTIONS = {"crf": "12", "x264-params": "cpu-independent=1"}
 
@@ -29,14 +29,17 @@ def write_video(
     """Encode uint8 RGB frames (H, W, 3) into a video file, holding only a few in memory at a time.
 
     `times` gives a variable frame rate: it has the second at which each frame appears, and then the second at
-    which the video ends. `full_colour` turns off chroma subsampling. `options` go to the x264 encoder.
+    which the video ends. `full_colour` stores colour at full resolution (4:4:4) instead of half (4:2:0).
+    `options` go to the x264 encoder, whose "crf" sets the quality: lower is better.
     """
+    # Rates such as 29.97 are fractions over 1001.
     scaler, rate = VideoReformatter(), max(Fraction(fps).limit_denominator(1001), Fraction(1, 1001))
     ticks = None if times is None else _make_increasing(np.rint(times / float(TIME_BASE)).astype(np.int64))
     with av.open(str(path.absolute()), "w") as container:
         if comment:
             container.metadata["comment"] = comment
-        # With B-frames, an MP4 file of variable frame rate would lose the duration of its last frame.
+        # With B-frames ("bf"), which are stored out of order, an MP4 file of variable frame rate would lose
+        # the duration of its last frame.
         settings = {**DEFAULT_OPTIONS, **({} if times is None else {"bf": "0"}), **(options or {})}
         stream = container.add_stream("h264", rate=rate, options=settings)
         if ticks is not None:
@@ -75,6 +78,6 @@ def write_video(
 
 
 def _make_increasing(ticks: np.ndarray) -> np.ndarray:
-    """Delay timestamps as little as needed to make each greater than the one before."""
+    """Delay timestamps as little as needed to make each greater than the previous timestamp."""
     indices = np.arange(len(ticks))
     return np.maximum.accumulate(ticks - indices) + indices

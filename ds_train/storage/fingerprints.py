@@ -1,7 +1,7 @@
 """Computes fingerprints of the weights that a run began with.
 
 A fingerprint is a short numerical summary of some tensors, which unlike a hash tolerates rounding. A later
-job compares fingerprints to tell a file of weights that has only moved from a different one.
+job compares fingerprints to tell a file of weights that has only moved from a different file.
 """
 
 import base64
@@ -15,7 +15,7 @@ from torch import Tensor
 from ds_train.storage.module_state import saved_tensors
 from ds_train.task import Task
 
-SAMPLES = 4096
+SAMPLES = 4096  # At most this many elements of each tensor are used.
 TOLERANCE = 1e-5
 """The relative difference to allow, since two kinds of CPU round the same random weights differently."""
 
@@ -51,6 +51,7 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
         sample = flat[:: len(flat) // SAMPLES + 1].cpu()
         sample = (sample.real if sample.is_complex() else sample).double().nan_to_num(0, 0, 0)
         numbers.append([float(sample.norm()), float(sample @ direction[: len(sample)])])
+    # The clip keeps the numbers finite in float32.
     return base64.b64encode(np.array(numbers, dtype="<f8").clip(-1e38, 1e38).astype("<f4").tobytes()).decode()
 
 
@@ -75,4 +76,5 @@ def fingerprints_match(first: str, second: str) -> bool:
 def differing_tensors(first: str, second: str) -> np.ndarray:
     """Return for each tensor whether it differs. Both fingerprints must have equally many tensors."""
     old, new = (np.frombuffer(base64.b64decode(text), dtype="<f4").reshape(-1, 2) for text in (first, second))
+    # Each row is a tensor's (norm, projection), and the tolerance is relative to the norm.
     return (np.abs(old - new) > TOLERANCE * old[:, :1]).any(axis=1)

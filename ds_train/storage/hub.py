@@ -18,7 +18,7 @@ def fetch(name: str, patterns: Sequence[str]) -> Path:
     """
     if (path := Path(name).expanduser()).exists():
         return path
-    # A mistyped path should not be sent to the hub, so a name must not look like one.
+    # A mistyped path should not be sent to the hub, so a name that looks like a path is refused.
     match = HUB_NAME.fullmatch(name)
     if not match or Path(match["owner"]).exists() or name.endswith(FILE_ENDINGS):
         raise UserError(f"{name} does not exist.")

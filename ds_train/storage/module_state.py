@@ -33,7 +33,7 @@ def saved_buffers(module: nn.Module, *, aliases: bool = False) -> Iterator[tuple
 
 
 def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Return the parameters and persistent buffers. A tied one appears under each of its names."""
+    """Return the parameters and persistent buffers. A tied tensor appears under each of its names."""
     buffers = {key: getattr(owner, name) for key, owner, name in saved_buffers(module, aliases=True)}
     return dict(module.named_parameters(remove_duplicate=False)) | buffers
 
@@ -41,7 +41,7 @@ def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
 def as_stored(tensor: Tensor) -> Tensor:
     """Return a view of a tensor that safetensors can hold.
 
-    Its only complex type is complex64, so the others become pairs of real numbers.
+    That format's only complex type is complex64, so other complex types become pairs of real numbers.
     """
     tensor = tensor.detach()
     return torch.view_as_real(tensor) if tensor.is_complex() and tensor.dtype != torch.complex64 else tensor
@@ -53,7 +53,7 @@ def shape_fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
 
 
 def copy_into(tensor: Tensor, values: Tensor) -> None:
-    """Fill a module's tensor from stored values, which may be the real pairs of a complex one."""
+    """Fill a module's tensor from stored values, which may be the real pairs of a complex tensor."""
     (tensor.detach() if values.shape == tensor.shape else as_stored(tensor)).copy_(values)
 
 

@@ -27,6 +27,7 @@ class _Command:
     inputs: dict[tuple[int, int], Path]
     """Its input files, by device and inode, which are the same through any link or spelling of a path."""
     set_aside: Callable[[Path], None] | None
+    """Moves a user's file out of an output's way. If None, such a file is an error."""
 
 
 _commands = [_Command("", {}, None)]
@@ -72,7 +73,7 @@ def check_output(path: Path) -> None:
 def make_way(path: Path) -> None:
     """Prepare to write `path`. A file that may not be replaced is set aside, or raises `UserError`.
 
-    It is set aside only if the running command has passed `set_aside` to `outputs_of`.
+    The file is set aside only if the running command has passed `set_aside` to `outputs_of`.
     """
     if (set_aside := _commands[-1].set_aside) is None:
         check_output(path)

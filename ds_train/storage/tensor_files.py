@@ -1,7 +1,7 @@
 """Reads and writes safetensors files a part at a time, to save memory.
 
 A file is the length of its header in 8 bytes, the header as JSON, and then the bytes of all tensors. To write
-one, write `header` and then the `blocks` of each tensor in `file_order`.
+a file, write `header` and then the `blocks` of each tensor in `file_order`.
 
 The safetensors library is not used because its writer needs all tensors in memory and copies them, and its
 reader maps the whole file.
@@ -143,6 +143,7 @@ class TensorFile:
             )
 
     def _stored_bytes(self, name: str) -> int:
+        """Return a tensor's size in the file, which for `NARROW_FLOATS` is less than its layout's."""
         if name in self._narrow_bits:
             return math.ceil(self.layouts[name].elements * (1 + sum(self._narrow_bits[name])) / 8)
         return self.layouts[name].bytes
@@ -154,9 +155,11 @@ def _decode_narrow_floats(data: Tensor, exponent_bits: int, mantissa_bits: int) 
     These types have neither infinity nor NaN. They are packed without gaps, starting at each byte's lowest
     bit.
     """
-    width = 1 + exponent_bits + mantissa_bits
+    width = 1 + exponent_bits + mantissa_bits  # The highest bit is the sign.
     codes = torch.arange(2**width)
     exponent, mantissa = codes >> mantissa_bits & 2**exponent_bits - 1, codes & 2**mantissa_bits - 1
+    # As in other floats, the exponent is stored with a bias, and the mantissa has a leading 1 unless the
+    # exponent is 0.
     power = exponent.clamp(min=1) - (2 ** (exponent_bits - 1) - 1)
     table = (1 - 2 * (codes >> width - 1)) * ((exponent > 0) + mantissa / 2**mantissa_bits) * 2.0**power
     triples = torch.nn.functional.pad(data, (0, -len(data) % 3)).view(-1, 3).int()

@@ -40,7 +40,7 @@ def atomic_write(path: Path, *, known_as_ours: bool = False) -> Iterator[Path]:
     version_before = _version(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{PARTIAL}{path.name}")
-    partial.unlink(missing_ok=True)  # A killed command may have left it.
+    partial.unlink(missing_ok=True)  # A killed command may have left this file.
     try:
         yield partial
         issue_receipt(partial, path.name)
@@ -51,7 +51,7 @@ def atomic_write(path: Path, *, known_as_ours: bool = False) -> Iterator[Path]:
             make_way(path)
         partial.replace(path)
     except OSError as error:
-        # The user knows the file by its final name, so the error should use that one.
+        # The user knows the file by its final name, so the error should use that name.
         if error.strerror and str(error.filename or partial) in (str(partial), str(partial.absolute())):
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
@@ -77,7 +77,7 @@ def write_json(path: Path, document: Any) -> None:
 def folder_lock(folder: Path, argument: str, patience: float = 0) -> Iterator[None]:
     """Lock a folder, or raise `UserError` if another job still holds it after `patience` seconds.
 
-    `argument` is what messages call the folder, such as "--work-dir". The lock is a POSIX one, because the
+    `argument` is what messages call the folder, such as "--work-dir". It is a POSIX lock, because the
     kernel releases that when the process dies, forked workers do not inherit it, and NFS supports it.
     """
     try:

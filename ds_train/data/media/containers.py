@@ -19,7 +19,7 @@ from ds_train.errors import Unreadable
 
 UNFINISHED_AVI_FRAMES = 1 << 30  # An AVI file that was written to a pipe states this frame count.
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-"""The decoders that read WebM's alpha channel. It is stored beside the frames, and FFmpeg's own miss it."""
+"""The decoders that read WebM's alpha channel. FFmpeg's default decoders for these codecs miss it."""
 
 _log_level_lock = threading.Lock()
 
@@ -43,11 +43,13 @@ class VideoMetadata:
     coded_pixel_aspect: float
     """The pixel aspect that the codec states, which the container may override."""
     parity: Parity | None
-    """Which field comes first, if the stream is marked as interlaced."""
+    """Which field (the even or the odd rows) comes first, if the stream is marked as interlaced."""
     flags_each_frame: bool
     """Whether each frame's own flag overrides `parity`, as for progressive film on DVD or in broadcasts."""
     alpha_decoder: str | None
+    """The decoder from `ALPHA_DECODERS` to use, if the video has such an alpha channel."""
     is_raw_avi: bool
+    """Whether it is an AVI file of uncompressed pixels."""
     is_headerless: bool
 
     @classmethod
@@ -120,7 +122,9 @@ def _stated_crop(container: InputContainer, stream: av.VideoStream) -> Crop:
             summary = container.dumps_format()  # type: ignore[attr-defined]
         finally:
             av.logging.set_level(level)
+    # The split gives a preamble, and then each stream's number followed by its text.
     sections = re.split(r"^ +Stream #0:(\d+)", summary, flags=re.MULTILINE)
     section = dict(zip(sections[1::2], sections[2::2], strict=True)).get(str(stream.index), "")
+    # The four numbers are in the order of `Crop`'s fields.
     match = re.search(r"^ +Frame [Cc]ropping: (\d+)/(\d+)/(\d+)/(\d+)$", section, re.MULTILINE)
     return Crop(*map(int, match.groups())) if match else Crop()

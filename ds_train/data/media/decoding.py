@@ -1,8 +1,8 @@
-"""Decodes chosen frames of a video, and as few others as it can.
+"""Decodes chosen frames of a video, and as few other frames as it can.
 
 It seeks to the key frame before the wanted frames and decodes from there, guided by the `PacketTable`. Each
 packet's timestamp (`pts`) is overwritten with its frame's number, which the decoder copies to the frame. So
-frames are never identified by counting, and a lost or damaged one cannot be mistaken for another.
+frames are never identified by counting, and a lost or damaged frame cannot be mistaken for another.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from ds_train.data.media.containers import is_headerless, open_video
 from ds_train.data.media.packets import MISSING, KeyFrame, PacketTable, video_packets
 from ds_train.errors import Unreadable
 
-NO_FRAME = -1
+NO_FRAME = -1  # This is the frame number of a packet that gives no frame.
 SKIPPABLE_CODECS = ("h264", "mpeg1video", "mpeg2video")
 """The codecs whose frames say whether other frames refer to them, so that the rest can be skipped.
 
@@ -28,7 +28,7 @@ HEVC's frames say so only for their own temporal layer.
 
 
 class _UnusableKeyFrame(Exception):
-    """Decoding cannot start at this key frame, though it may at an earlier one."""
+    """Decoding cannot start at this key frame, though it may at an earlier key frame."""
 
 
 class Decoder(ExitStack):
@@ -66,6 +66,7 @@ class Decoder(ExitStack):
         """
         rows = np.searchsorted(self.table.keys[:, 0], wanted, side="right") - 1
         last_packets = np.maximum.accumulate(self.table.packets[wanted])
+        # Columns 0 and 1 of `keys` are a key frame's frame number and packet number.
         run_starts = np.flatnonzero(self.table.keys[rows[1:], 1] > last_packets[:-1] + 1) + 1
         return zip(rows[np.append(0, run_starts)].tolist(), np.split(wanted, run_starts), strict=True)
 
@@ -74,19 +75,19 @@ class Decoder(ExitStack):
 
         Raise `_UnusableKeyFrame` if decoding cannot start there, and `Unreadable` if a frame is damaged.
         """
-        key, done, started = self.table.key(row), 0, row == 0
+        key, done, is_good_start = self.table.key(row), 0, row == 0
         packets = self._seek(row) if row else self._from_start()
         try:
             for frame in self._decode(packets, key, wanted):
-                # An open group of pictures begins with frames that are shown before its key frame.
+                # Frames stored after a key frame may be shown before it (an "open group of pictures").
                 if frame.pts is None or frame.pts < key.frame:
                     continue
                 if frame.is_corrupt or frame.pts > wanted[done]:
                     break
                 # The start is good if it is a true key frame, or if the decoder has held frames back until
                 # they were complete.
-                started = started or frame.key_frame or frame.pts > key.frame
-                if not started:
+                is_good_start = is_good_start or frame.key_frame or frame.pts > key.frame
+                if not is_good_start:
                     break
                 if frame.pts == wanted[done]:
                     yield frame
@@ -94,7 +95,7 @@ class Decoder(ExitStack):
                         return
         except av.InvalidDataError:
             pass
-        if not started:
+        if not is_good_start:
             raise _UnusableKeyFrame
         total = len(self.table.packets)
         raise Unreadable(self.path, f"is damaged at or just before frame {wanted[done]} of {total}")
@@ -122,7 +123,7 @@ class Decoder(ExitStack):
     def _from_start(self) -> Iterator[Packet]:
         """Reopen the file and return its packets, since not every format can seek to its start."""
         self.close()
-        # The table already holds what FFmpeg would decode several frames to find out, so those are skipped.
+        # The table already holds what FFmpeg would decode several frames to find out, so it decodes none.
         self.container, self.stream = self.enter_context(open_video(self.path, skip_frame="all"))
         self.context = self.stream.codec_context
         self.context.options.pop("skip_frame", None)
@@ -143,7 +144,7 @@ class Decoder(ExitStack):
             first = next(self._from_start())
             if (context := self.context).name == "h264":
                 # x264 states its version only in the first packet, and files from old versions decode to
-                # garbage without it.
+                # garbage unless the decoder has seen that packet.
                 context.skip_frame = "ALL"
                 context.decode(first)
         key = self.table.key(row)

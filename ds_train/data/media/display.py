@@ -1,7 +1,9 @@
 """Turns a decoded frame into the picture that a player shows.
 
 That means cropping it, converting it to RGB, putting black behind transparent pixels, resizing it,
-tone-mapping HDR, and turning it upright.
+tone-mapping high dynamic range (HDR), and turning it upright.
+
+Most videos store brightness and colour (YUV), which a colour matrix such as BT.709 converts to RGB.
 """
 
 from dataclasses import dataclass, field
@@ -31,12 +33,13 @@ class FrameConverter:
     flipped_axes: list[int]
     """Transposing and then flipping these axes turns a frame upright."""
     transfer: str | None
-    """The transfer function of an HDR video, or None for an ordinary one."""
+    """The transfer function of an HDR video, or None for an ordinary video."""
     assume_bt709: bool
     """Whether HD frames that name no colour matrix are read as BT.709."""
     ignore_alpha: bool
+    """Whether the pixels' fourth channel is only padding."""
     # PyAV's shared reformatter may have threads, which do not survive a fork, so a loader worker would hang.
-    # One of ours converts colours and the other resizes, since each keeps the setup of its last call.
+    # `converter` converts colours and `scaler` resizes, since a reformatter keeps the setup of its last call.
     converter: VideoReformatter = field(default_factory=VideoReformatter)
     scaler: VideoReformatter = field(default_factory=VideoReformatter)
 
@@ -69,9 +72,9 @@ class FrameConverter:
 
     def _visible_rgb(self, frame: av.VideoFrame, matrix: Colorspace | None, transparent: bool) -> np.ndarray:
         """Return the RGB pixels inside the crop, with black behind them if they are `transparent`."""
-        formats = ("rgb48le", "rgba64le") if self.transfer else ("rgb24", "rgba")
+        rgb, rgba = ("rgb48le", "rgba64le") if self.transfer else ("rgb24", "rgba")
         pixels: np.ndarray = self.converter.reformat(
-            frame, format=formats[transparent], src_colorspace=matrix, threads=1
+            frame, format=rgba if transparent else rgb, src_colorspace=matrix, threads=1
         ).to_ndarray()
         pixels = pixels[_crop_slices(frame, self.crop)]
         if transparent:
@@ -92,7 +95,7 @@ def _crop_slices(frame: av.VideoFrame, crop: Crop) -> tuple[slice, slice]:
     """Return the rows and columns to keep. Like players, ignore a crop that would leave nothing."""
     if crop.left + crop.right >= frame.width or crop.top + crop.bottom >= frame.height:
         crop = Crop()
-    # Like players, round the corner down to a whole chroma sample. `4 // chroma_height(4)` is the number of
+    # Like players, round the corner down to a whole colour sample. `4 // chroma_height(4)` is the number of
     # pixel rows that share one such sample.
     top = crop.top - crop.top % (4 // frame.format.chroma_height(4))
     left = crop.left - crop.left % (4 // frame.format.chroma_width(4))

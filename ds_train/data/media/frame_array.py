@@ -16,7 +16,7 @@ from ds_train.data.media.recording import Recording, Size, VideoInfo, check_limi
 from ds_train.errors import Unreadable, first_few
 
 SUFFIXES = (".h5", ".hdf5")
-CHANNELS = (1, 3, 4)
+CHANNELS = (1, 3, 4)  # These are grey, RGB and RGBA.
 # h5py's default chunks span many frames. Without a large cache, each frame would decompress them again.
 CHUNK_CACHE_BYTES = 256 << 20
 
@@ -28,7 +28,9 @@ class FrameArray(Recording):
     name: str
     """The array's name in the file."""
     channels_first: bool
+    """Whether the shape is (T, C, H, W)."""
     has_alpha: bool
+    """Whether a fourth channel holds transparency."""
 
     @classmethod
     def examine(cls, path: Path) -> Self:
@@ -79,7 +81,7 @@ def _open_hdf5(path: Path) -> Iterator[h5py.File]:
 
 
 def _find_array(path: Path, file: h5py.File) -> str:
-    """Return the name of the array of 3 or 4 axes that is called "frames", or else of the only one."""
+    """Return the name of the file's only array of 3 or 4 axes, or of the array called "frames"."""
     names: list[str] = list(file)  # `visit` alone would miss links.
     file.visit(names.append)
     names = [name for name in dict.fromkeys(names) if getattr(file.get(name), "ndim", 0) in (3, 4)]

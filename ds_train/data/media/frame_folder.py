@@ -27,7 +27,7 @@ from ds_train.storage.workers import report_alive
 
 SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 FORMATS = ("BMP", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
-SIDEWAYS = (5, 6, 7, 8)  # These Exif orientations swap the width and the height.
+SIDEWAYS = (5, 6, 7, 8)  # These values of a picture's orientation tag (Exif) swap its width and height.
 
 
 def sequences(names: Iterable[str]) -> list[list[str]]:
@@ -98,6 +98,7 @@ def _check_headers(folder: Path, names: list[str]) -> list[str]:
                 # PNG's own `getexif` would decode the whole picture.
                 size = _upright_size(image, Image.Image.getexif(image))
                 by_size.setdefault(size, []).append(name)
+                # MPO is a camera's JPEG with further pictures attached, such as a preview.
                 if image.format != "MPO" and getattr(image, "is_animated", False):
                     multi_page.append(name)
         except Unreadable:
@@ -126,7 +127,8 @@ def _upright_size(image: Image.Image, exif: Image.Exif) -> Size:
 
 def _is_16_bit(image: Image.Image) -> bool:
     """Tell whether an image is stored with 16 bits a channel. Its pixels must not be loaded yet."""
-    # Pillow opens 16-bit colour as 8-bit, so only the arguments for its decoder show the depth.
+    # Pillow opens 16-bit colour as 8-bit, so only the arguments for its decoder show the depth: a raw mode
+    # such as "RGB;16B", or a maximum of 65535. The modes that start with "I" are integer grey.
     decoder_arguments = str([tile[3] for tile in getattr(image, "tile", [])])
     return image.mode.startswith("I") or bool(re.search(r";16[BLN]|65535", decoder_arguments))
 

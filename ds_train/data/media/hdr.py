@@ -11,7 +11,8 @@ TRANSFERS: dict[int, str] = {ColorTrc.SMPTE2084: "PQ", ColorTrc.ARIB_STD_B67: "H
 WHITE_NITS = 203
 HLG_PEAK_NITS = 1000
 KNEE = 0.6  # Light up to this share of white is kept as it is.
-GAMMA = 2.4
+GAMMA = 2.4  # An ordinary display's light is its signal to this power.
+# BT.2020 defines the red, green and blue of HDR video, and BT.709 those of ordinary video.
 BT2020_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
 BT2020_TO_BT709 = np.array(
     [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
@@ -32,13 +33,14 @@ def tone_map(picture: np.ndarray, transfer: str) -> np.ndarray:
 
 
 def _pq_nits(signal: np.ndarray) -> np.ndarray:
-    """Convert a PQ (perceptual quantizer) signal in [0, 1] to nits."""
+    """Convert a PQ (perceptual quantizer) signal in [0, 1] to nits. The constants are BT.2100's."""
     root = signal ** (32 / 2523)
     return 10000 * ((root - 107 / 128).clip(min=0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
 
 
 def _hlg_nits(signal: np.ndarray) -> np.ndarray:
     """Convert an HLG (hybrid log-gamma) signal in [0, 1] to nits, on a display of `HLG_PEAK_NITS`."""
+    # The constants are BT.2100's.
     bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
     scene = np.where(signal <= 0.5, signal**2 / 3, bright)
     return HLG_PEAK_NITS * (scene * BT2020_LUMINANCE).sum(axis=-1, keepdims=True) ** 0.2 * scene

@@ -1,4 +1,4 @@
-"""Deinterlaces frames with FFmpeg's bwdif filter.
+"""Deinterlaces frames with FFmpeg's bwdif filter, the "Bob Weaver" deinterlacer.
 
 An interlaced frame weaves together two fields, its even and its odd rows, which were captured at different
 times. Each frame becomes one picture, at the time of its first field, so the number of frames stays the same.
@@ -19,7 +19,7 @@ PARITIES: dict[int, Parity] = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}
 
 
 def with_neighbours(wanted: Sequence[int], frames: int) -> list[int]:
-    """Return the wanted frame numbers and those next to them, which `deinterlaced` needs too."""
+    """Return the wanted frame numbers and their neighbours, which `deinterlaced` needs too."""
     return np.unique((np.asarray(wanted)[:, None] + [-1, 0, 1]).clip(0, frames - 1)).tolist()
 
 
@@ -29,7 +29,7 @@ def deinterlaced(
     """Yield the wanted frames, deinterlaced.
 
     `decoded` has the frames that `with_neighbours` lists, each with its number as its `pts`. If `parity` is
-    given, every frame counts as interlaced. Otherwise only those that are flagged do.
+    given, every frame counts as interlaced. Otherwise only flagged frames do.
     """
     numbers = set(wanted)
     padded = itertools.chain([None], decoded, [None])
@@ -43,7 +43,7 @@ def _run_bwdif(
 ) -> av.VideoFrame:
     """Deinterlace `frame` with the help of its neighbours.
 
-    Each call builds a new filter. One that was reused would remember earlier frames, so the result would
+    Each call builds a new filter. A reused filter would remember earlier frames, so the result would
     depend on what was read before.
     """
     if min(frame.width, frame.height) < 8:  # The filter refuses such small frames.
@@ -63,7 +63,7 @@ def _run_bwdif(
     earlier, later = ([near] if near and _layout(near) == _layout(frame) else [] for near in (before, after))
     for input_frame in (*earlier, frame, *later, None):
         graph.vpush(input_frame)
-    if earlier:
+    if earlier:  # The first output is then the earlier neighbour's.
         graph.vpull()
     return graph.vpull()
 

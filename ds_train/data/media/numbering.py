@@ -41,6 +41,7 @@ def in_order(folder: Path, sequence: list[str]) -> tuple[list[str], list[str]]:
     Raise `Unreadable` if a frame occurs twice, the order is ambiguous, or the names mix several videos.
     """
     words = _split(sequence[0])[0]
+    # `digits` and `columns` have an item for each column. `rows` has (numbers, name) for each picture.
     digits = list(zip(*(_split(name)[1] for name in sequence), strict=True))
     widths = [_decimal_places(folder, sequence, words, digits, column) for column in range(len(digits))]
     columns = [[int(text.ljust(width, "0")) for text in digits[index]] for index, width in enumerate(widths)]
@@ -76,6 +77,7 @@ def _decimal_places(
     # These are the two readings as integers. With a width of 2, "1.5" is 150 as a time and 105 as a count.
     times = [whole * 10**width + int(text.ljust(width, "0")) for whole, text in pairs]
     counts = [whole * 10**width + int(text) for whole, text in pairs]
+    # A label is a word of at least two letters, such as "cam".
     same_whole, follows_label = len(set(wholes)) == 1, bool(re.search("[a-z]{2}$", prefix))
     if all(len(text) == width for text in texts):  # Both readings give the same order.
         counts_frames = follows_label and 1 in _differences(times) and not _evenly_spaced(times)
@@ -85,7 +87,7 @@ def _decimal_places(
         return 0
     if any(len(text) > 1 and text.startswith("0") for text in texts):  # A padded count would have one length.
         return width
-    # If only one reading spaces the frames evenly, that one wins.
+    # If only one reading spaces the frames evenly, that reading wins.
     if (even_times := _evenly_spaced(times)) != (same_whole and _evenly_spaced(counts)):
         return width if even_times else 0
     # After a word such as "cam", the digits are a count if the first number is fixed or they often repeat.

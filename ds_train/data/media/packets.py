@@ -32,18 +32,20 @@ from ds_train.storage.workers import report_alive
 
 MISSING = -(2**62)
 """Stands for a timestamp or byte position that a packet lacks."""
-TRIAL_PACKETS = 10
+TRIAL_PACKETS = 10  # The trial decode covers this many packets.
 MAX_GAP_SECONDS = 10  # In a broadcast stream, players take a longer gap for a restarted clock.
 
 PACKET = np.dtype([(name, np.int64) for name in ("pts", "dts", "duration", "pos", "size", "key", "hidden")])
-"""One packet's row. `pos` is its byte position, `key` marks a key frame, and `hidden` one not to show."""
+"""One packet's row. `pos` is its byte position, `key` marks a key frame, and `hidden` a frame not to show."""
 
 
 class KeyFrame(NamedTuple):
     """A key frame, at which decoding can start. After a seek, `pos` and `size` identify its packet."""
 
     frame: int
+    """Its number in the order of display."""
     packet: int
+    """Its packet's number in the file. The remaining fields are from that packet's `PACKET` row."""
     pts: int
     dts: int
     pos: int
@@ -93,7 +95,7 @@ class PacketScan:
     packets: np.ndarray
     """A `PACKET` row for each video packet, in the file's order."""
     headers: dict[int, bytes]
-    """Each `size_header` that differs from the previous one, by the number of its packet."""
+    """Each `size_header` that differs from the previous header, by the number of its packet."""
     is_truncated: bool
     """Whether the file ends inside a packet."""
     last_is_incomplete: bool
@@ -115,7 +117,7 @@ class VideoAnalysis:
 
 
 def video_packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
-    """Yield the packets that the table numbers. Empty ones only prolong a frame, and are skipped."""
+    """Yield the packets that the table numbers. Empty packets only prolong a frame, and are skipped."""
     for packet in container.demux(stream):
         if packet.size:
             report_alive()
@@ -129,9 +131,9 @@ def analyse_video(path: Path) -> VideoAnalysis:
         metadata, scan = VideoMetadata.of(container, stream), _scan_packets(path, container, stream)
         tick, rate = float(stream.time_base or 1), float(stream.guessed_rate or 25)
         packets, reorder_depth = scan.packets, stream.codec_context.reorder_depth
-        steady = _clock_is_steady(packets, container, tick)
+        is_steady = _clock_is_steady(packets, container, tick)
         start = int(packets["key"].argmax())  # A capture may begin with frames that nothing can decode.
-        order = _order_by_timestamps(packets, start, stream) if steady else None
+        order = _order_by_timestamps(packets, start, stream) if is_steady else None
 
     if order is not None:  # The timestamps are trusted only if decoding the first packets confirms them.
         end = max(start, int(order[0])) + TRIAL_PACKETS
@@ -143,17 +145,17 @@ def analyse_video(path: Path) -> VideoAnalysis:
         order, first_frame = _order_by_decoding(path, start, len(packets))
     if first_frame is None:
         raise Unreadable(path, "has no frame that can be decoded")
-    times = _frame_times(packets[order], tick, rate) if steady else np.arange(len(order) + 1) / rate
+    times = _frame_times(packets[order], tick, rate) if is_steady else np.arange(len(order) + 1) / rate
     table = PacketTable(order, np.rint(times * 1e6).astype(np.int64), _key_frames(packets, order, start))
     return VideoAnalysis(table, first_frame, by_timestamps, reorder_depth, scan, metadata)
 
 
 def _scan_packets(path: Path, container: InputContainer, stream: av.VideoStream) -> PacketScan:
     """Read all packets without decoding them. Raise `Unreadable` if the header promises more."""
-    rows, count, incomplete, last_packet = array("q"), 0, False, None
+    rows, count, is_incomplete, last_packet = array("q"), 0, False, None
     headers: dict[int, bytes] = {}
     codec, header = stream.codec_context.codec.canonical_name, b""
-    end_ticks: dict[int, int] = {}
+    end_ticks: dict[int, int] = {}  # This maps each stream's index to the time at which it ends.
     # A seek would skip a packet that changes the palette or the codec's parameters, so no packet from such a
     # change on counts as a key frame. Only the MP4 demuxer sends new parameters again after a seek.
     change_markers: list[Literal["palette", "new_extradata"]] = ["palette"]
@@ -175,16 +177,18 @@ def _scan_packets(path: Path, container: InputContainer, stream: av.VideoStream)
             has_changed = has_changed or (count > 0 and any(map(packet.has_sidedata, change_markers)))
             # An edit list, which trims an MP4 file without encoding it again, hides frames by `is_discard`.
             rows.extend((packet.size, packet.is_keyframe and not has_changed, packet.is_discard))
-            count, incomplete = count + 1, packet.is_corrupt
+            count, is_incomplete = count + 1, packet.is_corrupt
             check_limits(path, count, 0, 0)
             report_alive()
     if last_packet is None or not count:
         raise Unreadable(path, "has no frames")
     end_seconds = (time * (container.streams[index].time_base or 0) for index, time in end_ticks.items())
     if truncation.ends_before_its_stated_length(container, stream, float(max(end_seconds, default=0))):
-        raise Unreadable(path, f"is cut short after {count - incomplete} frames. Copy it again, or remove it")
-    is_truncated = incomplete or truncation.ends_inside_a_packet(container, last_packet)
-    return PacketScan(np.frombuffer(rows, PACKET), headers, is_truncated, incomplete)
+        raise Unreadable(
+            path, f"is cut short after {count - is_incomplete} frames. Copy it again, or remove it"
+        )
+    is_truncated = is_incomplete or truncation.ends_inside_a_packet(container, last_packet)
+    return PacketScan(np.frombuffer(rows, PACKET), headers, is_truncated, is_incomplete)
 
 
 def _clock_is_steady(packets: np.ndarray, container: InputContainer, tick: float) -> bool:
@@ -201,7 +205,7 @@ def _order_by_timestamps(packets: np.ndarray, start: int, stream: av.VideoStream
     gaps = np.diff(pts[order]) * float(stream.time_base or 1)
     if (pts == MISSING).any() or not gaps.size:
         return None
-    suspect = (
+    is_suspect = (
         # A frame that lasts no time, such as a reference frame of VP8, is never shown.
         gaps.min() <= min(0.001, np.median(gaps) / 2)
         # The codec reorders frames but the timestamps only rise, so they give the decoding order.
@@ -209,7 +213,7 @@ def _order_by_timestamps(packets: np.ndarray, start: int, stream: av.VideoStream
         # MPEG-4 marks a dropped frame with a bare header, for which the decoder gives nothing.
         or (stream.codec_context.name == "mpeg4" and packets["size"].min() < 10)
     )
-    return None if suspect else order
+    return None if is_suspect else order
 
 
 def _order_by_decoding(path: Path, start: int, end: int) -> tuple[np.ndarray, av.VideoFrame | None]:
@@ -218,13 +222,13 @@ def _order_by_decoding(path: Path, start: int, end: int) -> tuple[np.ndarray, av
     Return the numbers of the packets that gave a frame, in the order in which the frames came, and the first
     frame.
     """
-    order: dict[int, None] = {}
+    order: dict[int, None] = {}  # This serves as an ordered set.
     first = None
     with open_video(path) as (container, stream):
         numbered = itertools.islice(enumerate(video_packets(container, stream)), start, end)
         for number, packet in itertools.chain(numbered, [(end, None)]):
             if packet is not None:
-                packet.pts = number  # The decoder copies it to the frame.
+                packet.pts = number  # The decoder copies `pts` to the frame.
             with suppress(av.InvalidDataError):  # Damage is reported later, when that frame is read.
                 for frame in stream.codec_context.decode(packet):
                     if frame.pts is not None:
@@ -255,6 +259,7 @@ def _frame_times(shown: np.ndarray, tick: float, rate: float) -> np.ndarray:
 
 def _key_frames(packets: np.ndarray, order: np.ndarray, start: int) -> np.ndarray:
     """Return `PacketTable.keys`: the start, and each key frame that a seek can identify uniquely."""
+    # A signature combines a packet's position and size into one number.
     signatures = packets["pos"] * 65537 + packets["size"]
     _, signature_index, counts = np.unique(signatures, return_inverse=True, return_counts=True)
     recognisable = (packets["pos"] != MISSING) & (counts[signature_index] == 1)

@@ -11,8 +11,8 @@ from ds_train.data.order import evenly_spaced
 from ds_train.errors import Unreadable
 
 CAMERA_NAME = re.compile(r"[A-Z_][A-Z0-9_]{3}[0-9]{4}\.|(DJI|DSC|IMG|PXL)[-_]?[0-9]|(?i:photo)")
-"""Matches a camera's file names: the DCF standard's, such as DSCF0001.JPG, or a phone's pattern."""
-MIN_PICTURES = 5
+"""Matches a camera's file names: the standard form, such as DSCF0001.JPG, or a phone's, such as IMG_1."""
+MIN_PICTURES = 5  # A folder with fewer pictures is not judged.
 SAMPLED_PAIRS = 8
 THUMBNAIL_SIZE = 8, 8
 """The size to which pictures are shrunk for the comparison."""
@@ -43,7 +43,8 @@ def check_continuity(folder: Path, names: list[str], read: Callable[[Path], Imag
 def _are_unrelated(paths: list[Path], read: Callable[[Path], Image.Image]) -> bool:
     """Tell whether a sample of consecutive pairs of pictures looks unrelated.
 
-    It does if most pairs differ in most of their area, and nearly as much as pictures that are far apart.
+    It does if three quarters of the pairs differ in at least 60% of their area, and the pairs differ more
+    than 70% as much as pictures that are far apart.
     """
     pair_starts, similar_pairs = evenly_spaced(SAMPLED_PAIRS, len(paths) - 1), 0
     firsts, pair_distances = [], []

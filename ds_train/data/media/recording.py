@@ -97,11 +97,14 @@ class Recording(ABC):
             return cast(Self, _examine_cached(*key))
 
     def is_outdated(self) -> bool:
-        """Tell whether it has changed in a way that its path's size and modification time miss."""
+        """Tell whether the recording has changed in a way that its size and modification time miss."""
         return False
 
     def assuming_bt709(self, assume_bt709: bool) -> Self:
-        """Return the recording, set to read untagged HD as BT.709 or not. Only videos are affected."""
+        """Return the recording, set to assume the colour matrix BT.709 or not.
+
+        That affects only HD videos that name no colour matrix, which is what converts their pixels to RGB.
+        """
         return self
 
     @abstractmethod

@@ -10,9 +10,11 @@ import re
 import av
 
 SEARCHED_BYTES = 2048
-# An H.264 or HEVC unit follows a start code or, if it is short, such a length.
+# H.264 and HEVC streams consist of NAL (network abstraction layer) units. Each follows the start code
+# 00 00 01, or its length in four bytes, which is 00 00 00 and one more byte for a short unit.
 _NAL = rb"\0\0(?:\x01|\0.)"
 _MPEG_SEQUENCE = rb"\0\0\x01\xb3.{4}"
+# Each pattern is the marker of the codec's header, and then enough bytes to include the size.
 _PATTERNS = {
     "av1": rb"\A(?:\x12\0)?\x0a.{10}",
     "h264": _NAL + rb"[\x27\x47\x67].{18}",
@@ -31,6 +33,7 @@ SIZE_HEADERS = {codec: re.compile(pattern, re.DOTALL) for codec, pattern in _PAT
 
 def size_header(packet: av.Packet, codec: str) -> bytes:
     """Return the bytes in which a key frame states its size, or b"" if it keeps the earlier size."""
+    # Some containers send a codec's new parameters beside the packet.
     if packet.has_sidedata("new_extradata"):
         return bytes(packet.get_sidedata("new_extradata"))
     match = codec in SIZE_HEADERS and SIZE_HEADERS[codec].search(memoryview(packet)[:SEARCHED_BYTES])

@@ -16,8 +16,8 @@ from av.container import InputContainer
 from ds_train.data.media.containers import stated_frames
 
 FORMATS_WITH_DURATION = ("matroska,webm", "flv", "asf", "mxf")
-"""The formats whose duration comes from the header. For others FFmpeg estimates it, at times wildly."""
-SLACK_SECONDS = 0.5
+"""The formats whose header states a duration. For other formats FFmpeg estimates it, at times wildly."""
+SLACK_SECONDS = 0.5  # A whole file may end this much before its stated duration.
 TAIL_BYTES = 1 << 17  # This holds a whole Ogg page or MPEG packet, which have up to 64 KiB.
 SEGMENT, CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"  # These are IDs of Matroska elements.
 
@@ -28,7 +28,7 @@ def ends_before_its_stated_length(container: InputContainer, stream: av.VideoStr
     size = path.stat().st_size
     if format_name == "avi":
         return end < stated_frames(stream) * (stream.time_base or 0) - SLACK_SECONDS
-    if format_name == "gif":  # A GIF states no length, but it ends with a marker.
+    if format_name == "gif":  # A GIF states no length, but it ends with the marker "\0;".
         with path.open("rb") as file:
             file.seek(max(0, size - 64))
             return b"\0;" not in file.read()
@@ -89,7 +89,7 @@ def _mp4_is_truncated(file: BinaryIO, size: int) -> bool:
         file.seek(offset)
         head = file.read(16)
         length, box_type = int.from_bytes(head[:4]), head[4:8]
-        length = int.from_bytes(head[8:]) if length == 1 else length
+        length = int.from_bytes(head[8:]) if length == 1 else length  # 1 means that 64 bits follow.
         if length < 8:  # 0 stands for the rest of the file.
             return False
         offset += length
@@ -108,7 +108,8 @@ def _avi_is_truncated(file: BinaryIO, size: int) -> bool:
 def _transport_stream_is_truncated(file: BinaryIO, size: int) -> bool:
     """Tell whether the sync bytes of the last two MPEG-TS packets are out of place.
 
-    Each of the three usual packet sizes is tried.
+    A packet of such a transport stream has the sync byte 0x47. The three usual packet sizes are tried: 188,
+    192 (with 4 bytes before the sync byte) and 204.
     """
     tail = _tail(file, size).rjust(408)
     offsets_from_end = (188, 376), (188, 380), (204, 408)
@@ -116,7 +117,11 @@ def _transport_stream_is_truncated(file: BinaryIO, size: int) -> bool:
 
 
 def _program_stream_is_truncated(file: BinaryIO, size: int) -> bool:
-    """Tell whether the packets in an MPEG-PS file's last pack state more bytes than it has."""
+    """Tell whether the packets in an MPEG-PS file's last pack state more bytes than it has.
+
+    Such a program stream is a series of packs, which start with 00 00 01 BA and hold packets. A packet starts
+    with 00 00 01, a type from BB to FF, and its length in two bytes.
+    """
     pack, offset = _tail(file, size).rpartition(b"\0\0\x01\xba")[2], 0
     packet_header = re.compile(rb"\0\0\x01[\xbb-\xff](..)", re.DOTALL)
     while packet := packet_header.search(pack, offset):
@@ -125,7 +130,10 @@ def _program_stream_is_truncated(file: BinaryIO, size: int) -> bool:
 
 
 def _ogg_is_truncated(file: BinaryIO, size: int) -> bool:
-    """Tell whether an Ogg file's last page is incomplete, or lacks the flag that ends a stream."""
+    """Tell whether an Ogg file's last page is incomplete, or lacks the flag that ends a stream.
+
+    After a page's marker, byte 0 has that flag (4), byte 21 counts its segments, and their lengths follow.
+    """
     page = _tail(file, size).rpartition(b"OggS\0")[2]
     if len(page) < 22 or not page[0] & 4:
         return True

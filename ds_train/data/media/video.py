@@ -37,6 +37,7 @@ class Video(Recording):
     """A video file, with all that is needed to read any of its frames without scanning it again."""
 
     file_size: int
+    """In bytes, to notice when the file changes."""
     table: list[str]
     """The `PacketTable` in its packed form."""
     by_timestamps: bool
@@ -46,17 +47,19 @@ class Video(Recording):
     alpha_decoder: str | None
     """The decoder to use, if the usual one would drop the alpha channel."""
     crop: Sequence[int]
-    """The fields of `Crop`."""
+    """How many pixels are hidden at the left, right, top and bottom, as in `Crop`."""
     transposed: bool
+    """Whether rows and columns must be swapped to turn a frame upright."""
     flipped_axes: list[int]
     """The axes to flip, after any transposition, to turn a frame upright."""
     transfer: str | None
-    """The transfer function of HDR video, "PQ" or "HLG". It is None for other video."""
+    """How high dynamic range (HDR) video encodes brightness, "PQ" or "HLG". It is None for other video."""
     parity: interlace.Parity | None
-    """Which field comes first. It is set only if the container says interlaced and the frames do not."""
+    """Whether the even or the odd rows come first. It is set if only the container says interlaced."""
     ignore_alpha: bool
     """Whether the pixels' fourth channel is only padding."""
     aspect_starts: list[int]
+    """The numbers of the frames at which the size or pixel aspect may change, starting with 0."""
     pixel_aspects: list[float]
     """A pixel's width over its height. Each applies from the matching frame in `aspect_starts` on."""
     is_interlaced: bool
@@ -177,13 +180,13 @@ class Video(Recording):
 def _complete_frames(path: Path, analysis: VideoAnalysis) -> tuple[PacketTable, list[str]]:
     """Return the table without the frames that truncation has spoilt, and a warning if there are any."""
     table, is_truncated = analysis.table, analysis.scan.is_truncated
-    # The packets of a headerless format may state no length, so only decoding the last one shows a cut.
+    # A headerless format's packets may state no length, so only decoding the last packet shows a cut.
     if analysis.metadata.is_headerless and not is_truncated:
         is_truncated = _decode_one(path, analysis, table, int(table.packets.argmax())) is None
     if not is_truncated:
         return table, []
     last_is_lost = analysis.metadata.is_headerless or analysis.scan.last_is_incomplete
-    # With reordering, the last frames that are left belong after some that were lost, so they go too.
+    # With reordering, the last frames that are left belong after lost frames, so they go too.
     kept = len(table.packets) - analysis.reorder_depth - last_is_lost
     if kept < 1:
         raise Unreadable(path, "is cut short after 0 frames. Copy it again, or remove it")
