@@ -1,4 +1,4 @@
-"""Logs warnings that list files. Each is kept short, and appears once even if several data sets give it."""
+"""Logs warnings that list files. A warning is kept short, and appears once for all data sets."""
 
 import functools
 import logging
@@ -11,9 +11,10 @@ LINES_SHOWN = 20
 
 def listed(heading: str, lines: Sequence[str]) -> str:
     """Join a heading and the first `LINES_SHOWN` lines into a message that counts the remaining lines."""
-    more = len(lines) - LINES_SHOWN
-    rest = [f"and {more} more, which `ds-train scan` lists."] * (more > 0)
-    return "\n  ".join([heading, *lines[:LINES_SHOWN], *rest])
+    message = "\n  ".join([heading, *lines[:LINES_SHOWN]])
+    if len(lines) > LINES_SHOWN:
+        message += f"\n  and {len(lines) - LINES_SHOWN} more, which `ds-train scan` lists."
+    return message
 
 
 def warn_once(heading: str, lines: Sequence[str]) -> None:

@@ -1,7 +1,9 @@
 """Turns a decoded frame into the picture that a player shows.
 
 That means cropping it, converting it to RGB, putting black behind transparent pixels, resizing it,
-tone-mapping HDR, and turning it upright.
+tone-mapping high dynamic range (HDR), and turning it upright.
+
+Most videos store brightness and colour (YUV), which a colour matrix such as BT.709 converts to RGB.
 """
 
 from dataclasses import dataclass, field
@@ -31,21 +33,21 @@ class FrameConverter:
     flipped_axes: list[int]
     """Transposing and then flipping these axes turns a frame upright."""
     transfer: str | None
-    """The transfer function of an HDR video, or None for an ordinary one."""
+    """The transfer function of an HDR video, or None for an ordinary video."""
     assume_bt709: bool
     """Whether HD frames that name no colour matrix are read as BT.709."""
     ignore_alpha: bool
+    """Whether the pixels' fourth channel is only padding."""
     # PyAV's shared reformatter may have threads, which do not survive a fork, so a loader worker would hang.
-    # One of ours converts colours and the other resizes, since each keeps the setup of its last call.
+    # `converter` converts colours and `scaler` resizes, since a reformatter keeps the setup of its last call.
     converter: VideoReformatter = field(default_factory=VideoReformatter)
     scaler: VideoReformatter = field(default_factory=VideoReformatter)
 
-    def picture(self, frame: av.VideoFrame, pixel_aspect: float, size: Size) -> np.ndarray:
-        """Convert a frame to uint8 RGB (H, W, 3) of this size.
+    def picture(self, frame: av.VideoFrame, frame_size: Size, size: Size) -> np.ndarray:
+        """Convert a frame to uint8 RGB (H, W, 3) of `size`. `frame_size` is the frame's `shown_size`.
 
-        A frame with the aspect ratio of the video's first one fills `size`. Any other gets black bars.
+        A frame with the aspect ratio of the video's first frame fills `size`. Any other gets black bars.
         """
-        frame_size = shown_size(frame, self.crop, pixel_aspect, self.transposed)
         fitted_size = self.info.fitted(frame_size, size)
         height, width = fitted_size[::-1] if self.transposed else fitted_size
         matrix = Colorspace.ITU709 if self.assume_bt709 and is_untagged_hd(frame) else None
@@ -65,14 +67,14 @@ class FrameConverter:
             threads=1,
         ).to_ndarray()
         picture = hdr.tone_map(picture, self.transfer) if self.transfer else picture
-        picture = np.flip(picture.swapaxes(0, 1) if self.transposed else picture, (*self.flipped_axes,))
+        picture = np.flip(picture.swapaxes(0, 1) if self.transposed else picture, tuple(self.flipped_axes))
         return letterboxed(picture, size)
 
     def _visible_rgb(self, frame: av.VideoFrame, matrix: Colorspace | None, transparent: bool) -> np.ndarray:
         """Return the RGB pixels inside the crop, with black behind them if they are `transparent`."""
-        formats = ("rgb48le", "rgba64le") if self.transfer else ("rgb24", "rgba")
+        rgb, rgba = ("rgb48le", "rgba64le") if self.transfer else ("rgb24", "rgba")
         pixels: np.ndarray = self.converter.reformat(
-            frame, format=formats[transparent], src_colorspace=matrix, threads=1
+            frame, format=rgba if transparent else rgb, src_colorspace=matrix, threads=1
         ).to_ndarray()
         pixels = pixels[_crop_slices(frame, self.crop)]
         if transparent:
@@ -93,7 +95,7 @@ def _crop_slices(frame: av.VideoFrame, crop: Crop) -> tuple[slice, slice]:
     """Return the rows and columns to keep. Like players, ignore a crop that would leave nothing."""
     if crop.left + crop.right >= frame.width or crop.top + crop.bottom >= frame.height:
         crop = Crop()
-    # Like players, round the corner down to a whole chroma sample. `4 // chroma_height(4)` is the number of
+    # Like players, round the corner down to a whole colour sample. `4 // chroma_height(4)` is the number of
     # pixel rows that share one such sample.
     top = crop.top - crop.top % (4 // frame.format.chroma_height(4))
     left = crop.left - crop.left % (4 // frame.format.chroma_width(4))

@@ -16,7 +16,7 @@ from ds_train.data.media.recording import Recording, Size, VideoInfo, check_limi
 from ds_train.errors import Unreadable, first_few
 
 SUFFIXES = (".h5", ".hdf5")
-CHANNELS = (1, 3, 4)
+CHANNELS = (1, 3, 4)  # These are grey, RGB and RGBA.
 # h5py's default chunks span many frames. Without a large cache, each frame would decompress them again.
 CHUNK_CACHE_BYTES = 256 << 20
 
@@ -28,7 +28,9 @@ class FrameArray(Recording):
     name: str
     """The array's name in the file."""
     channels_first: bool
+    """Whether the shape is (T, C, H, W)."""
     has_alpha: bool
+    """Whether a fourth channel holds transparency."""
 
     @classmethod
     def examine(cls, path: Path) -> Self:
@@ -50,14 +52,14 @@ class FrameArray(Recording):
             return cls(path, VideoInfo(shape[0], width, height, fps), name, channels_first, has_alpha)
 
     def notes(self) -> list[str]:
-        return ["a fourth channel, read as alpha"] * self.has_alpha
+        return ["a fourth channel, read as alpha"] if self.has_alpha else []
 
     def pictures(self, wanted: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         with _open_hdf5(self.path) as file:
             if (array := file.get(self.name)) is None or len(array) != self.info.frames:
                 raise Unreadable(self.path, "has changed since it was indexed")
             for number in wanted:
-                frame = _frame(array, number, self.channels_first)[..., : 3 + self.has_alpha]
+                frame = _frame(array, number, self.channels_first)[..., : 4 if self.has_alpha else 3]
                 yield resized(Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame), size)
 
 
@@ -79,7 +81,7 @@ def _open_hdf5(path: Path) -> Iterator[h5py.File]:
 
 
 def _find_array(path: Path, file: h5py.File) -> str:
-    """Return the name of the array of 3 or 4 axes that is called "frames", or else of the only one."""
+    """Return the name of the file's only array of 3 or 4 axes, or of the array called "frames"."""
     names: list[str] = list(file)  # `visit` alone would miss links.
     file.visit(names.append)
     names = [name for name in dict.fromkeys(names) if getattr(file.get(name), "ndim", 0) in (3, 4)]

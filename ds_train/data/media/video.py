@@ -6,6 +6,7 @@ display.py converts it to upright RGB.
 
 import bisect
 import dataclasses
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -36,6 +37,7 @@ class Video(Recording):
     """A video file, with all that is needed to read any of its frames without scanning it again."""
 
     file_size: int
+    """In bytes, to notice when the file changes."""
     table: list[str]
     """The `PacketTable` in its packed form."""
     by_timestamps: bool
@@ -45,17 +47,19 @@ class Video(Recording):
     alpha_decoder: str | None
     """The decoder to use, if the usual one would drop the alpha channel."""
     crop: Sequence[int]
-    """The fields of `Crop`."""
+    """How many pixels are hidden at the left, right, top and bottom, as in `Crop`."""
     transposed: bool
+    """Whether rows and columns must be swapped to turn a frame upright."""
     flipped_axes: list[int]
     """The axes to flip, after any transposition, to turn a frame upright."""
     transfer: str | None
-    """The transfer function of HDR video, "PQ" or "HLG". It is None for other video."""
+    """How high dynamic range (HDR) video encodes brightness, "PQ" or "HLG". It is None for other video."""
     parity: interlace.Parity | None
-    """Which field comes first. It is set only if the container says interlaced and the frames do not."""
+    """Whether the even or the odd rows come first. It is set if only the container says interlaced."""
     ignore_alpha: bool
     """Whether the pixels' fourth channel is only padding."""
     aspect_starts: list[int]
+    """The numbers of the frames at which the size or pixel aspect may change, starting with 0."""
     pixel_aspects: list[float]
     """A pixel's width over its height. Each applies from the matching frame in `aspect_starts` on."""
     is_interlaced: bool
@@ -137,12 +141,20 @@ class Video(Recording):
         """Yield each of `pictures` together with its frame's displayed size before resizing."""
         if self.path.stat().st_size != self.file_size:
             raise Unreadable(self.path, "has changed since it was indexed")
-        crop, colours = Crop(*self.crop), (self.transfer, self.assume_bt709, self.ignore_alpha)
-        converter = display.FrameConverter(self.info, crop, self.transposed, self.flipped_axes, *colours)
+        crop = Crop(*self.crop)
+        converter = display.FrameConverter(
+            self.info,
+            crop,
+            self.transposed,
+            self.flipped_axes,
+            self.transfer,
+            self.assume_bt709,
+            self.ignore_alpha,
+        )
         for number, frame in zip(wanted, self._progressive_frames(wanted), strict=True):
             aspect = self.pixel_aspects[bisect.bisect_right(self.aspect_starts, number) - 1]
-            picture = converter.picture(frame, aspect, size)
-            yield picture, display.shown_size(frame, crop, aspect, self.transposed)
+            frame_size = display.shown_size(frame, crop, aspect, self.transposed)
+            yield converter.picture(frame, frame_size, size), frame_size
 
     def _progressive_frames(self, wanted: Sequence[int]) -> Iterator[av.VideoFrame]:
         """Yield the wanted frames, deinterlaced where necessary.
@@ -168,13 +180,13 @@ class Video(Recording):
 def _complete_frames(path: Path, analysis: VideoAnalysis) -> tuple[PacketTable, list[str]]:
     """Return the table without the frames that truncation has spoilt, and a warning if there are any."""
     table, is_truncated = analysis.table, analysis.scan.is_truncated
-    # The packets of a headerless format may state no length, so only decoding the last one shows a cut.
+    # A headerless format's packets may state no length, so only decoding the last packet shows a cut.
     if analysis.metadata.is_headerless and not is_truncated:
         is_truncated = _decode_one(path, analysis, table, int(table.packets.argmax())) is None
     if not is_truncated:
         return table, []
     last_is_lost = analysis.metadata.is_headerless or analysis.scan.last_is_incomplete
-    # With reordering, the last frames that are left belong after some that were lost, so they go too.
+    # With reordering, the last frames that are left belong after lost frames, so they go too.
     kept = len(table.packets) - analysis.reorder_depth - last_is_lost
     if kept < 1:
         raise Unreadable(path, "is cut short after 0 frames. Copy it again, or remove it")
@@ -190,10 +202,12 @@ def _size_sections(path: Path, analysis: VideoAnalysis, table: PacketTable) -> d
     sections, headers = {0: (analysis.first_frame, analysis.metadata.pixel_aspect)}, analysis.scan.headers
     by_header = {header: sections[0] for packet, header in headers.items() if packet <= table.key(0).packet}
     for number in np.flatnonzero(np.isin(table.packets, list(headers))).tolist():
+        if number == 0:
+            continue
         header = headers[int(table.packets[number])]
-        if number and header not in by_header and len(by_header) < MAX_HEADERS:
+        if header not in by_header and len(by_header) < MAX_HEADERS:
             by_header[header] = _decode_one(path, analysis, table, number) or sections[0]
-        if number and header in by_header:
+        if header in by_header:
             sections[number] = by_header[header]
     return sections
 
@@ -212,11 +226,11 @@ def _decode_one(path: Path, analysis: VideoAnalysis, table: PacketTable, number:
 
 def size_changes(sizes: dict[int, Size]) -> list[str]:
     """Return a warning if the size changes. `sizes` is keyed by increasing frame numbers, from 0."""
-    changes, current = [], sizes[0]
-    for number, size in sizes.items():
-        if size != current:
-            changes.append(f"{size[1]}x{size[0]} at frame {number}")
-            current = size
+    changes = [
+        f"{size[1]}x{size[0]} at frame {number}"
+        for (_, previous_size), (number, size) in itertools.pairwise(sizes.items())
+        if size != previous_size
+    ]
     if not changes:
         return []
     first = f"{sizes[0][1]}x{sizes[0][0]}"
