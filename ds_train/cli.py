@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.commands.train import command as train_command
+from ds_train.commands.train.rank import KEY_VALUE_PAIRS, add_config_arguments
 from ds_train.errors import run_command
-
-KEY_VALUE_PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"}
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -148,8 +147,7 @@ def _add_run_commands(commands: Any) -> None:
     verify = _add_command(commands, "verify", _verify, "test whether a task is safe to shard and to resume")
     verify.add_argument("--steps", type=_count, default=4, help="steps in each run (default: 4)")
     for command in (check, plan, verify):
-        command.add_argument("config", help="a config file, or a built-in one such as video_vae/tiny")
-        command.add_argument("--cfg-options", help="override config keys", **KEY_VALUE_PAIRS)
+        add_config_arguments(command)
     for command in (check, plan):
         command.add_argument(
             "--gpus", "--nproc", type=_count, default=1, help="GPUs on all nodes (default: 1)"

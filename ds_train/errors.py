@@ -102,11 +102,11 @@ def _why_disk_is_full(error: Exception) -> str | None:
 
     A library such as safetensors may have wrapped that reason in an error of its own.
     """
-    reasons = [os.strerror(number) for number in DISK_IS_FULL]
     if isinstance(error, OSError) and error.errno in DISK_IS_FULL:
         return os.strerror(error.errno)
     if "inline_container.cc" in str(error) and re.search("unexpected pos|failed writing", str(error)):
         return "torch.save failed, most likely for lack of space"  # torch drops the system's reason.
+    reasons = map(os.strerror, DISK_IS_FULL)
     return next((reason for reason in reasons if reason in f"{error} {error.__context__}"), None)
 
 

@@ -48,13 +48,21 @@ def convert(
     elif not stored.is_ours:  # Loading another project's weights into the network checks that they fit.
         name, module = load_network(stored, net, ema=ema)
         weights = {key: StoredTensor.of(tensor) for key, tensor in unsharded_state(module).items()}
-    metadata: dict[str, Any] = {"net": name or None, "ema": is_ema, "step": stored.step, "dtype": dtype}
-    metadata |= {"custom_imports": stored.config.get("custom_imports", []), "task": stored.config.get("task")}
-    metadata |= {"clips": stored.predict_options, "seed": stored.config.get("seed")}
-    metadata["helpers"] = stored.origin.helpers if stored.origin else {}
-    formats = list(FORMATS.all_entries().values()) if metadata["task"] else []
+    task: Any = stored.config.get("task")
+    metadata = {
+        "net": name or None,
+        "ema": is_ema,
+        "step": stored.step,
+        "dtype": dtype,
+        "custom_imports": stored.config.get("custom_imports", []),
+        "task": task,
+        "clips": stored.predict_options,
+        "seed": stored.config.get("seed"),
+        "helpers": stored.origin.helpers if stored.origin else {},
+    }
+    formats = list(FORMATS.all_entries().values()) if task else []
     # A network that another library can load is written in that library's layout.
-    layouts = (format_class().export_layout(metadata["task"], name) for format_class in formats)
+    layouts = (format_class().export_layout(task, name) for format_class in formats)
     foreign_layout = next(filter(None, layouts), None)
     write_export(destination, weights, metadata, DTYPES[dtype], max_file_bytes, foreign_layout)
     count = sum(tensor.layout.elements for tensor in weights.values())

@@ -14,7 +14,7 @@ import hjson
 
 from ds_train.config.component import to_json
 from ds_train.config.files import BUILT_IN, read_text
-from ds_train.config.overrides import RawText, as_mapping, with_guessed_types
+from ds_train.config.overrides import RawText, as_mapping, means_none, with_guessed_types
 from ds_train.config.schema import Config
 from ds_train.errors import UserError, suggest
 from ds_train.storage.json_text import parse_json
@@ -34,7 +34,8 @@ _CONFIG_KEYS = {
     "optimizer.params.nesterov": "optim.nesterov",
 }
 _PRECISION_SWITCHES = {"fp16": "fp16", "bf16": "bf16-true", "torch_autocast": "bf16"}
-_OFFLOADS = {"offload_optimizer": "optimizer", "offload_param": "parameters"}
+OFFLOADS = {"offload_optimizer": "optimizer", "offload_param": "parameters"}
+"""The value of `engine.offload` that each of these sections of `zero_optimization` stands for."""
 _DTYPES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 
@@ -58,7 +59,7 @@ def inline_json(values: dict[str, Any], config_folder: Path) -> None:
     values["engine"] = engine
     source = as_mapping(engine.get("deepspeed"))
     if isinstance(source, RawText):
-        source = None if source.is_none() else source.text()
+        source = None if means_none(source) else source.text()
     engine["deepspeed"] = _read(str(source), config_folder) if isinstance(source, str | Path) else source
 
 
@@ -87,7 +88,7 @@ def explicit_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def _normalised(value: Any) -> Any:
     if isinstance(value, str):
         word = RawText(value.strip().lower())
-        return "none" if word.is_none() else word.guess()  # As an offload device, "none" must stay text.
+        return "none" if means_none(word) else word.guess()  # As an offload device, "none" must stay text.
     return explicit_settings(value) if isinstance(value, dict) else value
 
 
@@ -128,13 +129,13 @@ def _constraints(settings: dict[str, Any]) -> Iterator[Constraint]:
 
 
 def _offload_constraints(settings: dict[str, Any]) -> Iterator[Constraint]:
-    devices = {name: lookup(settings, f"zero_optimization.{name}.device") for name in _OFFLOADS}
+    devices = {name: lookup(settings, f"zero_optimization.{name}.device") for name in OFFLOADS}
     source = " and ".join(f"{name}.device={device!r}" for name, device in devices.items() if device)
-    if offloaded := [_OFFLOADS[name] for name, device in devices.items() if device == "cpu"]:
+    if offloaded := [OFFLOADS[name] for name, device in devices.items() if device == "cpu"]:
         yield Constraint(source, "engine.offload", offloaded[0] if len(offloaded) == 1 else "all")
     for name, device in devices.items():
         if device == "none":
-            yield Constraint(source, "engine.offload", _OFFLOADS[name], excluded=True)
+            yield Constraint(source, "engine.offload", OFFLOADS[name], excluded=True)
             yield Constraint(source, "engine.offload", "all", excluded=True)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ds_train.config.deepspeed_json import explicit_settings, lookup
+from ds_train.config.deepspeed_json import OFFLOADS, explicit_settings, lookup
 from ds_train.config.schema import HALF_WEIGHTS, Config, Engine
 from ds_train.errors import UserError, suggest
 
@@ -190,9 +190,7 @@ def derive_settings(config: Config, net: str, *, parameters: int, ranks: int, cu
         "timers": {"throughput": {"enabled": False}},  # It would wait for the GPU at every micro-batch.
     }
     offloads: dict[str, Any] = {
-        name: {"device": "cpu"}
-        for name, part in (("offload_optimizer", "optimizer"), ("offload_param", "parameters"))
-        if engine.offload in (part, "all")
+        name: {"device": "cpu"} for name, part in OFFLOADS.items() if engine.offload in (part, "all")
     }
     defaults["zero_optimization"] |= {name: {"pin_memory": cuda} for name in offloads}
     required: dict[str, Any] = {

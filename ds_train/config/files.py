@@ -4,16 +4,17 @@ mmengine merges a file with the `_base_` files that it inherits from.
 """
 
 import ast
+import dataclasses
 import difflib
 import importlib
 import sys
 import traceback
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import mmengine.config
 
+from ds_train.config import schema
 from ds_train.config.yaml_text import Number, parse_yaml
 from ds_train.errors import UserError, joined_with_or, suggest
 from ds_train.patching import patched
@@ -46,11 +47,11 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     """Return the file's values, merged over those of its `_base_` files.
 
-    A variable that a Python config reads is taken for a helper and dropped, unless it is one of the top-level
-    `keys` or nearly so. Names that start with an underscore are dropped too.
+    A variable that a Python config reads is taken for a helper and dropped, unless its name is a top-level
+    config key or nearly so. Names that start with an underscore are dropped too.
     """
     if path.suffix not in SUFFIXES:
         raise UserError(f"a config's name must end in {joined_with_or(SUFFIXES)}, in lower case. Rename it.")
@@ -95,6 +96,7 @@ def read_config(path: Path, keys: Collection[str]) -> dict[str, Any]:
         for node in ast.walk(ast.parse(source))
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)
     }
+    keys = [field.name for field in dataclasses.fields(schema.Config)]
     helpers = {name for name in variables_read if not difflib.get_close_matches(name, keys, cutoff=0.9)}
     values = _clean_up(config.to_dict())
     return {name: values[name] for name in values if name not in helpers and not str(name).startswith("_")}

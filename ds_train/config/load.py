@@ -9,13 +9,11 @@ from typing import Annotated, Any
 from ds_train.config import deepspeed_json
 from ds_train.config.component import Component, to_json
 from ds_train.config.files import BUILT_IN, find_config, import_custom, read_config
-from ds_train.config.overrides import RawText, as_mapping, override, with_guessed_types
+from ds_train.config.overrides import RawText, as_mapping, means_none, override, with_guessed_types
 from ds_train.config.schema import Config, Optim
 from ds_train.config.validate import validate
 from ds_train.errors import UserError
 from ds_train.registry import TASKS
-
-_TOP_LEVEL_KEYS = [field.name for field in dataclasses.fields(Config)]
 
 
 def load_config(name: str, options: Sequence[str] = (), ranks: int | None = 1) -> Config:
@@ -38,7 +36,7 @@ def read_values(path: Path, options: Sequence[str]) -> dict[str, Any]:
 
     This also imports the modules of `custom_imports`.
     """
-    values = read_config(path, _TOP_LEVEL_KEYS)
+    values = read_config(path)
     values.setdefault("work_dir", _default_work_dir(path))
     deepspeed_options = [option for option in options if option.startswith("engine.deepspeed.")]
     _expand_wandb_switch(values)
@@ -68,7 +66,7 @@ def load_task_section(name: str) -> dict[str, Any]:
     """Return only `task`, `custom_imports` and `data.train` of a config, as JSON. Only `task` is required."""
     path = find_config(name)
     with errors_prefixed_with(name):
-        values = read_config(path, _TOP_LEVEL_KEYS)
+        values = read_config(path)
         import_custom(modules := _module_names(values.get("custom_imports")), path.parent)
         task = validate(Annotated[Component, TASKS], values.get("task"), "task")
         data = validate(dict[str, Any] | None, values.get("data"), "data") or {}
@@ -139,7 +137,7 @@ def _module_names(value: Any) -> list[str]:
 
 def _init_from_list(value: Any) -> list[Any]:
     """Return `init_from` as a list of dicts. A config may give a path, a dict, or a list of either."""
-    if value is None or (isinstance(value, RawText) and value.is_none()):
+    if means_none(value):
         return []
     if isinstance(value, RawText) and value.startswith("["):
         value = value.as_list()

@@ -23,11 +23,8 @@ _WORDS = {"none": None, "null": None, "true": True, "false": False}
 class RawText(str):
     """Text as a user typed it on the command line, or without quotes in a YAML file.
 
-    Its methods are the ways to read it: as None, a string, a list, a dict, or whichever is likeliest.
+    Its methods are the ways to read it: as a string, a list, a dict, or whichever is likeliest.
     """
-
-    def is_none(self) -> bool:
-        return self.lower() in ("none", "null")
 
     def text(self) -> str:
         """Return it as a plain string, without any quotes around it."""
@@ -65,9 +62,13 @@ class RawText(str):
             return int(self)
         if re.fullmatch(r"[-+]?(0|[1-9]\d*|(?=\.\d))(\.\d*)?([eE][-+]?\d+)?", self):
             return float(self)
-        if (entries := self.as_dict()) is not None:
-            return with_guessed_types(entries)
-        return with_guessed_types(self.as_list()) if _SEQUENCE.fullmatch(self) else self.text()
+        container = _as_container(self)
+        return self.text() if container is self else with_guessed_types(container)
+
+
+def means_none(value: Any) -> bool:
+    """Tell whether a value is None, or `RawText` that spells it."""
+    return value is None or (isinstance(value, RawText) and value.lower() in ("none", "null"))
 
 
 def _split(text: str) -> Iterator[RawText]:
@@ -102,13 +103,12 @@ def guess_unambiguously(value: Any, key: str) -> Any:
 
     `key` is the dotted key of `value`, for the message.
     """
-    if isinstance(value, RawText):
-        if value.lower() in ("yes", "no", "on", "off"):
-            raise UserError(
-                f"{key}={value}: this key has no type, so that could be a switch or a word. "
-                "Write true or false, or put the word in quotes."
-            )
-        value = value.as_list() if _SEQUENCE.fullmatch(value) else as_mapping(value)
+    if isinstance(value, RawText) and value.lower() in ("yes", "no", "on", "off"):
+        raise UserError(
+            f"{key}={value}: this key has no type, so that could be a switch or a word. "
+            "Write true or false, or put the word in quotes."
+        )
+    value = _as_container(value)
     if isinstance(value, dict):
         return {name: guess_unambiguously(item, f"{key}.{name}") for name, item in value.items()}
     if type(value) in (list, tuple):
@@ -122,10 +122,18 @@ def as_mapping(value: Any) -> Any:
     return value if entries is None else entries
 
 
+def _as_container(value: Any) -> Any:
+    """Return `RawText` as a list or a dict if it has the brackets of one, and any other value unchanged."""
+    if isinstance(value, RawText) and _SEQUENCE.fullmatch(value):
+        return value.as_list()
+    return as_mapping(value)
+
+
 def override(config: dict[str, Any], option: str) -> None:
     """Apply one KEY=VALUE. A number in a dotted key picks an item of a list."""
     key, equals, text = option.partition("=")
-    if not equals or not all(key.strip().split(".")):
+    path = key.strip().split(".")
+    if not equals or not all(path):
         raise UserError(
             f"--cfg-options: {option!r} is not KEY=VALUE. Put no spaces around the equals sign, and quote "
             "a value that has spaces: data.train.root='My Videos'."
@@ -136,7 +144,7 @@ def override(config: dict[str, Any], option: str) -> None:
         RawText(text).guess()  # A repeated key or deep nesting fails here, where the key is known.
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
-    _assign(config, key.strip().split("."), RawText(text), key)
+    _assign(config, path, RawText(text), key)
 
 
 def _assign(node: Any, path: list[str], value: RawText, key: str) -> Any:
@@ -144,16 +152,14 @@ def _assign(node: Any, path: list[str], value: RawText, key: str) -> Any:
     if not path:
         return value
     name, *rest = path
-    node = as_mapping(node)
-    if isinstance(node, RawText) and _SEQUENCE.fullmatch(node):
-        node = node.as_list()
+    node = _as_container(node)
     if isinstance(node, list | tuple):
         if not name.isdecimal() or int(name) >= len(node):
             raise UserError(f"--cfg-options {key}: {name!r} is not an index in a list of {len(node)} items.")
         node = list(node)
         node[int(name)] = _assign(node[int(name)], rest, value, key)
         return node
-    if node is None or (isinstance(node, RawText) and node.is_none()):
+    if means_none(node):
         node = {}
     if not isinstance(node, dict):
         raise UserError(f"--cfg-options {key}: {node!r} is a single value, and has no key {name!r}.")

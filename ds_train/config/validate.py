@@ -20,7 +20,7 @@ from torch import nn
 
 from ds_train.config.component import Component
 from ds_train.config.lengths import Length
-from ds_train.config.overrides import RawText, as_mapping, guess_unambiguously, with_guessed_types
+from ds_train.config.overrides import RawText, as_mapping, guess_unambiguously, means_none, with_guessed_types
 from ds_train.errors import UserError, joined_with_or, suggest
 from ds_train.registry import MODELS, LazyRegistry
 
@@ -37,7 +37,7 @@ def validate(annotation: Any, value: Any, key: str = "") -> Any:
     if kind in (Any, Parameter.empty):
         return guess_unambiguously(value, key)
     if origin in (Union, UnionType) and NoneType in arguments:
-        if value is None or (isinstance(value, RawText) and value.is_none()):
+        if means_none(value):
             return None
         if len(arguments) == 2 and not metadata:
             return validate(next(option for option in arguments if option is not NoneType), value, key)
@@ -114,8 +114,10 @@ def _validate_leaf(annotation: Any, value: Any, key: str) -> Any:
             failures.append(error)
         else:
             return result.expanduser().absolute() if isinstance(result, Path) else result
-    reasons = [detail["msg"].removeprefix("Value error, ") for detail in failures[0].errors()]
-    reasons = [reason.replace("Input should be ", "expected ") for reason in reasons]
+    reasons = [
+        detail["msg"].removeprefix("Value error, ").replace("Input should be ", "expected ")
+        for detail in failures[0].errors()
+    ]
     wanted = joined_with_or(dict.fromkeys(reasons))
     raise UserError(f"{key}={value!r}: {wanted.replace('or expected ', 'or ')}.")
 

@@ -13,6 +13,8 @@ from ds_train.data.order import Draw, MicroBatch, seed_host, stable_hash
 from ds_train.errors import UserError
 from ds_train.task import Batch, Task
 
+FIRST_SAMPLE = MicroBatch((Draw(sample=0, seed=0),), seed=0)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -36,14 +38,14 @@ def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples
     for split in splits:
         if component := getattr(config.data, split):
             seed_host(stable_hash(config.seed, "data", split))
-            datasets[split] = component.build(training=split == "train")
-            if isinstance(datasets[split], IterableDataset) or not isinstance(datasets[split], Sized):
+            datasets[split] = dataset = component.build(training=split == "train")
+            if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
                 raise UserError(
                     f"data.{split}: {component.type} is an IterableDataset, or has no length. Its order "
                     "would depend on the number of ranks, and could not be resumed. Give it __len__ and "
                     "__getitem__ instead of __iter__."
                 )
-            if not len(datasets[split]):
+            if not len(dataset):
                 raise UserError(f"data.{split} has no samples.")
     return datasets
 
@@ -52,7 +54,7 @@ def check_batches(task: Task, datasets: dict[str, Samples]) -> None:
     """Raise `UserError` unless the task accepts the first sample of each data set."""
     for split, dataset in datasets.items():
         with errors_prefixed_with(f"data.{split}"):
-            check_batch(task, split, read_batch(dataset, MicroBatch((Draw(0, 0),), 0))[1])
+            check_batch(task, split, read_batch(dataset, FIRST_SAMPLE)[1])
 
 
 def check_batch(task: Task, split: str, batch: Batch) -> None:

@@ -37,10 +37,10 @@ class FlopCounter:
     def counting(self, kind: str) -> Iterator[None]:
         """Count the micro-batch that runs inside, and profile it if its kind is due."""
         is_stale = kind not in self.flops_per_kind or self.seen[kind] % RECOUNT_AFTER == 0
-        due = is_stale and self.seen[kind] >= self.warm_up
+        is_due = is_stale and self.seen[kind] >= self.warm_up
         self.seen[kind] += 1
         self.unreported[kind] += 1
-        if not (self.enabled and due) or torch.autograd._profiler_enabled():
+        if not (self.enabled and is_due) or torch.autograd._profiler_enabled():
             yield
             return
         with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as profile:
@@ -92,8 +92,9 @@ def _flops_of(event: Any) -> int:
         samples, _, *sides = shapes[1 if transposed else 0]
         return 2 * samples * math.prod(sides) * math.prod(shapes[2]) * sum(output_mask[:2])
     if name.startswith("_scaled_dot_product_") and "math" not in name:
-        backward = name.endswith("backward")
-        query, key, value = shapes[backward : backward + 3]
-        widths = 3 * query[-1] + 2 * value[-1] if backward else query[-1] + value[-1]
+        is_backward = name.endswith("backward")  # Its first input is the output's gradient.
+        query, key, value = shapes[1:4] if is_backward else shapes[:3]
+        # The forward pass has two matrix products. The backward pass repeats the first, and has four more.
+        widths = 3 * query[-1] + 2 * value[-1] if is_backward else query[-1] + value[-1]
         return 2 * math.prod(query[:-1]) * key[-2] * widths
     return 0

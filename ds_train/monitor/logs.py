@@ -12,6 +12,8 @@ from pathlib import Path
 
 from rich.console import Console
 
+log = logging.getLogger("ds_train")  # It is the parent of all our modules' loggers.
+
 RUN_FOLDER_PREFIX = "Run folder: "
 """Every job logs a line that starts with this, by which `is_run_log` recognises the file."""
 _LOG_LINE_START = re.compile(rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} [A-Z]+ ")
@@ -38,8 +40,8 @@ class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if self.backlog is not None:
             self.backlog.append(record)
-        warning = record.levelno >= logging.WARNING
-        console.print(f"{'Warning: ' * warning}{record.getMessage()}", style="yellow" if warning else None)
+        prefix, style = ("Warning: ", "yellow") if record.levelno >= logging.WARNING else ("", None)
+        console.print(prefix + record.getMessage(), style=style)
 
 
 def escape_undecodable_output() -> None:
@@ -53,11 +55,10 @@ def log_to_console(*, enabled: bool) -> None:
 
     Only one rank should print.
     """
-    logger = logging.getLogger("ds_train")
     escape_undecodable_output()
     logging.raiseExceptions = False  # A full disk is reported once, when the next checkpoint fails.
-    logger.setLevel(logging.DEBUG)
-    logger.handlers, logger.propagate = [_ConsoleHandler() if enabled else logging.NullHandler()], False
+    log.setLevel(logging.DEBUG)
+    log.handlers, log.propagate = [_ConsoleHandler() if enabled else logging.NullHandler()], False
 
 
 def is_run_log(path: Path) -> bool:
@@ -79,17 +80,15 @@ def log_to_file(preferred: Path) -> Iterator[None]:
     numbered = (preferred.with_stem(f"{preferred.stem}_{number}") for number in itertools.count(2))
     path = next(filter(_may_append_to, itertools.chain([preferred], numbered)))
     if path != preferred:
-        logging.getLogger("ds_train").info(
-            "%s is not a run's log, so this job logs to %s.", preferred, path.name
-        )
+        log.info("%s is not a run's log, so this job logs to %s.", preferred, path.name)
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    loggers = [logging.getLogger("ds_train"), logging.getLogger("DeepSpeed")]
-    for console_handler in loggers[0].handlers:
+    for console_handler in log.handlers:
         if isinstance(console_handler, _ConsoleHandler):
             for record in console_handler.backlog or []:
                 handler.handle(record)
             console_handler.backlog = None
+    loggers = [log, logging.getLogger("DeepSpeed")]
     for logger in loggers:
         logger.addHandler(handler)
     yield  # There is no `finally`: after an error the handler stays, so that the error is logged too.

@@ -92,7 +92,8 @@ class ThroughputMeter:
         metrics = {}
         if self.samples:
             metrics = {"samples_per_s": self.samples / self.seconds, "data_wait_s": self.waited}
-            metrics |= {} if flops is None else {"tflops": flops / self.seconds / 1e12}
+            if flops is not None:
+                metrics["tflops"] = flops / self.seconds / 1e12
         self.samples, self.seconds, self.waited = 0, 0.0, 0.0
         return metrics
 

@@ -36,10 +36,10 @@ from ds_train.config.load import (
 from ds_train.config.overrides import as_mapping
 from ds_train.config.schema import Config, Data
 from ds_train.config.validate import validate
-from ds_train.config.workload import build_datasets, check_batch
+from ds_train.config.workload import FIRST_SAMPLE, build_datasets, check_batch
 from ds_train.data.batches import tensors_in
 from ds_train.data.loader import Samples, read_batch
-from ds_train.data.order import Draw, MicroBatch, seed_host, stable_hash
+from ds_train.data.order import seed_host, stable_hash
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine.unsupported import uninitialised_tensor_errors
 from ds_train.errors import UserError
@@ -52,7 +52,6 @@ from ds_train.weights.warm_start import load_initial_weights
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-SPLITS = ("train", "val", "test")
 
 
 class Problems(list[str]):
@@ -93,7 +92,9 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
     built = problems.attempt(build_task, config.task, key="task") if config.task else None
     task, net_arguments = built or (None, {})
     datasets = {}
-    for split in (split for split in SPLITS if getattr(config.data, split)):
+    for split in ("train", "val", "test"):
+        if not getattr(config.data, split):
+            continue
         if dataset := problems.attempt(_check_dataset, config, task, split, key=f"data.{split}"):
             datasets[split] = dataset
     if task:
@@ -104,7 +105,7 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
         # A run that has a checkpoint resumes from it, and so needs no initial weights.
         if not (unbuilt or (config.work_dir and RunFolder(config.work_dir).checkpoints.newest_first())):
             problems.attempt(load_initial_weights, task, config.init_from)
-    if task and is_valid and not problems:  # The remaining checks need all the parts.
+    if task and not problems:  # The remaining checks need all the parts.
         setup = problems.attempt(finish_setup, config, task, net_arguments, datasets, cuda=False)
         if setup:
             problems.attempt(_try_start, name, options, setup, ranks)
@@ -164,7 +165,7 @@ def _nearest_existing(path: Path) -> Path:
 def _check_dataset(config: Config, task: Task | None, split: str) -> Samples:
     """Build a data set, have the task check its first sample, print that sample's shapes, and return it."""
     dataset = build_datasets(config, (split,))[split]
-    micro_batch, batch = read_batch(dataset, MicroBatch((Draw(0, 0),), 0))
+    micro_batch, batch = read_batch(dataset, FIRST_SAMPLE)
     for failure in micro_batch.replaced.get(0, []):
         log.warning("data.%s: %s", split, failure)
     if task:

@@ -5,15 +5,12 @@ This trial finds the errors that checking the config, the task and the data sepa
 
 import json
 import logging
-import os
 import re
 import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from ds_train.checkpoint.resume import Resumption
 from ds_train.commands.plan.estimate import measure_activations
@@ -42,12 +39,13 @@ def try_job(
     If it is too large or too slow for a CPU, or needs a GPU, that is only a warning.
     """
     config, peak, loss_error = setup.config, 0, ""
-    checkpointing = config.engine.activation_checkpointing
     try:
-        peak = measure_activations(config, setup.datasets["train"], checkpointing).peak
+        peak = measure_activations(
+            config, setup.datasets["train"], config.engine.activation_checkpointing
+        ).peak
     except UserError as error:
         loss_error = f" {error}"
-    parameters = sum(sum(net.sizes) for net in count_nets(config, setup.task))
+    parameters = sum(net.total for net in count_nets(config, setup.task))
     if peak + BYTES_PER_PARAMETER * parameters + helper_bytes(setup.task) > MAX_BYTES_PER_RANK:
         log.warning(
             "Warning: the model is too large to try on a CPU, so only its shapes were checked.%s", loss_error
@@ -73,8 +71,7 @@ def try_job(
 
 
 def _run_rank(name: str, options: Sequence[str], trial: Path, checkpoint: Path | None) -> None:
-    os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    torch.set_num_threads(1)
+    cpu_ranks.use_one_cpu_thread()
     load_config(name, options, ranks=None)  # This imports the user's modules from beside their config.
     cpu_ranks.train_as_rank(trial, [], checkpoint)
 
@@ -88,13 +85,15 @@ def _trial_config(setup: Setup, ranks: int, resumption: Resumption | None) -> di
     data, stop_at = values["data"] | {"num_workers": 0}, STEPS
     if resumption:  # A resumed run cannot change its batch size.
         stop_at = resumption.checkpoint.manifest.progress.step + 1
-        reset_nets = [name for name in config.resume.reset_nets if name not in resumption.nets]
-        values["resume"]["reset_nets"] = reset_nets
+        values["resume"]["reset_nets"] = [
+            name for name in config.resume.reset_nets if name not in resumption.nets
+        ]
     else:
         data["batch_size"] = ranks * config.data.micro_batch_size
     engine = {key: values["engine"][key] for key in ("zero_stage", "activation_checkpointing")}
     engine["precision"] = "bf16-true" if config.engine.precision == "fp16" else config.engine.precision
     evaluation = values["evaluation"] | {"every": None, "test_every": None, "start": 0, "best": None}
+    evaluation["previews"] = min(1, config.evaluation.previews)
     held_out = [dataset for split, dataset in setup.datasets.items() if split != "train"]
     if any(len(dataset) > MAX_HELD_OUT_SAMPLES for dataset in held_out):
         evaluation |= {"max_samples": 2, "score": False}  # A metric may fail on a part of the set.
@@ -104,6 +103,6 @@ def _trial_config(setup: Setup, ranks: int, resumption: Resumption | None) -> di
         "data": data,
         "engine": engine,
         "train": {"length": values["train"]["length"], "stop_at": stop_at},
-        "evaluation": evaluation | {"previews": min(1, config.evaluation.previews)},
+        "evaluation": evaluation,
         "logging": {"count_flops": False},
     }

@@ -35,11 +35,11 @@ def plan(name: str, options: Sequence[str], ranks: int, card: str | None, *, as_
     fitting = [row for row in estimate.rows if gib and not error and row.fits(gib)]
     cheapest, checkpoint = next(iter(fitting), None), estimate.checkpoint_bytes
     if as_json:
-        content = {"settings": [dataclasses.asdict(row) for row in estimate.rows], "checkpoint": checkpoint}
-        print(json.dumps(content | {"cheapest": cheapest and dataclasses.asdict(cheapest)}, indent=2))
+        content = {"settings": estimate.rows, "checkpoint": checkpoint, "cheapest": cheapest}
+        print(json.dumps(content, indent=2, default=dataclasses.asdict))
         return
     print(_table(config, estimate, ranks, gib))
-    fp32_weights = 4 * sum(sum(net.sizes) for net in estimate.nets)
+    fp32_weights = 4 * sum(net.total for net in estimate.nets)
     print(f"At the start, each rank builds {format_bytes(fp32_weights)} of weights in CPU memory.")
     count = max_checkpoints_on_disk(config)
     in_total = f", and the run folder up to {format_bytes(count * checkpoint)}" if count else ""
@@ -73,7 +73,8 @@ def max_checkpoints_on_disk(config: Config) -> int | None:
 
     A new checkpoint is written in full before an old one is removed, and the same holds for the best one.
     """
-    return config.checkpoint.keep and config.checkpoint.keep + 1 + 2 * bool(config.evaluation.best)
+    copies_of_best = 2 if config.evaluation.best else 0
+    return config.checkpoint.keep and config.checkpoint.keep + 1 + copies_of_best
 
 
 def _table(config: Config, estimate: Estimate, ranks: int, gib: float | None) -> str:
@@ -83,17 +84,19 @@ def _table(config: Config, estimate: Estimate, ranks: int, gib: float | None) ->
     yes = "?" if estimate.activations_error else "yes"  # Without the activations, only "no" is certain.
     for row in estimate.rows:
         recompute = "yes" if row.activation_checkpointing else "no"
-        setting = ["*" * _is_configured(row, config), str(row.zero_stage), recompute, row.offload or "no"]
+        mark = "*" if _is_configured(row, config) else ""
         counts = [getattr(row, column) for column in MEMORY_COLUMNS]
         amounts = ["?" if count is None else f"{count / scale:.1f}" for count in counts]
         fits = [] if gib is None else [yes if row.fits(gib) else "no"]
-        cells.append([*setting, *amounts, *fits])
+        cells.append([mark, str(row.zero_stage), recompute, row.offload or "no", *amounts, *fits])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.rjust, line, widths)) for line in cells]
     nets = "; ".join(f"{net.name}: {net.trained:,} trained, {net.frozen:,} frozen" for net in estimate.nets)
-    layout = f"{unit} per GPU of {ranks}, in {config.engine.precision}"
-    layout += f", with micro_batch_size={config.data.micro_batch_size}"
-    return "\n".join([f"Parameters of {nets}.", f"{layout}. * is the config's setting.", "", *lines, ""])
+    heading = (
+        f"Parameters of {nets}.\n{unit} per GPU of {ranks}, in {config.engine.precision}, "
+        f"with micro_batch_size={config.data.micro_batch_size}. * is the config's setting."
+    )
+    return "\n".join([heading, "", *lines, ""])
 
 
 def _advice(estimate: Estimate, cheapest: Row | None, gib: float | None) -> str:

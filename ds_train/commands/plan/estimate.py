@@ -85,7 +85,7 @@ def build_task_without_weights(config: Config) -> tuple[Task, list[NetCounts], M
         task, mode = build_task(config.task)[0], MetaTensorMode()
     if problems := "\n".join(uninitialised_tensor_errors(task)):
         raise UserError(problems)
-    mode.empty([*task.nets.values(), *task.helpers.values()])
+    mode.drop_weights([*task.nets.values(), *task.helpers.values()])
     return task, count_nets(config, task), mode
 
 
@@ -120,7 +120,7 @@ def measure_activations(config: Config, dataset: Samples, checkpointing: bool) -
 
 def _engine_variants(engine: Engine) -> Iterator[Engine]:
     """Yield each valid combination of offload, activation checkpointing and ZeRO stage, cheapest first."""
-    offloads = dict.fromkeys([None, "optimizer", *([engine.offload] if engine.offload else []), "all"])
+    offloads = dict.fromkeys([None, "optimizer", engine.offload, "all"])
     for offload, checkpointing, stage in itertools.product(offloads, (False, True), range(4)):
         with suppress(UserError):  # `Engine` refuses the combinations that do not work.
             changes = {"zero_stage": stage, "activation_checkpointing": checkpointing, "offload": offload}

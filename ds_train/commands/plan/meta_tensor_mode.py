@@ -44,17 +44,17 @@ class MetaTensorMode(TorchDispatchMode):
     def building(self) -> Iterator[None]:
         """Replace each parameter that is registered inside by a fake one, before it is initialised."""
 
-        def emptied(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        def as_fake(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
             # A library that builds on the meta device goes on to load real values.
             return None if parameter.is_meta or nn.parameter.is_lazy(parameter) else self._fake(parameter)
 
         # `module.to(...)` cannot swap fake tensors, and the engine decides on device and precision anyway.
         unmoved = patched(nn.Module, _apply=lambda module, *_, **__: module)
-        hook = register_module_parameter_registration_hook(cast(Any, emptied))
+        hook = register_module_parameter_registration_hook(cast(Any, as_fake))
         with hook, unmoved, warnings.catch_warnings(action="ignore"), self:
             yield
 
-    def empty(self, networks: Iterable[nn.Module]) -> None:
+    def drop_weights(self, networks: Iterable[nn.Module]) -> None:
         """Replace the parameters that still have values by fake ones. Tied parameters stay tied."""
         fake = functools.cache(self._fake)
         for module in (module for network in networks for module in network.modules()):
@@ -104,6 +104,7 @@ class MetaTensorMode(TorchDispatchMode):
             return op(*args, **kwargs)
 
     def _as_indices(self, index: Tensor | None) -> list[Tensor | None]:
+        """Turn a boolean mask into one integer index for each of its axes. Other indices stay as they are."""
         if index is None or index.dtype != torch.bool:
             return [index]
         if isinstance(index, FakeTensor):

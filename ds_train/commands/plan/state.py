@@ -24,6 +24,7 @@ class NetCounts:
     """The size of one network. Fields count tensor elements, unless their name ends in `_bytes`."""
 
     name: str
+    total: int
     trained: int
     frozen: int
     moments: int
@@ -69,7 +70,8 @@ def count_nets(config: Config, task: Task) -> list[NetCounts]:
         has_ema = config.ema and (config.ema.nets is None or name in config.ema.nets)
         counts = NetCounts(
             name,
-            trained,
+            total=sum(sizes),
+            trained=trained,
             frozen=sum(sizes) - trained,
             moments=moments,
             averaged=trained if has_ema else 0,
@@ -115,10 +117,10 @@ def checkpoint_bytes(config: Config, nets: Sequence[NetCounts], ranks: int) -> i
     """
     total = 0
     for net in nets:
-        elements = net.trained + net.frozen + net.moments + net.averaged
+        elements = net.total + net.moments + net.averaged
         files = 1 if config.engine.zero_stage in (1, 2) and not net.frozen else ranks
         index_bytes = len(net.sizes) * (100 + 80 * files) + net.name_bytes * (1 + 2 * files)
-        total += 4 * elements + net.saved_buffer_bytes + index_bytes * elements // (net.trained + net.frozen)
+        total += 4 * elements + net.saved_buffer_bytes + index_bytes * elements // net.total
     return total
 
 
@@ -155,7 +157,7 @@ def _net_state_bytes(config: Config, net: NetCounts, ranks: int) -> StateBytes:
     offloads_optimizer = engine.offload in ("optimizer", "all")
     bucket = weight_size * zero_setting("reduce_bucket_size")
 
-    unsharded = weight_size * (net.trained + net.frozen)
+    unsharded = weight_size * net.total
     weights = unsharded // (ranks if stage == 3 else 1)
     weights_are_masters = weight_size == 4 and not offloads_optimizer
     optimizer = 4 * (net.moments // shards + (0 if weights_are_masters else shard))
@@ -171,7 +173,7 @@ def _net_state_bytes(config: Config, net: NetCounts, ranks: int) -> StateBytes:
     elif stage == 3:  # Small weights always stay gathered, and others do if they are needed again soon.
         small = sum(size for size in net.sizes if size <= zero_setting("param_persistence_threshold", 1e5))
         reused = max(zero_setting("max_reuse_distance"), zero_setting("max_live_parameters")) + max(net.sizes)
-        persistent, in_passes = weight_size * small, weight_size * min(sum(net.sizes) - small, reused)
+        persistent, in_passes = weight_size * small, weight_size * min(net.total - small, reused)
     if offloads_optimizer:
         staged = gradient_shard if stage == 3 else weight_size * shard + gradient_shard
         # Below stage 3, gradients travel to the CPU through a buffer on each side.

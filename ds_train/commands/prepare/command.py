@@ -43,9 +43,9 @@ class Settings:
     """The number of frames from one key frame to the next."""
     crf: int
     """The encoder's constant rate factor. Lower is better and larger."""
-    source_fps: float | None = None
+    source_fps: float | None
     """The frame rate of frame folders and HDF5 files."""
-    assume_bt709: bool = True
+    assume_bt709: bool
     """Whether HD video that names no colour matrix is read as BT.709."""
 
 
@@ -123,8 +123,9 @@ def _choose_outputs(
             taken.add(str(outputs[name]).lower())
             for spare in sorted(set(found) - {outputs[name]}):
                 log.warning("%s is a second video of %s, and is not kept up to date. Remove it.", spare, name)
-    for name in (name for name in sources if name not in outputs):
-        output = default[name]
+    for name, output in default.items():
+        if name in outputs:
+            continue
         while str(output).lower() in taken:
             output = output.with_name(f"{output.name}.mp4")
         outputs[name] = output
@@ -212,7 +213,13 @@ def _encode(source: Path, output: Path, settings: Settings, comment: str) -> Non
     info = recording.info
     frames = recording.stream(info.size_with_short_side(min(settings.size, info.height, info.width)))
     # B-frames, CABAC and deblocking are off: the space that they save is not worth slower decoding.
-    options = {"crf": str(settings.crf), "g": str(settings.gop), "bf": "0", "tune": "fastdecode"}
-    options |= {"preset": "veryfast", "threads": "1"}
+    options = {
+        "crf": str(settings.crf),
+        "g": str(settings.gop),
+        "bf": "0",
+        "tune": "fastdecode",
+        "preset": "veryfast",
+        "threads": "1",
+    }
     times = np.append(recording.times(), info.duration)
     write_video(output, frames, info.fps, times=times, full_colour=True, comment=comment, options=options)

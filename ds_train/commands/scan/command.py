@@ -53,7 +53,7 @@ class Finding:
 
 
 def scan(
-    root: Path, sampling: Sampling, *, decord: bool, jobs: int | None, assume_bt709: bool = True
+    root: Path, sampling: Sampling, *, decord: bool, jobs: int | None, assume_bt709: bool
 ) -> list[Finding]:
     """Return a finding for each file under `root`. `sampling` describes the clip that must fit in each."""
     if decord:

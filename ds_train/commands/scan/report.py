@@ -17,7 +17,7 @@ SECTIONS = ("Broken", "Short", "Warnings", "Ignored", "decord disagrees", "Notes
 JSON_FIELDS = ("name", "status", "reason", "warnings", "notes", "decord")
 
 
-def totals(findings: list[Finding]) -> dict[str, Any]:
+def count_totals(findings: list[Finding]) -> dict[str, Any]:
     """Count the recordings of each status, and the frames and seconds of the usable ones."""
     usable = _usable_infos(findings)
     counts = {status: sum(finding.status == status for finding in findings) for status in STATUSES}
@@ -39,8 +39,12 @@ def to_json(findings: list[Finding], sheet: Path | None) -> dict[str, Any]:
         if finding.info:
             entry |= dataclasses.asdict(finding.info) | {"duration": finding.info.duration}
         files.append(entry)
-    sheet_name = sheet and str(sheet)
-    return {"totals": totals(findings), "contact_sheet": sheet_name, "files": files, "ignored": ignored}
+    return {
+        "totals": count_totals(findings),
+        "contact_sheet": sheet and str(sheet),
+        "files": files,
+        "ignored": ignored,
+    }
 
 
 def print_report(findings: list[Finding], sheet: Path | None) -> None:
@@ -65,7 +69,7 @@ def print_report(findings: list[Finding], sheet: Path | None) -> None:
     for title, lines in sections.items():
         if lines:
             print("\n  ".join([f"{title}:", *lines]), end="\n\n")
-    total = totals(findings)
+    total = count_totals(findings)
     print(", ".join(f"{total[status]:,} {status}" for status in STATUSES) + ".")
     if usable := _usable_infos(findings):
         print(f"Usable: {total['frames']:,} frames, {timedelta(seconds=round(total['seconds']))} long.")

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from ds_train.commands.train import rank
+from ds_train.commands.train.rank import whole_number
 from ds_train.errors import UserError
 from ds_train.launch.addresses import find_own_node
 from ds_train.launch.hostfile import read_hostfile
@@ -15,21 +16,24 @@ from ds_train.launch.remote import run_over_ssh
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     rank.add_arguments(parser)
-    whole = rank.whole_number
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--nproc", type=whole, help="ranks on this machine (default: one per GPU, or 1)")
+    where.add_argument(
+        "--nproc", type=whole_number, help="ranks on this machine (default: one per GPU, or 1)"
+    )
     where.add_argument("--hostfile", type=Path, help="start its nodes through pdsh and ssh")
     parser.add_argument("--no-ssh", action="store_true", help="start only this node: run the command on each")
     parser.add_argument(
-        "--node-rank", type=whole, help="with --no-ssh (default: found by this node's address)"
+        "--node-rank", type=whole_number, help="with --no-ssh (default: found by this node's address)"
     )
     parser.add_argument(
-        "--port", type=whole, default=Job.port, help="the first of the job's ports (default: 29500)"
+        "--port", type=whole_number, default=Job.port, help="the first of the job's ports (default: 29500)"
     )
     parser.add_argument(
         "--export", action="append", default=[], metavar="NAME", help="pass this variable on too"
     )
-    parser.add_argument("--restarts", type=whole, default=0, help="times to go on after a crash (default: 0)")
+    parser.add_argument(
+        "--restarts", type=whole_number, default=0, help="times to go on after a crash (default: 0)"
+    )
 
 
 def train(arguments: argparse.Namespace) -> int:
@@ -37,7 +41,8 @@ def train(arguments: argparse.Namespace) -> int:
     flags = [
         f"--{name}={value}" for name in ("resume", "id") if (value := getattr(arguments, name)) is not None
     ]
-    flags += ["--ask-for-requeue"] * arguments.ask_for_requeue
+    if arguments.ask_for_requeue:
+        flags.append("--ask-for-requeue")
     job = Job(arguments.config, rank.config_options(arguments), flags, arguments.restarts, arguments.port)
     without_ssh = arguments.no_ssh or arguments.node_rank is not None
     if arguments.hostfile is None:
@@ -54,10 +59,10 @@ def train(arguments: argparse.Namespace) -> int:
         return run_locally(job, hosts[0].slots)
     if not without_ssh:
         return run_over_ssh(hosts, job, arguments.export)
-    own = find_own_node(hosts) if arguments.node_rank is None else arguments.node_rank
-    if own >= len(hosts):
+    node_rank = find_own_node(hosts) if arguments.node_rank is None else arguments.node_rank
+    if node_rank >= len(hosts):
         raise UserError(f"--node-rank counts from 0, and {arguments.hostfile} has {len(hosts)} hosts.")
-    return Node(job, hosts, own).run()
+    return Node(job, hosts, node_rank).run()
 
 
 def _gpu_count() -> int:

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from ds_train.errors import RunError
 from ds_train.importing import without_garbage_collection
@@ -12,18 +13,17 @@ from ds_train.signals import REQUEUE_STATUS, StopListener
 
 GRACE_SECONDS = 30
 """How long a rank waits for its node's first rank to report an error, before it reports that itself."""
+KEY_VALUE_PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"}
+"""argparse's settings for a flag that takes several KEY=VALUE words, and may be repeated."""
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", help="a config file, or a built-in one such as video_vae/tiny")
+    parser.add_argument("--cfg-options", help="override config keys", **KEY_VALUE_PAIRS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", help="a config file, or a built-in one such as video_vae/tiny")
-    parser.add_argument(
-        "--cfg-options",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="KEY=VALUE",
-        help="override config keys",
-    )
+    add_config_arguments(parser)
     parser.add_argument("--work-dir", help="the run's folder")
     parser.add_argument("--seed", help="the seed of all randomness")
     parser.add_argument(

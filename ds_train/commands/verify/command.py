@@ -6,7 +6,6 @@ message names the likely causes among those that the plain loop observed (see ca
 
 import json
 import math
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -47,8 +46,7 @@ def verify(name: str, options: Sequence[str], steps: int) -> None:
     """Print the result for each stage, and raise `RunError` if the config's task is not safe to shard."""
     if steps < 2:
         raise UserError("--steps must be 2 or more, so that the run can be stopped and resumed halfway.")
-    os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    torch.set_num_threads(1)  # Threads do not survive a fork.
+    cpu_ranks.use_one_cpu_thread()  # Threads do not survive a fork.
     with tempfile.TemporaryDirectory(prefix="ds-train-verify-") as temporary:
         folder, path = Path(temporary), Path(temporary, "verified.json")
         values = _test_config(load_config(name, options, ranks=None), steps)
@@ -171,7 +169,8 @@ def _causes(findings: dict[str, Any], failures: dict[int, str]) -> Iterator[str]
     Branches and weights read outside their module break only ZeRO-3. Unseeded randomness and unsaved state
     break every stage, including stage 0.
     """
-    fails_unsharded, unrepeatable = 0 in failures or findings["unrepeatable"], findings["unrepeatable"]
+    unrepeatable = findings["unrepeatable"]
+    fails_unsharded = 0 in failures or unrepeatable
     if 3 in failures and (failures[3] or not fails_unsharded):
         if findings["branches"]:
             yield (

@@ -9,6 +9,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ds_train.distributed.ranks import Ranks
 from ds_train.errors import RunError
 from ds_train.launch.addresses import loopback_job
@@ -17,6 +19,13 @@ from ds_train.signals import StopListener, die_with_parent
 from ds_train.training.run import run_job
 
 GRACE_SECONDS = 3
+"""After one process has failed, each of the other processes gets this long to report its own error."""
+
+
+def use_one_cpu_thread() -> None:
+    """Keep this process and its children off the GPUs, and on one thread each."""
+    os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
 
 
 def run(

@@ -12,7 +12,8 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8
 """Most come from the Okabe-Ito palette, which colour-blind readers can tell apart."""
 
 
-def colour(run: int) -> str:
+def colour_of(run: int) -> str:
+    """Return a run's colour. Beyond `COLOURS`, hues are 137 degrees apart, so that they rarely come close."""
     return COLOURS[run] if run < len(COLOURS) else f"hsl({run * 137 % 360} 55% 45%)"
 
 
@@ -29,8 +30,8 @@ def chart(title: str, curves: Mapping[int, Curve]) -> str:
     bins = [bin_ for curve in curves.values() for bin_ in curve.bins]
     steps = [step for bin_ in bins for step in (bin_.first_step, bin_.last_step)]
     low, high = min(bin_.lowest for bin_ in bins), max(bin_.highest for bin_ in bins)
-    logarithmic = low > 0 and high > 100 * low
-    scale = math.log10 if logarithmic else float
+    is_logarithmic = low > 0 and high > 100 * low
+    scale = math.log10 if is_logarithmic else float
     first, last = _widened(min(steps), max(steps), min_width=1)
     min_range = (abs(scale(high)) * 1e-3 or 1e-9) if high > low else (abs(high) or 1)
     bottom, top = _widened(scale(low), scale(high), min_range)
@@ -40,26 +41,26 @@ def chart(title: str, curves: Mapping[int, Curve]) -> str:
         return round(LEFT + across * (RIGHT - LEFT), 1), round(BOTTOM - 4 - up * (BOTTOM - TOP - 8), 1)
 
     elements = []
-    for tick in _ticks(bottom, top, integers=logarithmic):
-        y = to_pixels(first, value := 10**tick if logarithmic else tick)[1]
+    for tick in _ticks(bottom, top, integers=is_logarithmic):
+        y = to_pixels(first, value := 10**tick if is_logarithmic else tick)[1]
         elements.append(f'<path class="grid" d="M{LEFT} {y}H{RIGHT}"/>')
         elements.append(f'<text x="{LEFT - 6}" y="{y + 4}" text-anchor="end">{format_number(value)}</text>')
     for tick in _ticks(first, last, integers=True):
         x = to_pixels(tick, high)[0]
         elements.append(f'<text x="{x}" y="{HEIGHT - 6}" text-anchor="middle">{format_number(tick)}</text>')
     for run, curve in curves.items():
-        run_colour = colour(run)
+        colour = colour_of(run)
         line = [to_pixels(bin_.step, bin_.mean) for bin_ in curve.bins]
         if curve.points_per_bin > 1:
             upper = [to_pixels(bin_.step, bin_.highest) for bin_ in curve.bins]
             lower = [to_pixels(bin_.step, bin_.lowest) for bin_ in curve.bins]
             band = _svg_points(upper + lower[::-1])
-            elements.append(f'<polygon points="{band}" fill="{run_colour}" opacity=".2"/>')
-        elements.append(f'<polyline points="{_svg_points(line)}" stroke="{run_colour}"/>')
+            elements.append(f'<polygon points="{band}" fill="{colour}" opacity=".2"/>')
+        elements.append(f'<polyline points="{_svg_points(line)}" stroke="{colour}"/>')
         for (x, y), bin_ in zip(line, curve.bins, strict=True) if len(line) <= MAX_DOTS else []:
             label = f"<title>step {bin_.first_step:,}: {bin_.mean:.6g}</title>"
-            elements.append(f'<circle cx="{x}" cy="{y}" r="2.5" fill="{run_colour}">{label}</circle>')
-    caption = escape(title) + " <small>log scale</small>" * logarithmic
+            elements.append(f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colour}">{label}</circle>')
+    caption = escape(title) + (" <small>log scale</small>" if is_logarithmic else "")
     svg_tag = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">'
     return f"<figure><figcaption>{caption}</figcaption>{svg_tag}{''.join(elements)}</svg></figure>"
 

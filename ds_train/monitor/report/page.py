@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
+from ds_train.config.component import flattened
 from ds_train.errors import UserError
 from ds_train.monitor.preview_files import Preview
-from ds_train.monitor.report.chart import chart, colour, format_number
+from ds_train.monitor.report.chart import chart, colour_of, format_number
 from ds_train.monitor.report.runs import SPEED_PREFIX, Run, read_runs
 from ds_train.storage.writing import atomic_write
 
@@ -84,14 +85,14 @@ def _page(runs: Sequence[Run]) -> str:
     )
 
 
-def _label(runs: Sequence[Run], index: int) -> str:
+def _label(run: Run) -> str:
     """Return a run's name, after a square of its colour in the charts."""
-    return f'<span style="color: {colour(index)}">&#9632;</span> {escape(runs[index].name)}'
+    return f'<span style="color: {colour_of(run.index)}">&#9632;</span> {escape(run.name)}'
 
 
 def _table(runs: Sequence[Run], rows: Iterable[Sequence[str]]) -> str:
     """Return a table with a column for each run. Each row starts with its label."""
-    head = "".join(f"<th>{_label(runs, index)}</th>" for index in range(len(runs)))
+    head = "".join(f"<th>{_label(run)}</th>" for run in runs)
     body = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
     return f'<div class="scroll"><table><tr><th></th>{head}</tr>{body}</table></div>'
 
@@ -105,7 +106,7 @@ def _summary(runs: Sequence[Run], held_out: list[str], losses: list[str], speed:
         return format_number(run.medians[key] if key in speed else run.curves[key].latest)
 
     rows = [
-        ["task", *(run.settings.get("task.type", "") for run in runs)],
+        ["task", *(flattened(run.config).get("task.type", "") for run in runs)],
         ["step", *(f"{run.step:,}" for run in runs)],
     ]
     for key in held_out + losses + speed:
@@ -114,11 +115,8 @@ def _summary(runs: Sequence[Run], held_out: list[str], losses: list[str], speed:
 
 
 def _charts(runs: Sequence[Run], keys: list[str]) -> str:
-    charts = (
-        chart(key, {index: run.curves[key] for index, run in enumerate(runs) if key in run.curves})
-        for key in keys
-    )
-    legend = " &emsp;".join(_label(runs, index) for index in range(len(runs))) if runs[1:] else ""
+    charts = (chart(key, {run.index: run.curves[key] for run in runs if key in run.curves}) for key in keys)
+    legend = " &emsp;".join(map(_label, runs)) if len(runs) > 1 else ""
     return f'<p>{legend}</p><div class="tiles">{"".join(charts)}</div>' if keys else ""
 
 
@@ -127,7 +125,7 @@ def _previews(runs: Sequence[Run]) -> Iterator[str]:
     bytes_left, left_out = MAX_PREVIEW_BYTES, 0
     for tag in sorted({preview.tag for run in runs for preview in run.previews}):
         figures = []
-        for index, run in enumerate(runs):
+        for run in runs:
             series = [preview for preview in run.previews if preview.tag == tag]
             shown = series[-1:] if len(runs) > 1 else [series[0], series[len(series) // 2], series[-1]]
             for preview in dict.fromkeys(shown):
@@ -135,7 +133,7 @@ def _previews(runs: Sequence[Run]) -> Iterator[str]:
                     left_out += 1
                     continue
                 bytes_left -= size
-                caption = f"{_label(runs, index)}, step {preview.step:,}"
+                caption = f"{_label(run)}, step {preview.step:,}"
                 figures.append(f"<figure><figcaption>{caption}</figcaption>{_embedded(preview)}</figure>")
         yield f'<h3>{escape(tag)}</h3><div class="tiles wide">{"".join(figures)}</div>' if figures else ""
     if left_out:
@@ -151,12 +149,14 @@ def _embedded(preview: Preview) -> str:
 
 def _configs(runs: Sequence[Run]) -> str:
     """Return each run's whole config. For several runs, a table of the keys that differ comes first."""
-    settings = [run.settings for run in runs]
-    rows = [[key, *(values.get(key, "") for values in settings)] for key in sorted(set().union(*settings))]
-    differences = f"<p>Where they differ:</p>{_table(runs, (row for row in rows if len(set(row[1:])) > 1))}"
-    full_configs = (
-        f"<details{' open' * (len(runs) == 1)}><summary>{_label(runs, index)}</summary>"
+    full_configs = "".join(
+        f"<details{' open' if len(runs) == 1 else ''}><summary>{_label(run)}</summary>"
         f"<pre>{escape(json.dumps(run.config, indent=2, ensure_ascii=False))}</pre></details>"
-        for index, run in enumerate(runs)
+        for run in runs
     )
-    return differences * (len(runs) > 1) + "".join(full_configs)
+    if len(runs) == 1:
+        return full_configs
+    settings = [flattened(run.config) for run in runs]
+    rows = [[key, *(values.get(key, "") for values in settings)] for key in sorted(set().union(*settings))]
+    differing = (row for row in rows if len(set(row[1:])) > 1)
+    return f"<p>Where they differ:</p>{_table(runs, differing)}{full_configs}"

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from ds_train.config.component import flattened
 from ds_train.errors import UserError, first_few
 from ds_train.monitor.history import read_lines
 from ds_train.monitor.preview_files import Preview, previews_at
@@ -26,27 +25,25 @@ SPEED_PREFIX = "perf/"
 class Run:
     """What the report shows of one run. `step` is the last step in its metrics.jsonl."""
 
+    index: int
+    """Its position among the report's runs, which sets its colour."""
     name: str
     config: dict[str, Any]
     step: int
     curves: dict[str, Curve]
     medians: dict[str, float]
+    """The median of each throughput metric."""
     previews: list[Preview]
-
-    @property
-    def settings(self) -> dict[str, str]:
-        """Return the config flattened to dotted keys."""
-        return flattened(self.config)
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
     """Read each run, and name it by the part of its path that distinguishes it from the others."""
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
     common = os.path.commonpath([path.parent for path in paths])
-    return [_read(path, str(path.relative_to(common))) for path in paths]
+    return [_read(path, index, str(path.relative_to(common))) for index, path in enumerate(paths)]
 
 
-def _read(folder: Path, name: str) -> Run:
+def _read(folder: Path, index: int, name: str) -> Run:
     if not any((folder / file).is_file() for file in ("metrics.jsonl", "train.log")):
         nested = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
         hint = f"It holds runs: name {first_few(nested)}." if nested else "Name the --work-dir of a training."
@@ -62,7 +59,7 @@ def _read(folder: Path, name: str) -> Run:
         ) from None
     # Previews of later steps are left over from before the run went back to an earlier checkpoint.
     previews = [preview for preview in previews_at(folder) if preview.step <= step]
-    return Run(name, config, step, curves, medians, previews)
+    return Run(index, name, config, step, curves, medians, previews)
 
 
 def _read_metrics(path: Path) -> tuple[int, dict[str, Curve], dict[str, float]]:
