@@ -162,14 +162,14 @@ def _add_run_commands(commands: Any) -> None:
 
 def _add_model_commands(commands: Any) -> None:
     """Add the commands that use a trained model."""
-    models = "a run, a checkpoint, an export, another project's weights or a Hugging Face name"
+    model_help = "a run, a checkpoint, an export, another project's weights or a Hugging Face name"
     evaluate = _add_command(commands, "eval", _evaluate, "print a model's metrics on held-out data as JSON")
-    evaluate.add_argument("model", help=models)
+    evaluate.add_argument("model", help=model_help)
     evaluate.add_argument("--cfg-options", help="override config keys", **KEY_VALUE_PAIRS)
     evaluate.add_argument("-o", "--output", type=Path, help="a folder for results, such as detections")
 
     predict = _add_command(commands, "predict", _predict, "apply a model to a file or a folder")
-    predict.add_argument("model", help=models)
+    predict.add_argument("model", help=model_help)
     predict.add_argument("input", type=Path, help="the file or folder to read")
     predict.add_argument("-o", "--output", type=Path, required=True, help="the file or folder to write")
     predict.add_argument("--precision", type=str.lower, choices=["fp32", "bf16", "fp16"], default="fp32")
@@ -177,10 +177,10 @@ def _add_model_commands(commands: Any) -> None:
 
     convert = _add_command(commands, "convert", _convert, "export one network as config.json and safetensors")
     convert.epilog = "With several sources, the tensors of each replace those of the sources before it."
-    convert.add_argument("source", nargs="+", help=models)
+    convert.add_argument("source", nargs="+", help=model_help)
     convert.add_argument("destination", type=Path, help="a new or empty folder")
     convert.add_argument("--net", help="the network to export (default: the task's main one)")
-    convert.add_argument("--dtype", type=_dtype, choices=["fp32", "bf16", "fp16"], default="fp32")
+    convert.add_argument("--dtype", type=_dtype_name, choices=["fp32", "bf16", "fp16"], default="fp32")
     convert.add_argument(
         "--max-file-gb", type=_positive, default=5, help="split the weights at this size (default: 5)"
     )
@@ -192,9 +192,9 @@ def _add_model_commands(commands: Any) -> None:
 
 def _add_data_commands(commands: Any) -> None:
     """Add the commands that work on a collection of videos."""
-    recordings = "a video, a frame folder or an HDF5 file; a folder of them; or a text file that lists them"
+    source_help = "a video, a frame folder or an HDF5 file; a folder of them; or a text file that lists them"
     scan = _add_command(commands, "scan", _scan, "decode every frame of a collection and report on each file")
-    scan.add_argument("folder", type=Path, help=recordings)
+    scan.add_argument("folder", type=Path, help=source_help)
     scan.add_argument("--json", action="store_true", help="print the report as JSON")
     scan.add_argument("--num-frames", type=_count, default=25, help="frames in a clip (default: 25)")
     scan.add_argument("--stride", type=_count, default=1, help="a clip takes every n-th frame (default: 1)")
@@ -205,12 +205,12 @@ def _add_data_commands(commands: Any) -> None:
     scan.add_argument("--sheet", type=Path, help="the picture of thumbnails (default: contact_sheet.jpg)")
 
     prepare = _add_command(commands, "prepare", _prepare, "re-encode a collection so that it reads quickly")
-    prepare.add_argument("source", type=Path, help=recordings)
+    prepare.add_argument("source", type=Path, help=source_help)
     prepare.add_argument("destination", type=Path, help="the folder for the new videos")
     prepare.add_argument("--size", type=_count, default=256, help="limit on the short side (default: 256)")
     prepare.add_argument("--gop", type=_count, default=12, help="frames between key frames (default: 12)")
-    quality = "the quality: lower is better and makes larger files (default: 16)"
-    prepare.add_argument("--crf", type=int, choices=range(52), default=16, metavar="0..51", help=quality)
+    crf_help = "the quality: lower is better and makes larger files (default: 16)"
+    prepare.add_argument("--crf", type=int, choices=range(52), default=16, metavar="0..51", help=crf_help)
     prepare.add_argument(
         "--source-fps", type=_positive, help="the frame rate of frame folders and HDF5 files (default: 25)"
     )
@@ -224,7 +224,7 @@ def _add_data_commands(commands: Any) -> None:
         command.add_argument("--jobs", type=_count, help="files at a time (default: one per core, up to 32)")
 
 
-def _dtype(text: str) -> str:
+def _dtype_name(text: str) -> str:
     """Accept torch's spellings too, such as bfloat16 for bf16."""
     return text.lower().replace("bfloat", "bf").replace("float", "fp")
 

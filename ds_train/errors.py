@@ -66,7 +66,7 @@ def run_command(command: Callable[[], int]) -> int:
         print(error, file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return 128 + signal.SIGINT  # A shell reports death by a signal like this.
 
 
 @contextmanager
@@ -104,6 +104,7 @@ def _why_disk_is_full(error: Exception) -> str | None:
     """
     if isinstance(error, OSError) and error.errno in DISK_IS_FULL:
         return os.strerror(error.errno)
+    # inline_container.cc is the source file of torch's zip writer, which its error messages name.
     if "inline_container.cc" in str(error) and re.search("unexpected pos|failed writing", str(error)):
         return "torch.save failed, most likely for lack of space"  # torch drops the system's reason.
     reasons = map(os.strerror, DISK_IS_FULL)
@@ -119,7 +120,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def first_few(names: Sequence[str], shown: int = 4) -> str:
-    """Join the first names and count the others, as in "a, b, c, d and 3 more"."""
+    """Join the first few names and count the rest, as in "a, b, c, d and 3 more"."""
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")
 
 

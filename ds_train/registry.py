@@ -28,7 +28,7 @@ class LazyRegistry(Registry):
         self.supplied = supplied
 
     def _register_module(self, module: Any, module_name: Any = None, force: bool = False) -> None:
-        """Register a class or function. A user's entry hides a built-in one of the same name.
+        """Register a class or function. A user's entry hides a built-in entry of the same name.
 
         A release can therefore add a name without breaking anyone's code.
         """

@@ -30,9 +30,9 @@ def convert(
     dtype: str,
     max_file_bytes: int,
 ) -> None:
-    """Export the network `net`.
+    """Export the network `net`. With `ema`, take the moving average of its weights, if there is one.
 
-    With several sources, the tensors of each replace those of the ones before.
+    With several sources, the tensors of each replace those of the sources before it.
     """
     check_folder_is_empty(destination)
     stored = open_with_config(
@@ -56,7 +56,7 @@ def convert(
         "dtype": dtype,
         "custom_imports": stored.config.get("custom_imports", []),
         "task": task,
-        "clips": stored.predict_options,
+        "clips": stored.predict_options,  # These are what the task found out about its data.
         "seed": stored.config.get("seed"),
         "helpers": stored.origin.helpers if stored.origin else {},
     }

@@ -80,9 +80,9 @@ def _evaluation_config(
         raise UserError(f"{stored.path} has no data section. Give the config of its run as --config.")
     values = {} if stored.assumed else copy.deepcopy(stored.config)
     if given is not None:
-        same_task = given["task"]["type"] == values.get("task", given["task"])["type"]
+        is_same_type = given["task"]["type"] == values.get("task", given["task"])["type"]
         task = {key: value for key, value in values.get("task", {}).items() if value is not None}
-        if same_task:
+        if is_same_type:
             task = given["task"] | with_moved_paths(task, given["task"])
         values = given | {"task": task}
     try:

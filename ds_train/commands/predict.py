@@ -36,7 +36,7 @@ def predict(
 ) -> None:
     """Apply a model to `source` and write `destination`.
 
-    `options` are KEY=VALUE arguments of its `predict`.
+    `options` are KEY=VALUE arguments of the task's `predict`.
     """
     if not source.exists():
         raise UserError(f"{source} does not exist.")

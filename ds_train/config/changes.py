@@ -70,7 +70,7 @@ def is_existing_path(value: Any) -> bool:
 
 
 def with_moved_paths(stored: Any, given: Any) -> Any:
-    """Return a stored JSON section, with each path that no longer exists replaced by the one in `given`."""
+    """Return a stored JSON section, with each path that no longer exists replaced by the path in `given`."""
     if isinstance(stored, dict) and isinstance(given, dict) and stored.get("type") == given.get("type"):
         return {name: with_moved_paths(value, given.get(name)) for name, value in stored.items()}
     if isinstance(stored, list) and isinstance(given, list) and len(stored) == len(given):

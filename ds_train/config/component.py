@@ -27,7 +27,7 @@ class Component:
     """The name under which `factory` is registered."""
     factory: Callable[..., Any]
     arguments: dict[str, Any]
-    """They may hold further components, such as a task's model."""
+    """The validated arguments. They may hold further components, such as a task's model."""
 
     def build(self, **supplied: Any) -> Any:
         """Build the nested components, and then call the factory with them."""

@@ -33,7 +33,9 @@ _CONFIG_KEYS = {
     "optimizer.params.momentum": "optim.momentum",
     "optimizer.params.nesterov": "optim.nesterov",
 }
+"""Maps a key of the JSON to the config key that means the same."""
 _PRECISION_SWITCHES = {"fp16": "fp16", "bf16": "bf16-true", "torch_autocast": "bf16"}
+"""The value of `engine.precision` that enabling each of these sections stands for."""
 OFFLOADS = {"offload_optimizer": "optimizer", "offload_param": "parameters"}
 """The value of `engine.offload` that each of these sections of `zero_optimization` stands for."""
 _DTYPES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
@@ -69,7 +71,7 @@ def _read(name: str, config_folder: Path) -> Any:
         presets = [preset.stem for preset in PRESETS.glob("*.json")]
         raise UserError(f"engine.deepspeed={name!r}: no such file or preset. {suggest(name, presets)}")
     try:
-        return parse_json(read_text(path), hjson.loads)  # DeepSpeed itself parses its JSON as Hjson.
+        return parse_json(read_text(path), hjson.loads)  # DeepSpeed itself parses Hjson, a lenient JSON.
     except ValueError as error:
         raise UserError(f"engine.deepspeed: {name} is not valid JSON: {error}.") from None
 
@@ -147,8 +149,10 @@ def _optimizer_constraints(settings: dict[str, Any]) -> Iterator[Constraint]:
     """
     if (name := lookup(settings, "optimizer.type")) is not None:
         # DeepSpeed's "Adam" decouples the weight decay, as AdamW does, unless it is told not to.
-        coupled = lookup(settings, "optimizer.params.adam_w_mode") is False
-        ours = {"adamw": "AdamW", "adam": "Adam" if coupled else "AdamW", "sgd": "SGD"}.get(str(name).lower())
+        is_coupled = lookup(settings, "optimizer.params.adam_w_mode") is False
+        ours = {"adamw": "AdamW", "adam": "Adam" if is_coupled else "AdamW", "sgd": "SGD"}.get(
+            str(name).lower()
+        )
         if ours is None:
             raise UserError(
                 f"engine.deepspeed: DeepSpeed's {name} optimizer cannot be used. Remove the optimizer "

@@ -76,11 +76,13 @@ _REFUSED = {
     "data_types.buffer_dtype": "buffers stay in fp32, so that statistics and schedules stay exact",
     "data_types.param_dtype": "use engine.precision",
 }
+"""Maps each key that must be absent or off to the reason, which completes an error message."""
 _ZERO_PLUS_PLUS = (
     "zero_quantized_weights",
     "zero_quantized_nontrainable_weights",
     "zero_quantized_gradients",
 )
+"""ZeRO++ quantises what the ranks send to each other."""
 
 
 def check_settings(engine: Engine, *, cuda: bool) -> None:
@@ -171,9 +173,10 @@ def _check_section(model: type[BaseModel], values: Any, key: str) -> None:
 def derive_settings(config: Config, net: str, *, parameters: int, ranks: int, cuda: bool) -> dict[str, Any]:
     """Return the DeepSpeed settings for the network `net`, which has `parameters` trained elements."""
     engine, stage = config.engine, config.engine.zero_stage
-    # DeepSpeed's default bucket is 2 GB. Small ones cost little memory, and overlap with the backward pass.
+    # Gradients are summed over the ranks a bucket at a time, and DeepSpeed's default bucket is 2 GB. Small
+    # buckets cost little memory, and their transfer overlaps with the backward pass.
     bucket = min(parameters, max(2**22, min(parameters // 32, 2**26)))
-    bucket += -bucket % 8
+    bucket += -bucket % 8  # This rounds up to a multiple of 8.
     # By default, stage 3 would hold up to a billion weights gathered, just when the activations peak.
     gathered = max(2 * bucket, 2**25)
     defaults: dict[str, Any] = {

@@ -8,9 +8,12 @@ from typing import Any, Literal
 
 from pydantic_core import CoreSchema, core_schema
 
+# As in "1_000", "1e5" or "2.5_epochs". The groups are the count and the unit.
 _LENGTH = re.compile(r"(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d\d?)?)[_ ]*(step|epoch)?s?")
+# SLURM writes times as [days-]hours:minutes:seconds, or as days-hours[:minutes].
 _CLOCK_TIME = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
 _DAYS_AND_HOURS = re.compile(r"(\d+)-(\d\d?)(?::([0-5]\d))?")
+# As in "1d 12h" or "3h50". A part is a count with a unit, and `rest` is a last count without a unit.
 _COUNT = r"(\d+(?:\.\d+)?)[_ ]*"
 _TIME_PART = rf"{_COUNT}(d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)[_ ]*"
 _TIME_IN_UNITS = re.compile(rf"(?:{_TIME_PART})+(?P<rest>{_COUNT})?")

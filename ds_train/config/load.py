@@ -112,7 +112,7 @@ def _optim_of_net(shared: dict[str, Any], overrides: Any) -> Any:
     """Merge one network's overrides into the shared `optim` keys.
 
     An optimizer of another type inherits no argument but `lr`, and a schedule that names a type inherits
-    none.
+    no argument at all.
     """
     if not isinstance(overrides, dict):
         return overrides
@@ -154,5 +154,5 @@ def uses_default_work_dir(config: Config, path: Path, options: Sequence[str]) ->
 
 def _default_work_dir(path: Path) -> Path:
     """Return runs/<file's stem>, or runs/<family>/<file's stem> for a built-in config."""
-    built_in = path.resolve().is_relative_to(BUILT_IN)
-    return Path("runs", path.parent.name if built_in else "", path.stem)
+    is_built_in = path.resolve().is_relative_to(BUILT_IN)
+    return Path("runs", path.parent.name if is_built_in else "", path.stem)

@@ -14,6 +14,7 @@ from ds_train.storage.json_text import MAX_DEPTH, TOO_DEEP
 _QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 # A token is one character, or a whole quoted string. The apostrophe in "it's" opens no quote.
 _TOKEN = re.compile(r"(?<!\w)(?:'[^']*'|\"[^\"]*\")|.", re.DOTALL)
+# These match `{...}` or `dict(...)`, then `[...]` or `(...)`, and then a dict's `key: value` or `key=value`.
 _MAPPING = re.compile(r"\{(.*)\}|dict\((.*)\)", re.DOTALL)
 _SEQUENCE = re.compile(r"\[(.*)\]|\((.*)\)", re.DOTALL)
 _ENTRY = re.compile(r"(.+?)\s*[:=]\s*(.*)", re.DOTALL)
@@ -27,7 +28,7 @@ class RawText(str):
     """
 
     def text(self) -> str:
-        """Return it as a plain string, without any quotes around it."""
+        """Return the text as a plain string, without any quotes around it."""
         return self[1:-1] if _QUOTED.fullmatch(self) else str(self)
 
     def as_list(self) -> list["RawText"]:
@@ -58,8 +59,10 @@ class RawText(str):
         """
         if self.lower() in _WORDS:
             return _WORDS[self.lower()]
+        # An integer has no leading zero, and underscores only between groups of three digits.
         if re.fullmatch(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)", self):
             return int(self)
+        # A float is written as in 0.5, .5, 5. or 1e-4.
         if re.fullmatch(r"[-+]?(0|[1-9]\d*|(?=\.\d))(\.\d*)?([eE][-+]?\d+)?", self):
             return float(self)
         container = _as_container(self)
@@ -75,7 +78,10 @@ def _split(text: str) -> Iterator[RawText]:
     """Split at the commas outside brackets and quotes."""
     depth, item = 0, ""
     for token in _TOKEN.findall(text):
-        depth += (token in "[({") - (token in "])}")
+        if token in "[({":
+            depth += 1
+        elif token in "])}":
+            depth -= 1
         if depth > MAX_DEPTH:
             raise UserError(f"a value cannot be read: {TOO_DEEP}.")
         if token == "," and depth == 0:

@@ -32,7 +32,9 @@ class Data:
     micro_batch_size: PositiveInt = 1
     num_workers: NonNegativeInt = 4
     max_unreadable: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """The run stops when more than this share of the samples cannot be read."""
     allow_overlap: bool = False
+    """Whether held-out data may also be training data."""
 
     def __post_init__(self) -> None:
         if self.batch_size % self.micro_batch_size:
@@ -77,6 +79,7 @@ class Group:
     weight_decay: NonNegativeFloat | None = None
     frozen: bool | None = None
     muon: bool | None = None
+    """False keeps these parameters from the Muon update, if that is the optimizer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +92,11 @@ class Optim:
     optimizer: Annotated[Component, OPTIMIZERS] = field(metadata={"inline": True})
     clip_grad_norm: PositiveFloat | None = None
     max_loss: float | None = None
+    """A step whose loss is above this is skipped."""
     schedule: Annotated[Component, SCHEDULES] | None = None
     groups: list[Group] = field(default_factory=list)
     decay_1d: bool = True
+    """False exempts biases, norm scales and scalars from weight decay."""
     nets: dict[str, "Optim"] = field(default_factory=dict)
 
     def for_net(self, net: str) -> "Optim":
@@ -107,6 +112,7 @@ class Ema:
     start: Length = Length(0)
     every: PositiveInt = 1
     bias_correction: bool = True
+    """Whether to remove the starting weights' share from the average, as Adam corrects its moments."""
     nets: list[str] | None = None
 
 
@@ -120,10 +126,12 @@ class Engine:
     activation_checkpointing: bool = False
     sync_batch_norm: bool = False
     comm_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    """The type in which gradients travel between ranks. None is the weights' type."""
     offload: Literal["optimizer", "parameters", "all"] | None = None
     compile: bool | Literal["default", "max-autotune-no-cudagraphs"] = False
     deterministic: bool = False
     deepspeed: dict[str, Any] | None = None
+    """The content of the user's own DeepSpeed JSON."""
 
     def __post_init__(self) -> None:
         # Stage 0 loses the update in fp16, and keeps the master weights of a half-precision model where we
@@ -148,6 +156,7 @@ class Train:
 
     length: Length
     stop_at: Length | None = None
+    """The job saves and exits here, while schedules still follow `length`."""
     time_limit: Seconds | None = None
     hang_timeout: Seconds | None = 1800.0
     max_skipped_steps: PositiveInt = 50
@@ -164,11 +173,15 @@ class Evaluation:
     micro_batch_size: PositiveInt | None = None
     previews: NonNegativeInt = 2
     score: bool = True
+    """False writes previews and results without computing metrics."""
     best: str | None = None
+    """A metric, such as "val_ema/psnr", whose best checkpoint is kept."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """How often to save, and how many checkpoints to keep. A `keep` of None keeps all."""
+
     every: Length | None = Length(1000)
     keep: PositiveInt | None = 3
 
@@ -196,6 +209,8 @@ class InitFrom:
 
 @dataclass(frozen=True, kw_only=True)
 class Wandb:
+    """The arguments with which a Weights & Biases run is started."""
+
     project: str | None = None
     entity: str | None = None
     name: str | None = None
@@ -206,6 +221,8 @@ class Wandb:
 
 @dataclass(frozen=True, kw_only=True)
 class Logging:
+    """How often metrics are written, which dashboards get them, and what is profiled."""
+
     every: Length = Length(10)
     wandb: Wandb | None = None
     tensorboard: bool = False

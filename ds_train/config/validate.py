@@ -157,9 +157,9 @@ def _validate_arguments(parameters: dict[str, Parameter], given: dict[str, Any],
         else:
             problems.append(f"{prefix}{name}: unknown key. {suggest(str(name), named)}")
     for name, parameter in named.items():
-        # A required key that was just suggested for a misspelt one is not reported a second time.
-        misspelt = any(repr(name) in problem for problem in problems)
-        if name not in given and parameter.default is Parameter.empty and not misspelt:
+        # A required key that was just suggested for a misspelt key is not reported a second time.
+        is_misspelt = any(repr(name) in problem for problem in problems)
+        if name not in given and parameter.default is Parameter.empty and not is_misspelt:
             problems.append(f"{prefix}{name}: this key is required.")
     simple_types = (NoneType, str, int, float, tuple, Length)
     defaults = {name: spec.default for name, spec in named.items() if isinstance(spec.default, simple_types)}

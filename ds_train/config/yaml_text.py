@@ -42,7 +42,7 @@ class _Loader(yaml.SafeLoader):
     """A safe YAML loader that does not guess the type of unquoted values."""
 
     def resolve(self, kind: type, value: str, implicit: Any) -> str:
-        """Tag an unquoted scalar as ours, unless it is null, true, false, infinity, NaN or the merge key."""
+        """Tag a plain scalar `_UNQUOTED`, unless it is null, true, false, infinity, NaN or the merge key."""
         tag = super().resolve(kind, value, implicit)
         is_unquoted = kind is yaml.ScalarNode and implicit[0]
         is_keyword = is_unquoted and value.lower().lstrip("+-") in ("true", "false", ".inf", ".nan")

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 class Card(NamedTuple):
     gib: float
+    """Its memory, in GiB."""
     tflops: float
-    """The peak for dense matrix products in half precision, with fp32 accumulation."""
+    """The peak TFLOP/s for dense matrix products in half precision, with fp32 accumulation."""
 
 
 CARDS = {
@@ -37,7 +38,7 @@ CARDS = {
 def find_card(name: str) -> Card | None:
     """Look up a GPU by a name such as `nvidia-smi`'s "NVIDIA A100-SXM4-80GB". The most specific entry wins.
 
-    MIG slices and laptop GPUs count as unknown.
+    Slices of a partitioned GPU (MIG) and laptop GPUs count as unknown.
     """
     words = set(re.findall(r"[a-z0-9]+", name.lower()))
     matches = [known for known in CARDS if set(known.lower().split()) <= words]

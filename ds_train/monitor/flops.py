@@ -1,6 +1,7 @@
-"""Counts the FLOPs of matrix products, convolutions and attention, from the profiler's record of shapes.
+"""Counts the floating-point operations (FLOPs) of matrix products, convolutions and attention.
 
-torch's FlopCounterMode is avoided, because it changes which kernels run, and so the bits of the result.
+It works from the profiler's record of shapes. torch's FlopCounterMode is avoided, because it changes which
+kernels run, and so the bits of the result.
 """
 
 import math
@@ -21,7 +22,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce ea
 
 
 class FlopCounter:
-    """A FLOP counter that profiles one micro-batch of each kind, and assumes that the others cost the same.
+    """Profiles one micro-batch of each kind, and assumes that all micro-batches of that kind cost the same.
 
     A kind is any label for micro-batches of equal cost, such as a network's name and a shape.
     """
@@ -31,6 +32,7 @@ class FlopCounter:
         self.enabled, self.warm_up = enabled, warm_up
         self.seen: Counter[str] = Counter()
         self.unreported: Counter[str] = Counter()
+        """How many micro-batches of each kind have run since the last `take`."""
         self.flops_per_kind: dict[str, int] = {}
 
     @contextmanager
@@ -58,7 +60,7 @@ class FlopCounter:
 def _total(events: Iterable[Any]) -> int:
     """Sum the FLOPs of profiler events.
 
-    Those inside a counted event or an `UNCOUNTED` range are skipped.
+    Events inside a counted event or an `UNCOUNTED` range are skipped.
     """
     flops, busy_until = 0, dict[int, int]()
     for event in sorted(events, key=lambda event: event.start_ns()):
@@ -70,7 +72,7 @@ def _total(events: Iterable[Any]) -> int:
 
 
 def _flops_of(event: Any) -> int:
-    """Return the FLOPs of one operator, with two for each multiply-add, or 0 for one that is not counted."""
+    """Return the FLOPs of one operator, with two for each multiply-add, or 0 if it is not counted."""
     name, shapes = event.name().removeprefix("aten::"), event.shapes()
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         left, right = shapes[:2] if name in ("mm", "bmm") else shapes[1:3]

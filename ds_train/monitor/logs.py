@@ -17,6 +17,7 @@ log = logging.getLogger("ds_train")  # It is the parent of all our modules' logg
 RUN_FOLDER_PREFIX = "Run folder: "
 """Every job logs a line that starts with this, by which `is_run_log` recognises the file."""
 _LOG_LINE_START = re.compile(rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} [A-Z]+ ")
+"""It matches the time and the level that start a line, as in "2025-01-31 12:00:00,000 INFO"."""
 
 
 class _Console(Console):
@@ -31,7 +32,7 @@ console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _ConsoleHandler(logging.Handler):
-    """Prints log records. It also keeps those that come before train.log is open, to be copied there."""
+    """Prints log records. Records from before train.log is open are kept, to be copied there."""
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)

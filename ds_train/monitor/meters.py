@@ -24,9 +24,11 @@ class Averages:
 
     def __init__(self, totals: dict[str, list[float]], latest: Metrics) -> None:
         self.pending: dict[str, list[tuple[Tensor, float]]] = defaultdict(list)
+        """This rank's values that are not in `totals` yet, each with its weight."""
         self.totals = dict(totals)
         """The weighted sum and the total weight of each value, over all ranks."""
         self.latest = dict(latest)
+        """The values that are reported without averaging, such as the learning rate."""
 
     def add(self, prefix: str, values: Mapping[str, Tensor], weight: float = 1) -> None:
         """Add this rank's scalars to the means. With a weight of zero they are ignored."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 FRAMES_PER_SECOND = 12
 _NAME = re.compile(r"step_(\d+)_((?:val|test)(?:_ema)?)_(\d+)_(.+)\.(?:png|mp4)", re.DOTALL)
+"""As in step_00001000_val_ema_0_frames.mp4: the step, the split, the sample's number and the name."""
 
 
 class Preview(NamedTuple):

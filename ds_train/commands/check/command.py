@@ -63,7 +63,7 @@ class Problems(list[str]):
             return work(*args, **kwargs)
         except UserError as error:
             message = str(error)
-        except Exception as error:  # It is most likely in a user's code. The other checks can still run.
+        except Exception as error:  # The bug is most likely in a user's code. Other checks can go on.
             message = "".join(traceback.format_exception(error, limit=-2)).rstrip()
         self.append(message if message.startswith(key) else f"{key}: {message}")
         return None
@@ -101,9 +101,9 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
         data = _section(values, "data")
         held_out = [split for split in ("val", "test") if data.get(split) not in (None, "None")]
         problems += unknown_name_errors(config, task, held_out)
-        problems += (unbuilt := list(uninitialised_tensor_errors(task)))
+        problems += (uninitialised := list(uninitialised_tensor_errors(task)))
         # A run that has a checkpoint resumes from it, and so needs no initial weights.
-        if not (unbuilt or (config.work_dir and RunFolder(config.work_dir).checkpoints.newest_first())):
+        if not (uninitialised or (config.work_dir and RunFolder(config.work_dir).checkpoints.newest_first())):
             problems.attempt(load_initial_weights, task, config.init_from)
     if task and not problems:  # The remaining checks need all the parts.
         setup = problems.attempt(finish_setup, config, task, net_arguments, datasets, cuda=False)
@@ -123,6 +123,7 @@ def _try_start(name: str, options: Sequence[str], setup: Setup, ranks: int) -> N
 
 
 def _section(values: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return one section of an unvalidated config, or an empty dict if it is missing or is no dict."""
     return section if isinstance(section := as_mapping(values.get(name)), dict) else {}
 
 
@@ -163,7 +164,7 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def _check_dataset(config: Config, task: Task | None, split: str) -> Samples:
-    """Build a data set, have the task check its first sample, print that sample's shapes, and return it."""
+    """Build and return a data set, after checking its first sample and printing that sample's shapes."""
     dataset = build_datasets(config, (split,))[split]
     micro_batch, batch = read_batch(dataset, FIRST_SAMPLE)
     for failure in micro_batch.replaced.get(0, []):
@@ -199,7 +200,7 @@ def _summarise(name: str, setup: Setup, ranks: int) -> None:
 
 def _warn_of_low_disk_space(config: Config, checkpoint_size: int) -> None:
     free = shutil.disk_usage(_nearest_existing(config.work_dir)).free
-    needed = checkpoint_size * (max_checkpoints_on_disk(config) or 2)
+    needed = checkpoint_size * (max_checkpoints_on_disk(config) or 2)  # If all are kept, assume two.
     already_used = checkpoint_size * len(RunFolder(config.work_dir).checkpoints.newest_first())
     if needed > free + already_used:
         message = "Warning: checkpoints will need %s, and %s has %s free."

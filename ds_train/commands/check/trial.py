@@ -27,8 +27,11 @@ MAX_BYTES_PER_RANK = 2**31
 MAX_SECONDS = 120
 STEPS = 4
 MAX_HELD_OUT_SAMPLES = 16
+"""If a held-out set is larger, the trial evaluates only two samples, and does not score them."""
 BYTES_PER_PARAMETER = 24
+"""A rough allowance for a weight with its gradient and its optimizer state."""
 NEEDS_A_GPU = re.compile("CUDA|NVIDIA|cuda")
+"""An error whose last line matches this is taken to come from the lack of a GPU."""
 
 
 def try_job(
@@ -36,13 +39,12 @@ def try_job(
 ) -> None:
     """Run the trial, and raise `UserError` if it fails.
 
-    If it is too large or too slow for a CPU, or needs a GPU, that is only a warning.
+    If the job is too large or too slow for a CPU, or needs a GPU, that is only a warning.
     """
     config, peak, loss_error = setup.config, 0, ""
+    checkpointing = config.engine.activation_checkpointing
     try:
-        peak = measure_activations(
-            config, setup.datasets["train"], config.engine.activation_checkpointing
-        ).peak
+        peak = measure_activations(config, setup.datasets["train"], checkpointing).peak
     except UserError as error:
         loss_error = f" {error}"
     parameters = sum(net.total for net in count_nets(config, setup.task))
@@ -59,7 +61,7 @@ def try_job(
         values = _trial_config(setup, ranks, resumption) | {"work_dir": f"{temporary}/run"}
         path.write_text(json.dumps(values), encoding="utf-8")
         work = partial(_run_rank, name, options, path, checkpoint)
-        # This process has run a backward pass, after which a plain fork of it cannot run one.
+        # This process has run a backward pass, after which a plain fork of it could not run another.
         status, stderr = cpu_ranks.run(work, ranks, errors, start="forkserver", timeout=MAX_SECONDS)
     last_lines = "\n".join(stderr.replace(f"{path}: ", "").splitlines()[-12:])
     if status is None:
@@ -85,9 +87,8 @@ def _trial_config(setup: Setup, ranks: int, resumption: Resumption | None) -> di
     data, stop_at = values["data"] | {"num_workers": 0}, STEPS
     if resumption:  # A resumed run cannot change its batch size.
         stop_at = resumption.checkpoint.manifest.progress.step + 1
-        values["resume"]["reset_nets"] = [
-            name for name in config.resume.reset_nets if name not in resumption.nets
-        ]
+        reset_nets = [name for name in config.resume.reset_nets if name not in resumption.nets]
+        values["resume"]["reset_nets"] = reset_nets
     else:
         data["batch_size"] = ranks * config.data.micro_batch_size
     engine = {key: values["engine"][key] for key in ("zero_stage", "activation_checkpointing")}

@@ -20,7 +20,9 @@ from ds_train.task import Batch, Task
 from ds_train.training.setup import training_order
 
 STEPS_SEARCHED = 1000
+"""This many steps at each end of the run are searched for a step that updates each network."""
 BATCHES_READ = 4
+"""At least this many micro-batches are read, and the largest is measured."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def _measure_pass(
         saved = mode.bytes - start
         if isinstance(loss, Tensor) and loss.requires_grad:
             loss.backward()
-    # The batch counts twice, because the next one is already being loaded.
+    # The batch counts twice, because the next batch is already being loaded.
     return Activations(saved, mode.peak - start + 2 * _bytes_of(batch))
 
 

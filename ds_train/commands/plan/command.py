@@ -52,6 +52,7 @@ def plan(name: str, options: Sequence[str], ranks: int, card: str | None, *, as_
 
 def _card_gib(card: str) -> float:
     """Return the GiB of `--card`. A size in the text, as in "A100-80", overrides that GPU's usual size."""
+    # This matches a last word such as "24", "22.5" or "80GiB". Four digits, as in "4090", are a GPU's name.
     match = re.fullmatch(r"(?:.*[ _-])?(\d{1,3}(?:[.,]\d+)?) ?(?:gi?b?)?", card.strip().lower())
     if match and (gib := float(match[1].replace(",", "."))):
         return gib
@@ -71,7 +72,7 @@ def format_bytes(count: float) -> str:
 def max_checkpoints_on_disk(config: Config) -> int | None:
     """Return the most checkpoints that the run folder holds at once, or None if all are kept.
 
-    A new checkpoint is written in full before an old one is removed, and the same holds for the best one.
+    A new checkpoint is written in full before an old one is removed. So is a new best checkpoint.
     """
     copies_of_best = 2 if config.evaluation.best else 0
     return config.checkpoint.keep and config.checkpoint.keep + 1 + copies_of_best

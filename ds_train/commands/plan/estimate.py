@@ -43,6 +43,7 @@ class Row:
     gradients: int
     optimizer: int
     ema: int
+    """The exponential moving average of the weights."""
     activations: int | None
     """What the forward pass saves for the backward pass, or None if that could not be measured."""
     temporary: int
@@ -64,7 +65,7 @@ class Estimate:
 
     nets: list[NetCounts]
     rows: list[Row]
-    """They are ordered by their usual cost in time. Offload costs most, then recomputing, then each stage."""
+    """The settings, by their usual cost in time. Offload costs most, then recomputing, then each stage."""
     checkpoint_bytes: int
     activations_error: str | None
     """Why the activations could not be measured, if they could not."""

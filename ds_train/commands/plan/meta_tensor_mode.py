@@ -22,9 +22,9 @@ from torch.utils._pytree import tree_leaves
 from ds_train.patching import patched
 
 aten = torch.ops.aten
-logging.getLogger(FakeTensor.__module__).disabled = True  # It prints value error before it raises it.
+logging.getLogger(FakeTensor.__module__).disabled = True  # It would log each error before raising it.
 
-_WIDE_ON_CUDA = [
+_FP32_ON_CUDA = [
     *("group_norm", "layer_norm", "softmax.int", "log_softmax.int", "softplus", "exp", "log", "rsqrt"),
     *("pow.Tensor_Scalar", "upsample_nearest2d", "upsample_nearest3d", "upsample_bilinear2d"),
     "upsample_trilinear3d",
@@ -38,6 +38,7 @@ class MetaTensorMode(TorchDispatchMode):
         super().__init__()
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self.alive: set[int] = set()
+        """The addresses of the storages that `bytes` counts."""
         self.bytes = self.peak = 0
 
     @contextmanager
@@ -73,16 +74,17 @@ class MetaTensorMode(TorchDispatchMode):
             result = self._without_values(op, args, kwargs or {})
         else:
             result = op(*args, **kwargs or {})
-        old = {value.untyped_storage()._cdata for value in inputs}
+        # A result that shares an input's storage, as a view does, takes no new memory.
+        input_keys = {value.untyped_storage()._cdata for value in inputs}
         for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)):
-            if (key := storage._cdata) not in old and key not in self.alive:
+            if (key := storage._cdata) not in input_keys and key not in self.alive:
                 self.alive.add(key)
                 self.bytes += storage.nbytes()
-                weakref.finalize(storage, self._freed, key, storage.nbytes())
+                weakref.finalize(storage, self._on_free, key, storage.nbytes())
         self.peak = max(self.peak, self.bytes)
         return result
 
-    def _freed(self, key: int, size: int) -> None:
+    def _on_free(self, key: int, size: int) -> None:
         self.alive.discard(key)
         self.bytes -= size
 
@@ -116,19 +118,19 @@ class MetaTensorMode(TorchDispatchMode):
 def autocast_as_on_cuda() -> Iterator[None]:
     """Make a CPU's autocast run those operations in fp32 that CUDA's autocast does, such as the norms."""
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for name in _WIDE_ON_CUDA:
+        for name in _FP32_ON_CUDA:
             packet, _, overload = name.partition(".")
-            library.impl(name, _widened(getattr(getattr(aten, packet), overload or "default")), "AutocastCPU")
+            library.impl(name, _in_fp32(getattr(getattr(aten, packet), overload or "default")), "AutocastCPU")
         yield
 
 
-def _widened(op: Any) -> Any:
+def _in_fp32(op: Any) -> Any:
     def run(*args: Any, **kwargs: Any) -> Any:
         with torch.autocast("cpu", enabled=False):
-            wide = [
+            fp32_args = [
                 value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
                 for value in args
             ]
-            return op(*wide, **kwargs)
+            return op(*fp32_args, **kwargs)
 
     return run

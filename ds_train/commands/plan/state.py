@@ -1,7 +1,8 @@
 """Calculates the bytes of weights, gradients, optimizer state and EMA that DeepSpeed keeps on one rank.
 
 ZeRO stage 1 shards the optimizer state over the ranks, stage 2 also the gradients, and stage 3 also the
-weights. Master weights are the fp32 copy that the optimizer updates.
+weights. Master weights are the fp32 copy that the optimizer updates, and the EMA is the exponential
+moving average of the weights.
 """
 
 from collections.abc import Sequence
@@ -33,6 +34,7 @@ class NetCounts:
     """The elements that have an EMA."""
     buffer_bytes: int
     saved_buffer_bytes: int
+    """The part of `buffer_bytes` that checkpoints save."""
     name_bytes: int
     """The total length of the parameters' names in a checkpoint."""
     sizes: list[int]
@@ -64,7 +66,7 @@ def count_nets(config: Config, task: Task) -> list[NetCounts]:
     """Count the elements of each network. This also freezes the parameters that the config freezes."""
     nets = []
     for name, module in task.nets.items():
-        moments = _count_moments(config, name, module)  # It does the freezing, so it must come first.
+        moments = _count_moments(config, name, module)  # This freezes parameters, so it must come first.
         sizes = [parameter.numel() for parameter in module.parameters()]
         trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
         has_ema = config.ema and (config.ema.nets is None or name in config.ema.nets)
@@ -95,7 +97,7 @@ def _count_moments(config: Config, name: str, module: nn.Module) -> int:
     optimizer = optim.optimizer.build(params=[dict(group) for group in groups], on_gpu=False)
     if isinstance(optimizer, Muon):  # It keeps one moment for its matrices, and AdamW's two for the rest.
         return 2 * elements - sum(matrix.numel() for matrix in optimizer.matrices)
-    dummy = nn.Parameter(torch.ones(7))
+    dummy = nn.Parameter(torch.ones(7))  # Only per-element state is likely to have this odd size.
     dummy.grad = torch.ones(7)
     optimizer = optim.optimizer.build(params=[groups[0] | {"params": [dummy]}], on_gpu=False)
     optimizer.step()
@@ -112,8 +114,8 @@ def helper_bytes(task: Task) -> int:
 def checkpoint_bytes(config: Config, nets: Sequence[NetCounts], ranks: int) -> int:
     """Estimate the size of one checkpoint on disk.
 
-    Beside its values, each tensor has an entry in the manifest, and one in the file of each rank that holds a
-    part of it.
+    Beside its fp32 values, each tensor has an entry in the manifest (about 100 bytes and its name), and an
+    entry in the file of each rank that holds a part of it (about 80 bytes and its name twice).
     """
     total = 0
     for net in nets:
@@ -127,7 +129,7 @@ def checkpoint_bytes(config: Config, nets: Sequence[NetCounts], ranks: int) -> i
 def state_bytes(config: Config, nets: Sequence[NetCounts], helpers: int, ranks: int) -> StateBytes:
     """Return the model state of all networks on one rank. `helpers` is the result of `helper_bytes`."""
     states = [_net_state_bytes(config, net, ranks) for net in nets]
-    # Below stage 3, only the network that a step updates has gradients, so the largest one counts.
+    # Below stage 3, only the network that a step updates has gradients, so the largest network counts.
     combine = sum if config.engine.zero_stage == 3 else max
     return StateBytes(
         weights=sum(state.weights for state in states) + helpers,
@@ -147,6 +149,7 @@ def _net_state_bytes(config: Config, net: NetCounts, ranks: int) -> StateBytes:
     settings = derive_settings(config, net.name, parameters=net.trained, ranks=ranks, cuda=True)
 
     def zero_setting(key: str, default: float = 1e9) -> int:
+        """Read a key of `zero_optimization`, with or without stage 3's prefix."""
         values = (lookup(settings, f"zero_optimization.{prefix}{key}") for prefix in ("stage3_", ""))
         return int(next((value for value in values if value is not None), default))
 
@@ -155,6 +158,7 @@ def _net_state_bytes(config: Config, net: NetCounts, ranks: int) -> StateBytes:
     shards = ranks if stage else 1
     shard = net.trained // shards  # These are the trained elements that one rank updates.
     offloads_optimizer = engine.offload in ("optimizer", "all")
+    # DeepSpeed collects gradients in a bucket, and sums them over the ranks a bucket at a time.
     bucket = weight_size * zero_setting("reduce_bucket_size")
 
     unsharded = weight_size * net.total
@@ -170,7 +174,7 @@ def _net_state_bytes(config: Config, net: NetCounts, ranks: int) -> StateBytes:
     in_passes = persistent = 0
     if stage == 2:
         in_passes = bucket * (1 + zero_setting("overlap_comm"))
-    elif stage == 3:  # Small weights always stay gathered, and others do if they are needed again soon.
+    elif stage == 3:  # Small weights always stay gathered, and larger ones do if needed again soon.
         small = sum(size for size in net.sizes if size <= zero_setting("param_persistence_threshold", 1e5))
         reused = max(zero_setting("max_reuse_distance"), zero_setting("max_live_parameters")) + max(net.sizes)
         persistent, in_passes = weight_size * small, weight_size * min(net.total - small, reused)

@@ -40,13 +40,13 @@ class Settings:
     size: int
     """The limit on the short side, in pixels."""
     gop: int
-    """The number of frames from one key frame to the next."""
+    """The length of a group of pictures: the number of frames from one key frame to the next."""
     crf: int
     """The encoder's constant rate factor. Lower is better and larger."""
     source_fps: float | None
     """The frame rate of frame folders and HDF5 files."""
     assume_bt709: bool
-    """Whether HD video that names no colour matrix is read as BT.709."""
+    """Whether HD video that names no colour matrix is read as BT.709, the colour standard of HDTV."""
 
 
 def prepare(source: Path, destination: Path, settings: Settings, jobs: int | None) -> None:
@@ -60,7 +60,7 @@ def prepare(source: Path, destination: Path, settings: Settings, jobs: int | Non
     counts: Counter[str] = Counter()
     with folder_lock(destination, "destination"), outputs_of("prepare", sources.values()):
         outputs = _choose_outputs(sources, base, destination, jobs)
-        # The largest files go first, so that no long one is left running alone at the end.
+        # The largest files go first, so that no long video is left running alone at the end.
         order = sorted(names, key=lambda name: _file_size(sources[name]), reverse=True)
         work = in_parallel(lambda name: _prepare_one(sources[name], outputs[name], settings), order, jobs)
         try:
@@ -145,7 +145,7 @@ def _earlier_outputs(paths: list[Path], jobs: int | None) -> dict[object, list[P
     def read(path: Path) -> object:
         return (origin.place, origin.name) if (origin := read_provenance(path)) else None
 
-    with closing(in_parallel(read, paths, jobs)) as results:  # A result comes back as JSON, so as a list.
+    with closing(in_parallel(read, paths, jobs)) as results:  # JSON turns each pair into a list.
         origins = {path: result for path, result in results if isinstance(result, list)}
     index: dict[object, list[Path]] = {}
     for path in sorted(origins):
@@ -212,7 +212,8 @@ def _encode(source: Path, output: Path, settings: Settings, comment: str) -> Non
         recording = dataclasses.replace(recording, info=dataclasses.replace(recording.info, fps=fps))
     info = recording.info
     frames = recording.stream(info.size_with_short_side(min(settings.size, info.height, info.width)))
-    # B-frames, CABAC and deblocking are off: the space that they save is not worth slower decoding.
+    # "bf" turns off B-frames, which refer to later frames, and "fastdecode" turns off arithmetic coding and
+    # the deblocking filter. The space that those save is not worth slower decoding.
     options = {
         "crf": str(settings.crf),
         "g": str(settings.gop),

@@ -18,6 +18,7 @@ from ds_train.storage.digests import digest_of
 
 COMMENT_PREFIX = "ds-train prepare "
 _COMMENT = re.compile(rf"{COMMENT_PREFIX}of ([0-9a-f]+):(.*)", re.DOTALL)
+"""Its groups are `Provenance.place`, and the other fields as JSON."""
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,10 @@ class Finding:
     name: str
     status: Literal["usable", "short", "broken", "ignored"]
     reason: str | None = None
+    """Why the file is not usable, as the rest of a sentence that starts with its name."""
     info: VideoInfo | None = None
     notes: list[str] = field(default_factory=list)
+    """Remarks on the recording. Unlike `warnings`, the report groups them by their text."""
     decord: str | None = None
     """How decord's frames differ from PyAV's, if they do."""
     thumbnail: bytes | None = None
@@ -98,7 +100,7 @@ def _decode_all(recording: Recording, on_sheet: bool) -> dict[str, Any]:
     info, thumbnail = recording.info, io.BytesIO()
     short_side, long_side = sorted((info.height, info.width))
     size = info.size_with_short_side(max(1, THUMBNAIL_SIZE * short_side // long_side))
-    sizes: dict[int, Size] = {}  # It has the first frame, and each frame at which the size changes.
+    sizes: dict[int, Size] = {}  # By frame number: the first size, and each change of size.
     try:
         for number, (picture, frame_size) in enumerate(_pictures_and_sizes(recording, size)):
             if frame_size != next(reversed(sizes.values()), None):
@@ -134,7 +136,8 @@ def _compare_with_decord(video: Video) -> str | None:
     # decord's FFmpeg prints every message it has. This silences only the current worker process.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     info = video.info
-    # In a video with open GOPs, decord goes wrong at a key frame and just before it.
+    # decord goes wrong at a key frame and just before it if the video has open GOPs (groups of pictures), in
+    # which frames refer across a key frame. These are the frame numbers of the second to fourth key frames.
     keys = PacketTable.unpack(video.table).keys[1:4, 0].tolist()
     numbers = {*evenly_spaced(COMPARED_FRAMES, info.frames), *keys, *(key - 1 for key in keys)}
     for number in sorted(numbers | {info.frames - 1}):

@@ -43,8 +43,8 @@ def write_contact_sheet(findings: list[Finding], path: Path) -> Path | None:
         sheet.paste(image, (left + (THUMBNAIL_SIZE - image.width) // 2, top + height - image.height))
         caption = printable(name)
         while pen.textlength(caption) > THUMBNAIL_SIZE:
-            caption = "..." + caption[4:]
-        pen.text((left + THUMBNAIL_SIZE // 2, top + height + 2), caption, anchor="ma")
+            caption = "..." + caption[4:]  # Each round drops one more character from the front.
+        pen.text((left + THUMBNAIL_SIZE // 2, top + height + 2), caption, anchor="ma")  # "ma" is top centre.
     try:
         with atomic_write(path) as partial:
             sheet.save(partial, quality=90)

@@ -84,11 +84,11 @@ def train(arguments: argparse.Namespace) -> int:
         )
     except RunError as error:
         if ranks.local_rank:
-            # Most likely all ranks found this mistake. The first reports it, and the launcher then ends us.
+            # Most likely all ranks found this mistake. Local rank 0 reports it, and the launcher ends us.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(0 if listener.signal else GRACE_SECONDS)
         if not (ranks.local_rank and listener.signal):
             print(error, file=sys.stderr)
         return error.exit_status
-    # Only rank 0 asks. If another did, srun would end rank 0 while that still finishes its dashboards.
+    # Only rank 0 asks. If another rank did, SLURM would end rank 0 while it still finishes its dashboards.
     return REQUEUE_STATUS if out_of_time and arguments.ask_for_requeue and ranks.is_first else 0

@@ -30,6 +30,7 @@ GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.G
 ATTRIBUTE_DEPTH = 2
 """How many levels of attributes are followed in the search for objects that hold state."""
 MAX_ITEMS, MAX_ELEMENTS = 10_000, 2**24
+"""A fingerprint covers at most this many items of a container, and elements of an array."""
 
 
 class Observer(TorchDispatchMode):
@@ -59,14 +60,16 @@ class Observer(TorchDispatchMode):
         """The modules whose call makes ZeRO-3 gather weights."""
         self.state_holders = _find_state_holders(task, dataset, self.modules)
         self.running: list[nn.Module] = []
+        """The modules whose call is in progress, outermost first."""
         self.calls: dict[int, list[list[str]]] = defaultdict(list)
         """For each step and each of its micro-batches, the gathering modules that were called, in order."""
         self.read_outside: dict[str, None] = {}
+        """An ordered set of the parameters that were read while none of their owners was running."""
         self.snapshots: list[dict[str, tuple[bool, int]]] = []
         """After each step, whether each attribute is a random generator, and a hash of its value."""
         self.unrepeatable: str | None = None
         """Either "sample" or "loss", if that came out differently when a micro-batch was repeated."""
-        self.entropy = False
+        self.is_truly_random = False
         """Whether two identical processes got different results, as with a generator that the OS seeds."""
 
     @contextmanager
@@ -112,19 +115,23 @@ class Observer(TorchDispatchMode):
     def check_repeatability(self, compute: Callable[[], tuple[object, Tensor]]) -> None:
         """Record whether `compute` gives the same sample and loss twice.
 
-        It must, since it restores the seeds and buffers and the weights do not change. If the results differ
-        even between two forks of this process, the cause is true randomness and cannot be unsaved state.
+        It should, since `compute` restores the seeds and buffers and the weights do not change. If the
+        results differ even between two forks of this process, the cause is true randomness and not
+        unsaved state.
         """
 
         def result() -> list[int]:
             return [_fingerprint(value) for value in compute()]
 
-        self.entropy = _run_in_fork(result) != _run_in_fork(result)
+        self.is_truly_random = _run_in_fork(result) != _run_in_fork(result)
         pairs = zip(("sample", "loss"), result(), result(), strict=True)
         self.unrepeatable = next((name for name, first, second in pairs if first != second), None)
 
     def findings(self) -> dict[str, Any]:
-        """Return the evidence as JSON. What changes only in the first half of the steps counts as a cache."""
+        """Return the evidence as JSON. What changes only in the first half of the steps counts as a cache.
+
+        The first four entries name the suspects for the four causes, in the order of this module's docstring.
+        """
         halfway, last = self.snapshots[len(self.snapshots) // 2 - 1], self.snapshots[-1]
         changing = sorted(name for name in last if name in halfway and halfway[name] != last[name])
         branches = [name for passes in self.calls.values() for name in _unevenly_called(passes)]
@@ -134,7 +141,7 @@ class Observer(TorchDispatchMode):
             "generators": [name for name in changing if last[name][0]],
             "state": [name for name in changing if not last[name][0]],
             "unrepeatable": self.unrepeatable,
-            "entropy": self.entropy,
+            "entropy": self.is_truly_random,
         }
 
 

@@ -1,6 +1,6 @@
 """`ds-train verify` trains a few steps in a plain loop and at each ZeRO stage, and compares the weights.
 
-Each ZeRO run has two CPU ranks, and is stopped and resumed halfway. If one differs, fails or hangs, the
+Each ZeRO run has two CPU ranks, and is stopped and resumed halfway. If a run differs, fails or hangs, the
 message names the likely causes among those that the plain loop observed (see causes.py).
 """
 
@@ -138,7 +138,7 @@ def _differences(run: Path, buffers: set[str]) -> tuple[dict[str, float], str]:
     """Compare a run with the plain loop. Return its relative errors, and the tensor that differs most.
 
     An error is the distance from the plain loop's result, divided by the distance that the plain loop moved.
-    There is one for "updates" of parameters and one for "buffers", each from the network where it is largest.
+    The errors are keyed "updates" (of parameters) and "buffers", each from the network where it is largest.
     """
     stored, squares, gaps = open_model(run), dict[tuple[str, str], torch.Tensor](), {}
     initial_path, final_path = run.with_name(INITIAL_WEIGHTS), run.with_name(FINAL_WEIGHTS)
@@ -146,6 +146,7 @@ def _differences(run: Path, buffers: set[str]) -> tuple[dict[str, float], str]:
         for key in final.keys():  # noqa: SIM118 (a safetensors file is not a dict)
             net, _, name = key.partition("/")
             expected = _as_real(final.get_tensor(key))
+            # `sums` holds the squared distances from `expected` of the sharded run and of the initial values.
             sharded_and_initial = stored.nets[net][name].read(), initial.get_tensor(key)
             sums = torch.stack([(_as_real(other) - expected).square().sum() for other in sharded_and_initial])
             group = net, "buffers" if key in buffers else "updates"

@@ -19,7 +19,7 @@ from ds_train.monitor.history import MetricsLine, read_lines
 from ds_train.monitor.preview_files import Preview, previews_at
 
 USER_MESSAGE_PREFIX = "> "
-"""A line of the feeder's output that starts with this is shown to the user. The others are only logged."""
+"""A line of the feeder's output that starts with this is shown to the user. Other lines are only logged."""
 POLL_SECONDS = 1.0
 
 

@@ -20,6 +20,8 @@ from ds_train.monitor.preview_files import FRAMES_PER_SECOND, Preview
 
 
 class Writer:
+    """Writes one event file into `folder`, for a job that starts at `first_step`."""
+
     def __init__(self, folder: Path, config: dict[str, Any], first_step: int) -> None:
         self.file = EventFileWriter(str(folder), flush_secs=10)
         # This event makes TensorBoard discard what earlier jobs wrote for the steps that this job repeats.
@@ -47,6 +49,7 @@ def _image(preview: Preview) -> Any:
     """Return a preview as an image summary. A video becomes a GIF, the only form that TensorBoard plays."""
     content = _as_gif(preview.path) if preview.is_video else preview.path.read_bytes()
     width, height = Image.open(io.BytesIO(content)).size
+    # A colour space of 3 means RGB.
     return Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=content)
 
 

@@ -16,6 +16,8 @@ from ds_train.monitor.preview_files import Preview
 
 
 class Writer:
+    """Starts or continues the W&B run. It needs no `first_step`, since it logs the step as a metric."""
+
     def __init__(self, folder: Path, config: dict[str, Any], first_step: int) -> None:
         if not (id_file := folder / "run_id").exists():
             id_file.write_text(os.getenv("WANDB_RUN_ID") or secrets.token_hex(6), encoding="utf-8")
@@ -31,7 +33,7 @@ class Writer:
             settings=wandb.Settings(console="off"),
         )
         self.run.config.update(config, allow_val_change=True)
-        # W&B drops any step below the last one it got, but a job repeats steps after a crash. Our step is
+        # W&B drops any step below the last step it got, but a job repeats steps after a crash. Our step is
         # therefore logged as a metric, which the charts use as their x axis.
         self.run.define_metric("*", step_metric="step")
         where = f"offline, in {Path(self.run.dir).parent}" if self.run.offline else self.run.url

@@ -7,7 +7,9 @@ from html import escape
 from ds_train.monitor.report.curve import Curve
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 200, 56, 342, 10, 178
+"""The picture's size in pixels, and the coordinates of the plot's edges inside it."""
 MAX_DOTS = 40
+"""A line of up to this many points also gets a dot, with a tooltip, at each point."""
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6bb1", "#777777")
 """Most come from the Okabe-Ito palette, which colour-blind readers can tell apart."""
 

@@ -22,7 +22,7 @@ class Bin(NamedTuple):
 class Curve:
     """Collects about `count` points into bins.
 
-    It takes one at a time, and keeps only the open bin's points.
+    It takes one point at a time, and keeps only the open bin's points.
     """
 
     def __init__(self, count: int) -> None:

@@ -45,7 +45,7 @@ pre { white-space: pre-wrap; }
 def write_report(folders: Sequence[Path], output: Path | None) -> None:
     """Write the report on these runs.
 
-    By default it goes into the run's folder or, for several, the current one.
+    By default it goes into the run's folder or, for several runs, into the current folder.
     """
     runs = read_runs(folders)
     output = output or Path(folders[0] if len(runs) == 1 else "", "report.html")
@@ -121,7 +121,7 @@ def _charts(runs: Sequence[Run], keys: list[str]) -> str:
 
 
 def _previews(runs: Sequence[Run]) -> Iterator[str]:
-    """Yield the previews as HTML: one run's first, middle and latest, or the latest of each of several."""
+    """Yield the previews as HTML: one run's first, middle and latest, or each of several runs' latest."""
     bytes_left, left_out = MAX_PREVIEW_BYTES, 0
     for tag in sorted({preview.tag for run in runs for preview in run.previews}):
         figures = []

@@ -18,7 +18,7 @@ from ds_train.monitor.report.curve import Curve
 from ds_train.storage.json_text import parse_json_object
 
 SPEED_PREFIX = "perf/"
-"""Metrics with this prefix are summarised by their median, and the others by their latest value."""
+"""Metrics with this prefix are summarised by their median, and other metrics by their latest value."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Run:
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Read each run, and name it by the part of its path that distinguishes it from the others."""
+    """Read each run, and name it by the part of its path that distinguishes it from the other runs."""
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
     common = os.path.commonpath([path.parent for path in paths])
     return [_read(path, index, str(path.relative_to(common))) for index, path in enumerate(paths)]
