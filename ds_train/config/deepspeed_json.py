@@ -14,7 +14,7 @@ import hjson
 
 from ds_train.config.component import to_json
 from ds_train.config.files import BUILT_IN, read_text
-from ds_train.config.overrides import RawText, as_mapping, with_guessed_types
+from ds_train.config.overrides import RawText, as_mapping, means_none, with_guessed_types
 from ds_train.config.schema import Config
 from ds_train.errors import UserError, suggest
 from ds_train.storage.json_text import parse_json
@@ -33,8 +33,11 @@ _CONFIG_KEYS = {
     "optimizer.params.momentum": "optim.momentum",
     "optimizer.params.nesterov": "optim.nesterov",
 }
+"""Maps a key of the JSON to the config key that means the same."""
 _PRECISION_SWITCHES = {"fp16": "fp16", "bf16": "bf16-true", "torch_autocast": "bf16"}
-_OFFLOADS = {"offload_optimizer": "optimizer", "offload_param": "parameters"}
+"""The value of `engine.precision` that enabling each of these sections stands for."""
+OFFLOADS = {"offload_optimizer": "optimizer", "offload_param": "parameters"}
+"""The value of `engine.offload` that each of these sections of `zero_optimization` stands for."""
 _DTYPES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 
@@ -58,7 +61,7 @@ def inline_json(values: dict[str, Any], config_folder: Path) -> None:
     values["engine"] = engine
     source = as_mapping(engine.get("deepspeed"))
     if isinstance(source, RawText):
-        source = None if source.is_none() else source.text()
+        source = None if means_none(source) else source.text()
     engine["deepspeed"] = _read(str(source), config_folder) if isinstance(source, str | Path) else source
 
 
@@ -68,7 +71,7 @@ def _read(name: str, config_folder: Path) -> Any:
         presets = [preset.stem for preset in PRESETS.glob("*.json")]
         raise UserError(f"engine.deepspeed={name!r}: no such file or preset. {suggest(name, presets)}")
     try:
-        return parse_json(read_text(path), hjson.loads)  # DeepSpeed itself parses its JSON as Hjson.
+        return parse_json(read_text(path), hjson.loads)  # DeepSpeed itself parses Hjson, a lenient JSON.
     except ValueError as error:
         raise UserError(f"engine.deepspeed: {name} is not valid JSON: {error}.") from None
 
@@ -87,7 +90,7 @@ def explicit_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def _normalised(value: Any) -> Any:
     if isinstance(value, str):
         word = RawText(value.strip().lower())
-        return "none" if word.is_none() else word.guess()  # As an offload device, "none" must stay text.
+        return "none" if means_none(word) else word.guess()  # As an offload device, "none" must stay text.
     return explicit_settings(value) if isinstance(value, dict) else value
 
 
@@ -128,13 +131,13 @@ def _constraints(settings: dict[str, Any]) -> Iterator[Constraint]:
 
 
 def _offload_constraints(settings: dict[str, Any]) -> Iterator[Constraint]:
-    devices = {name: lookup(settings, f"zero_optimization.{name}.device") for name in _OFFLOADS}
+    devices = {name: lookup(settings, f"zero_optimization.{name}.device") for name in OFFLOADS}
     source = " and ".join(f"{name}.device={device!r}" for name, device in devices.items() if device)
-    if offloaded := [_OFFLOADS[name] for name, device in devices.items() if device == "cpu"]:
+    if offloaded := [OFFLOADS[name] for name, device in devices.items() if device == "cpu"]:
         yield Constraint(source, "engine.offload", offloaded[0] if len(offloaded) == 1 else "all")
     for name, device in devices.items():
         if device == "none":
-            yield Constraint(source, "engine.offload", _OFFLOADS[name], excluded=True)
+            yield Constraint(source, "engine.offload", OFFLOADS[name], excluded=True)
             yield Constraint(source, "engine.offload", "all", excluded=True)
 
 
@@ -146,8 +149,10 @@ def _optimizer_constraints(settings: dict[str, Any]) -> Iterator[Constraint]:
     """
     if (name := lookup(settings, "optimizer.type")) is not None:
         # DeepSpeed's "Adam" decouples the weight decay, as AdamW does, unless it is told not to.
-        coupled = lookup(settings, "optimizer.params.adam_w_mode") is False
-        ours = {"adamw": "AdamW", "adam": "Adam" if coupled else "AdamW", "sgd": "SGD"}.get(str(name).lower())
+        is_coupled = lookup(settings, "optimizer.params.adam_w_mode") is False
+        ours = {"adamw": "AdamW", "adam": "Adam" if is_coupled else "AdamW", "sgd": "SGD"}.get(
+            str(name).lower()
+        )
         if ours is None:
             raise UserError(
                 f"engine.deepspeed: DeepSpeed's {name} optimizer cannot be used. Remove the optimizer "

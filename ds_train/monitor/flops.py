@@ -1,6 +1,7 @@
-"""Counts the FLOPs of matrix products, convolutions and attention, from the profiler's record of shapes.
+"""Counts the floating-point operations (FLOPs) of matrix products, convolutions and attention.
 
-torch's FlopCounterMode is avoided, because it changes which kernels run, and so the bits of the result.
+It works from the profiler's record of shapes. torch's FlopCounterMode is avoided, because it changes which
+kernels run, and so the bits of the result.
 """
 
 import math
@@ -21,7 +22,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce ea
 
 
 class FlopCounter:
-    """A FLOP counter that profiles one micro-batch of each kind, and assumes that the others cost the same.
+    """Profiles one micro-batch of each kind, and assumes that all micro-batches of that kind cost the same.
 
     A kind is any label for micro-batches of equal cost, such as a network's name and a shape.
     """
@@ -31,16 +32,17 @@ class FlopCounter:
         self.enabled, self.warm_up = enabled, warm_up
         self.seen: Counter[str] = Counter()
         self.unreported: Counter[str] = Counter()
+        """How many micro-batches of each kind have run since the last `take`."""
         self.flops_per_kind: dict[str, int] = {}
 
     @contextmanager
     def counting(self, kind: str) -> Iterator[None]:
         """Count the micro-batch that runs inside, and profile it if its kind is due."""
         is_stale = kind not in self.flops_per_kind or self.seen[kind] % RECOUNT_AFTER == 0
-        due = is_stale and self.seen[kind] >= self.warm_up
+        is_due = is_stale and self.seen[kind] >= self.warm_up
         self.seen[kind] += 1
         self.unreported[kind] += 1
-        if not (self.enabled and due) or torch.autograd._profiler_enabled():
+        if not (self.enabled and is_due) or torch.autograd._profiler_enabled():
             yield
             return
         with torch.autograd.profiler.profile(record_shapes=True, use_kineto=True) as profile:
@@ -58,7 +60,7 @@ class FlopCounter:
 def _total(events: Iterable[Any]) -> int:
     """Sum the FLOPs of profiler events.
 
-    Those inside a counted event or an `UNCOUNTED` range are skipped.
+    Events inside a counted event or an `UNCOUNTED` range are skipped.
     """
     flops, busy_until = 0, dict[int, int]()
     for event in sorted(events, key=lambda event: event.start_ns()):
@@ -70,7 +72,7 @@ def _total(events: Iterable[Any]) -> int:
 
 
 def _flops_of(event: Any) -> int:
-    """Return the FLOPs of one operator, with two for each multiply-add, or 0 for one that is not counted."""
+    """Return the FLOPs of one operator, with two for each multiply-add, or 0 if it is not counted."""
     name, shapes = event.name().removeprefix("aten::"), event.shapes()
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         left, right = shapes[:2] if name in ("mm", "bmm") else shapes[1:3]
@@ -92,8 +94,9 @@ def _flops_of(event: Any) -> int:
         samples, _, *sides = shapes[1 if transposed else 0]
         return 2 * samples * math.prod(sides) * math.prod(shapes[2]) * sum(output_mask[:2])
     if name.startswith("_scaled_dot_product_") and "math" not in name:
-        backward = name.endswith("backward")
-        query, key, value = shapes[backward : backward + 3]
-        widths = 3 * query[-1] + 2 * value[-1] if backward else query[-1] + value[-1]
+        is_backward = name.endswith("backward")  # Its first input is the output's gradient.
+        query, key, value = shapes[1:4] if is_backward else shapes[:3]
+        # The forward pass has two matrix products. The backward pass repeats the first, and has four more.
+        widths = 3 * query[-1] + 2 * value[-1] if is_backward else query[-1] + value[-1]
         return 2 * math.prod(query[:-1]) * key[-2] * widths
     return 0

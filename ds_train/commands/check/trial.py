@@ -5,15 +5,12 @@ This trial finds the errors that checking the config, the task and the data sepa
 
 import json
 import logging
-import os
 import re
 import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from ds_train.checkpoint.resume import Resumption
 from ds_train.commands.plan.estimate import measure_activations
@@ -30,8 +27,11 @@ MAX_BYTES_PER_RANK = 2**31
 MAX_SECONDS = 120
 STEPS = 4
 MAX_HELD_OUT_SAMPLES = 16
+"""If a held-out set is larger, the trial evaluates only two samples, and does not score them."""
 BYTES_PER_PARAMETER = 24
+"""A rough allowance for a weight with its gradient and its optimizer state."""
 NEEDS_A_GPU = re.compile("CUDA|NVIDIA|cuda")
+"""An error whose last line matches this is taken to come from the lack of a GPU."""
 
 
 def try_job(
@@ -39,7 +39,7 @@ def try_job(
 ) -> None:
     """Run the trial, and raise `UserError` if it fails.
 
-    If it is too large or too slow for a CPU, or needs a GPU, that is only a warning.
+    If the job is too large or too slow for a CPU, or needs a GPU, that is only a warning.
     """
     config, peak, loss_error = setup.config, 0, ""
     checkpointing = config.engine.activation_checkpointing
@@ -47,7 +47,7 @@ def try_job(
         peak = measure_activations(config, setup.datasets["train"], checkpointing).peak
     except UserError as error:
         loss_error = f" {error}"
-    parameters = sum(sum(net.sizes) for net in count_nets(config, setup.task))
+    parameters = sum(net.total for net in count_nets(config, setup.task))
     if peak + BYTES_PER_PARAMETER * parameters + helper_bytes(setup.task) > MAX_BYTES_PER_RANK:
         log.warning(
             "Warning: the model is too large to try on a CPU, so only its shapes were checked.%s", loss_error
@@ -61,7 +61,7 @@ def try_job(
         values = _trial_config(setup, ranks, resumption) | {"work_dir": f"{temporary}/run"}
         path.write_text(json.dumps(values), encoding="utf-8")
         work = partial(_run_rank, name, options, path, checkpoint)
-        # This process has run a backward pass, after which a plain fork of it cannot run one.
+        # This process has run a backward pass, after which a plain fork of it could not run another.
         status, stderr = cpu_ranks.run(work, ranks, errors, start="forkserver", timeout=MAX_SECONDS)
     last_lines = "\n".join(stderr.replace(f"{path}: ", "").splitlines()[-12:])
     if status is None:
@@ -73,8 +73,7 @@ def try_job(
 
 
 def _run_rank(name: str, options: Sequence[str], trial: Path, checkpoint: Path | None) -> None:
-    os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    torch.set_num_threads(1)
+    cpu_ranks.use_one_cpu_thread()
     load_config(name, options, ranks=None)  # This imports the user's modules from beside their config.
     cpu_ranks.train_as_rank(trial, [], checkpoint)
 
@@ -95,6 +94,7 @@ def _trial_config(setup: Setup, ranks: int, resumption: Resumption | None) -> di
     engine = {key: values["engine"][key] for key in ("zero_stage", "activation_checkpointing")}
     engine["precision"] = "bf16-true" if config.engine.precision == "fp16" else config.engine.precision
     evaluation = values["evaluation"] | {"every": None, "test_every": None, "start": 0, "best": None}
+    evaluation["previews"] = min(1, config.evaluation.previews)
     held_out = [dataset for split, dataset in setup.datasets.items() if split != "train"]
     if any(len(dataset) > MAX_HELD_OUT_SAMPLES for dataset in held_out):
         evaluation |= {"max_samples": 2, "score": False}  # A metric may fail on a part of the set.
@@ -104,6 +104,6 @@ def _trial_config(setup: Setup, ranks: int, resumption: Resumption | None) -> di
         "data": data,
         "engine": engine,
         "train": {"length": values["train"]["length"], "stop_at": stop_at},
-        "evaluation": evaluation | {"previews": min(1, config.evaluation.previews)},
+        "evaluation": evaluation,
         "logging": {"count_flops": False},
     }

@@ -1,12 +1,11 @@
 """`ds-train verify` trains a few steps in a plain loop and at each ZeRO stage, and compares the weights.
 
-Each ZeRO run has two CPU ranks, and is stopped and resumed halfway. If one differs, fails or hangs, the
+Each ZeRO run has two CPU ranks, and is stopped and resumed halfway. If a run differs, fails or hangs, the
 message names the likely causes among those that the plain loop observed (see causes.py).
 """
 
 import json
 import math
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -47,8 +46,7 @@ def verify(name: str, options: Sequence[str], steps: int) -> None:
     """Print the result for each stage, and raise `RunError` if the config's task is not safe to shard."""
     if steps < 2:
         raise UserError("--steps must be 2 or more, so that the run can be stopped and resumed halfway.")
-    os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    torch.set_num_threads(1)  # Threads do not survive a fork.
+    cpu_ranks.use_one_cpu_thread()  # Threads do not survive a fork.
     with tempfile.TemporaryDirectory(prefix="ds-train-verify-") as temporary:
         folder, path = Path(temporary), Path(temporary, "verified.json")
         values = _test_config(load_config(name, options, ranks=None), steps)
@@ -140,7 +138,7 @@ def _differences(run: Path, buffers: set[str]) -> tuple[dict[str, float], str]:
     """Compare a run with the plain loop. Return its relative errors, and the tensor that differs most.
 
     An error is the distance from the plain loop's result, divided by the distance that the plain loop moved.
-    There is one for "updates" of parameters and one for "buffers", each from the network where it is largest.
+    The errors are keyed "updates" (of parameters) and "buffers", each from the network where it is largest.
     """
     stored, squares, gaps = open_model(run), dict[tuple[str, str], torch.Tensor](), {}
     initial_path, final_path = run.with_name(INITIAL_WEIGHTS), run.with_name(FINAL_WEIGHTS)
@@ -148,6 +146,7 @@ def _differences(run: Path, buffers: set[str]) -> tuple[dict[str, float], str]:
         for key in final.keys():  # noqa: SIM118 (a safetensors file is not a dict)
             net, _, name = key.partition("/")
             expected = _as_real(final.get_tensor(key))
+            # `sums` holds the squared distances from `expected` of the sharded run and of the initial values.
             sharded_and_initial = stored.nets[net][name].read(), initial.get_tensor(key)
             sums = torch.stack([(_as_real(other) - expected).square().sum() for other in sharded_and_initial])
             group = net, "buffers" if key in buffers else "updates"
@@ -171,7 +170,8 @@ def _causes(findings: dict[str, Any], failures: dict[int, str]) -> Iterator[str]
     Branches and weights read outside their module break only ZeRO-3. Unseeded randomness and unsaved state
     break every stage, including stage 0.
     """
-    fails_unsharded, unrepeatable = 0 in failures or findings["unrepeatable"], findings["unrepeatable"]
+    unrepeatable = findings["unrepeatable"]
+    fails_unsharded = 0 in failures or unrepeatable
     if 3 in failures and (failures[3] or not fails_unsharded):
         if findings["branches"]:
             yield (
