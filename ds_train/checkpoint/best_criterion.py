@@ -4,9 +4,11 @@ They can if both come from the same metric on the same held-out data. The data i
 hash) of its content, so it may move to another folder between jobs.
 """
 
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from pathlib import Path
 from typing import Any, Literal
+
+from torch.utils._pytree import tree_leaves
 
 from ds_train.checkpoint.run_identity import differing_keys
 from ds_train.config.component import to_json
@@ -87,12 +89,9 @@ def _paths_in(section: dict[str, Any]) -> dict[tuple[str, int], Path]:
     }
 
 
-def _strings_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings_in(item)
+def _strings_in(value: Any) -> list[str]:
+    """Return the strings in a JSON value, at any depth."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, str)]
 
 
 def _exists(path: Path) -> bool:

@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from ds_train.errors import UserError
 from ds_train.storage.fingerprints import InitialWeights
@@ -126,5 +126,5 @@ def read_manifest(folder: Path) -> Manifest:
         return Manifest.model_validate(content)
     except FileNotFoundError:
         raise DamagedCheckpoint(f"{folder} is damaged: {NAME} is missing.") from None
-    except (AttributeError, KeyError, TypeError, ValidationError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):  # pydantic's error is a ValueError.
         raise DamagedCheckpoint(f"{folder} is damaged: {NAME} cannot be parsed.") from None

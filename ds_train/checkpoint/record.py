@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from ds_train.checkpoint.manifest import Manifest
 from ds_train.storage.writing import atomic_write
@@ -36,7 +36,7 @@ def read_record(run: Path) -> RunRecord | None:
     """Read the record of a run folder, or return None if it has none."""
     try:
         return RunRecord.model_validate(json.loads((run / NAME).read_bytes()))
-    except (OSError, ValidationError, ValueError):
+    except (OSError, ValueError):
         return None
 
 

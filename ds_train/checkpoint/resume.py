@@ -59,8 +59,9 @@ class Resumption:
             log.info("  changed %s: %s", key, change)
         if self.nets and any(key.startswith("task.") for key in self.changes):
             log.info("  the weights of %s are the checkpoint's", first_few(self.nets))
-        for name in [net for net in workload.task.nets if net not in self.nets]:
-            log.info("  %s starts afresh", name)
+        for net in workload.task.nets:
+            if net not in self.nets:
+                log.info("  %s starts afresh", net)
         if "init_from" in self.changes and workload.config.init_from and self.nets:
             log.warning(
                 "init_from is ignored for %s, which the checkpoint holds. Use another --work-dir for it.",
@@ -158,9 +159,9 @@ def _data_refusals(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     if old == new:
         return
     before, after = set(old["names"]), set(new["names"])
-    reordered = before == after and old["names"] != new["names"]
+    order_note = ", in another order" if before == after and old["names"] != new["names"] else ""
     if (old["samples"], old["names"]) != (new["samples"], new["names"]):
-        yield f"data.train: {old['samples']} -> {new['samples']} samples{', in another order' * reordered}"
+        yield f"data.train: {old['samples']} -> {new['samples']} samples{order_note}"
     if old.get("micro_batches") != new.get("micro_batches"):
         yield f"data.train: micro-batches of {old.get('micro_batches')} -> {new.get('micro_batches')} samples"
     removed, added = sorted(before - after), sorted(after - before)

@@ -39,8 +39,12 @@ PER_JOB_SETTINGS = (
 
 def check_run_folder(folder: RunFolder, config_file: Path | None = None) -> None:
     """Raise `UserError` if a job would overwrite a config.json or metrics.jsonl that no job wrote."""
-    record = read_record(folder.root)
-    is_run = record or _has_checkpoints(folder) or (_stored_config(folder) and is_run_log(folder.log))
+    is_run = (
+        read_record(folder.root)
+        or any(folder.checkpoints.manifests())
+        or any(folder.best.manifests())
+        or (_stored_config(folder) and is_run_log(folder.log))
+    )
     if os.path.lexists(folder.config):
         # A user may edit the run's config.json and train from it. The job then leaves that file as it is.
         is_input = config_file and folder.config.exists() and folder.config.samefile(config_file)
@@ -60,10 +64,6 @@ def _overwrite_error(path: Path) -> UserError:
         f"{path} was edited or not written by ds-train, and would be overwritten. Move it away, or choose "
         "another --work-dir."
     )
-
-
-def _has_checkpoints(folder: RunFolder) -> bool:
-    return any(folder.checkpoints.manifests()) or any(folder.best.manifests())
 
 
 def owns_config(folder: RunFolder) -> bool:

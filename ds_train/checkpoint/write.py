@@ -37,14 +37,14 @@ def write_ranges(path: Path, ranges: Sequence[Range]) -> FileEntry:
 
 def write_synced(path: Path, content: Iterable[bytes | memoryview]) -> FileEntry:
     """Write a file and sync it to the disk. Return its size and checksum."""
-    checksum = size = 0
+    checksum = 0
     with path.open("wb") as file:
         for block in content:
             file.write(block)
-            checksum, size = zlib.crc32(block, checksum), size + len(block)
+            checksum = zlib.crc32(block, checksum)
         file.flush()
         os.fsync(file.fileno())
-    return FileEntry(bytes=size, crc32=checksum)
+        return FileEntry(bytes=file.tell(), crc32=checksum)
 
 
 def commit(staging: Path, path: Path) -> None:

@@ -85,11 +85,12 @@ class Network:
     def __init__(self, setup: NetSetup, config: Config, ranks: Ranks) -> None:
         self.name, self.module, self.optimizer = setup.name, setup.module, setup.optimizer
         self.schedule = setup.schedule
-        self.clip_grad_norm = config.optim.for_net(setup.name).clip_grad_norm
+        optim = config.optim.for_net(setup.name)
+        self.clip_grad_norm = optim.clip_grad_norm
         self.stage, self.precision = config.engine.zero_stage, config.engine.precision
         self.ranks, self.device = ranks, ranks.device
         self.accumulation = config.data.accumulation(ranks.size)
-        self.loss_limit = LossLimit(config.optim.for_net(setup.name).max_loss, self.accumulation, ranks)
+        self.loss_limit = LossLimit(optim.max_loss, self.accumulation, ranks)
         self.group_rates = [group["lr"] * group["lr_mult"] for group in self.optimizer.param_groups]
         self.base_rate = self.optimizer.param_groups[0]["lr"]
         self.updates = 0
@@ -244,12 +245,14 @@ class Network:
         else:
             applied = self.engine.was_step_applied()
             norm = torch.as_tensor(self.engine.get_global_grad_norm() if applied else torch.nan)
-        self.skipped += not applied
-        self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
         if applied:
             self.updates += 1
+            self.skipped_in_a_row = 0
             if self.ema:
                 self.ema.update(self.updates)
+        else:
+            self.skipped += 1
+            self.skipped_in_a_row += 1
         lr, scale = self.base_rate * lr_factor, scaler_state.get("cur_scale", 1.0)
         return Update(applied, lr, scale, norm, self._mean_weight, self.loss_limit.excess)
 

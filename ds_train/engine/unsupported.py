@@ -100,7 +100,9 @@ def _shared_weight_problems(task: Task, engine: Engine) -> Iterator[str]:
                 by_address[parameter.data_ptr()].append((net, f"{net}.{name}", parameter))
     frozen_may_be_shared = engine.zero_stage < 3 and engine.precision not in HALF_WEIGHTS
     between_nets, within_net = list[str](), list[str]()
-    for sharers in (sharers for sharers in by_address.values() if len(sharers) > 1):
+    for sharers in by_address.values():
+        if len(sharers) == 1:
+            continue
         nets, names, _ = zip(*sharers, strict=True)
         is_trained = any(net in task.nets and parameter.requires_grad for net, _, parameter in sharers)
         if is_trained or (not frozen_may_be_shared and len(set(nets) & set(task.nets)) > 1):

@@ -79,7 +79,10 @@ class Node:
         """Return the nodes that take part in the next attempt, or none if the job is asked to stop."""
         nodes, start = range(len(self.hosts)), time.monotonic()
         missed, announced = dict.fromkeys(nodes, 0), False
-        while (statuses := self._poll(nodes) | {self.own: self._status()}) and not self.ranks.signal:
+        while True:
+            statuses = self._poll(nodes) | {self.own: self._status()}
+            if self.ranks.signal:
+                return []
             missed = {node: 0 if node in statuses else missed[node] + 1 for node in nodes}
             ready, lost = self._ready_and_lost(statuses, missed)
             awaited = first_few([self.hosts[node].name for node in nodes if node not in ready + lost])
@@ -95,7 +98,6 @@ class Node:
                 announced = True
                 log.info("Waiting for %s.", awaited)
             time.sleep(POLL_SECONDS)
-        return []
 
     def _ready_and_lost(
         self, statuses: dict[int, NodeStatus], missed: dict[int, int]

@@ -93,7 +93,7 @@ def run_job(
 
         def lock_folder() -> None:
             if ranks.is_first:
-                wait_seconds = LOCK_SECONDS * (RESTARTED in os.environ)
+                wait_seconds = LOCK_SECONDS if RESTARTED in os.environ else 0
                 resources.enter_context(folder_lock(folder.root, "--work-dir", wait_seconds))
                 resources.enter_context(log_to_file(folder.log))
             log.info(_describe(setup, ranks))

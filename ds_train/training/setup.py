@@ -117,8 +117,9 @@ def unknown_name_errors(config: Config, task: Task, held_out: list[str]) -> Iter
         "init_from.nets": [net for source in config.init_from for net in source.nets or []],
     }
     for key, names in nets_by_key.items():
-        for name in (name for name in names if name not in task.nets):
-            yield f"{key}: the task has no network {name!r}. {suggest(name, task.nets)}"
+        for name in names:
+            if name not in task.nets:
+                yield f"{key}: the task has no network {name!r}. {suggest(name, task.nets)}"
     if config.optim:
         yield from unmatched_rule_errors(config.optim, task.nets)
     if best := config.evaluation.best:

@@ -90,9 +90,10 @@ def load_helpers(stored: StoredModel, task: Task, *, is_same_task: bool) -> None
     for name in changed_helpers(task, stored.origin) if stored.origin and is_same_task else []:
         reason = f"The helper {name} lacks the weights that {stored.path} was trained with. Restore them."
         unusable.append((task.helpers[name], reason))
-    for net in (net for net in task.nets if net not in stored_nets):
-        reason = f"{stored.path} lacks the network {net}, which the task uses. Name its run instead."
-        unusable.append((task.nets[net], reason))
+    for net, module in task.nets.items():
+        if net not in stored_nets:
+            reason = f"{stored.path} lacks the network {net}, which the task uses. Name its run instead."
+            unusable.append((module, reason))
     for module, reason in unusable:
         _make_unusable(module, reason, stored_tensors)
 
@@ -119,5 +120,6 @@ def _make_unusable(module: nn.Module, reason: str, except_for: set[Tensor]) -> N
     for submodule in module.modules():
         if missing := {*submodule.parameters(recurse=False), *submodule.buffers(recurse=False)} - except_for:
             submodule.register_forward_pre_hook(refuse)
-            for tensor in (tensor for tensor in missing if tensor.is_floating_point()):
-                tensor.fill_(torch.nan)  # This exposes code that reads a weight without calling its module.
+            for tensor in missing:  # NaN exposes code that reads a weight without calling its module.
+                if tensor.is_floating_point():
+                    tensor.fill_(torch.nan)

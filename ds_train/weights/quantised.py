@@ -47,7 +47,10 @@ def dequantised(weights: Weights) -> Weights:
         if _holds_codes(tensor.layout.dtype) and not re.search("scale|zero_point", _leaf_name(name)):
             weight_name = name.removesuffix("._data")
             if companions := _companions(weight_name, weights, layers):
-                joined[weight_name] = _lazily_dequantised(weight_name, name, companions, weights)
+                parts = {part: weights[part] for part in (name, *companions)}
+                layout = Layout(tensor.layout.shape, torch.float32)
+                read = partial(_dequantise, weight_name, parts)
+                joined[weight_name] = StoredTensor(layout, read, parts, tensor.versions)
     consumed = {part for tensor in joined.values() for part in tensor.parts}
     return {name: tensor for name, tensor in weights.items() if name not in consumed} | joined
 
@@ -118,13 +121,6 @@ def _companions(name: str, weights: Weights, layers: Mapping[str, list[str]]) ->
             and not (other in found or KERNEL_ONLY.fullmatch(leaf) or leaf.startswith("bias"))
         ]
     return found
-
-
-def _lazily_dequantised(name: str, codes_name: str, companions: list[str], weights: Weights) -> StoredTensor:
-    """Return an fp32 tensor that is computed from its codes and their companions when it is read."""
-    parts = {part: weights[part] for part in (codes_name, *companions)}
-    layout = Layout(weights[codes_name].layout.shape, torch.float32)
-    return StoredTensor(layout, partial(_dequantise, name, parts), parts, weights[codes_name].versions)
 
 
 def _renamed_parts(name: str, tensor: StoredTensor) -> Weights:

@@ -6,20 +6,13 @@ of the run's initial weights, shows whether a helper's weights have changed.
 """
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from torch import Tensor
 
 from ds_train.checkpoint.resume import Resumption
-from ds_train.config.schema import InitFrom
 from ds_train.config.workload import Workload
-from ds_train.storage.fingerprints import (
-    InitialWeights,
-    PartFingerprint,
-    fingerprint,
-    fingerprints_match,
-    helper_fingerprints,
-)
+from ds_train.storage.fingerprints import InitialWeights, fingerprint, fingerprints_match, helper_fingerprints
 from ds_train.storage.module_state import saved_tensors
 from ds_train.task import Pretrained, Task
 from ds_train.weights.warm_start import load_initial_weights, load_pretrained, warm_start
@@ -30,12 +23,19 @@ log = logging.getLogger(__name__)
 def load_unstored_weights(workload: Workload, resumption: Resumption) -> InitialWeights | None:
     """Load the helpers and the reset networks, and return the `origin` for the job's checkpoints.
 
-    Raise `UserError` if a helper's weights have changed although the config has not.
+    This may overwrite the other networks too, so restore those from the checkpoint afterwards. Raise
+    `UserError` if a helper's weights have changed although the config has not.
     """
     task, origin = workload.task, resumption.checkpoint.manifest.origin
     reset_nets = [net for net in task.nets if net not in resumption.nets]
     reset_fingerprints = {net: fingerprint(saved_tensors(task.nets[net])) for net in reset_nets}
-    parts = reload_initial_weights(task, workload.config.init_from, resumption.nets, origin)
+    filled: set[Tensor] = set()
+    parts = {part.key: load_pretrained(part, filled) for part in unstored_parts(task, resumption.nets)}
+    if has_finishing_hook(task) and (reset_nets or may_need_finishing(task, origin)):
+        # The hook may derive these weights from those of any network, so all networks are loaded.
+        load_initial_weights(task, workload.config.init_from)
+    elif reset_nets:
+        warm_start(task.nets, workload.config.init_from, filled, only=reset_nets)
     if origin is None:
         return None
     settings_changed = any(key.startswith(("task.", "init_from")) for key in resumption.changes)
@@ -55,24 +55,6 @@ def unstored_parts(task: Task, stored_nets: Collection[str]) -> list[Pretrained]
     return [
         part for part in task.pretrained_parts() if not stored >= set(saved_tensors(part.module).values())
     ]
-
-
-def reload_initial_weights(
-    task: Task, sources: Sequence[InitFrom], stored_nets: Collection[str], origin: InitialWeights | None
-) -> dict[str, PartFingerprint]:
-    """Load all that is outside `stored_nets` as a new run would, and return the loaded parts' fingerprints.
-
-    This may overwrite the stored networks too, so restore those afterwards.
-    """
-    filled: set[Tensor] = set()
-    parts = {part.key: load_pretrained(part, filled) for part in unstored_parts(task, stored_nets)}
-    reset = [net for net in task.nets if net not in stored_nets]
-    if has_finishing_hook(task) and (reset or may_need_finishing(task, origin)):
-        # The hook may derive these weights from those of any network, so all networks are loaded.
-        load_initial_weights(task, sources)
-    elif reset:
-        warm_start(task.nets, sources, filled, only=reset)
-    return parts
 
 
 def may_need_finishing(task: Task, origin: InitialWeights | None) -> bool:

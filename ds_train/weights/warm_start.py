@@ -56,8 +56,7 @@ def load_pretrained(part: Pretrained, filled: set[Tensor], *, quiet: bool = Fals
         source = open_model(part.path)
         weights = source.weights(source.net_key(None), ema=True)
         tensors = part.translate({key: tensor.read() for key, tensor in weights.items()})
-        result = load_weights(part.module, stored(tensors), is_ours=source.is_ours)
-        _check_loaded(name, part.module, result, list(tensors), skip_mismatched=False)
+        result = _load_checked(name, part.module, stored(tensors), is_ours=source.is_ours)
         report = _mark_and_report(name, part.module, result, filled)
         if cause := _describe_leftovers(name, part.module, result, filled):
             raise UserError(f"{source.path} {cause} Make the part's `translate` rename or drop those.")
@@ -76,9 +75,15 @@ def warm_start(
     only: Collection[str] = (),
 ) -> None:
     """Load the sources of `init_from` into all networks, or `only` these, and add the tensors to `filled`."""
+    loads: list[_SourceLoad] = []
+    layers = []  # Each source, with the `<net>.<name>` of every tensor that it has loaded.
     try:
-        loads = [load for options in sources for load in _load_source(nets, options, filled, only or nets)]
-        check_order(_loaded_names_by_source(loads))
+        for options in sources:
+            if new_loads := _load_source(nets, options, filled, only or nets):
+                names = {f"{load.net}.{name}" for load in new_loads for name in load.result.loaded}
+                layers.append((new_loads[0].source, names))
+                loads += new_loads
+        check_order(layers)
         for load in loads:
             skipped = {name for other in loads if other.net == load.net for name in other.result.mismatched}
             cause = _describe_leftovers(load.net, nets[load.net], load.result, filled, skipped)
@@ -108,22 +113,14 @@ def _load_source(
             log.info("init_from %s: nothing is loaded into %s.", source.path, net)
             continue
         weights = _with_prefixes_replaced(source.weights(source_nets[net], ema=options.ema), options.prefixes)
-        result = load_weights(nets[net], weights, is_ours=source.is_ours)
-        _check_loaded(net, nets[net], result, list(weights), skip_mismatched=options.skip_mismatched)
+        result = _load_checked(
+            net, nets[net], weights, is_ours=source.is_ours, skip_mismatched=options.skip_mismatched
+        )
         averaged = " (EMA weights)" if options.ema and source_nets[net] in source.ema else ""
         report = _mark_and_report(net, nets[net], result, filled)
         log.info("init_from %s%s: %s", source.path, averaged, report)
         loads.append(_SourceLoad(options, source, net, result))
     return loads
-
-
-def _loaded_names_by_source(loads: Sequence[_SourceLoad]) -> list[tuple[StoredModel, set[str]]]:
-    """Return each source, in order, with the `<net>.<name>` of every tensor that it loaded."""
-    found: dict[int, tuple[StoredModel, set[str]]] = {}
-    for load in loads:
-        names = found.setdefault(id(load.source), (load.source, set()))[1]
-        names.update(f"{load.net}.{name}" for name in load.result.loaded)
-    return list(found.values())
 
 
 def _with_prefixes_replaced(weights: Weights, prefixes: dict[str, str]) -> Weights:
@@ -143,10 +140,11 @@ def _with_prefixes_replaced(weights: Weights, prefixes: dict[str, str]) -> Weigh
     return renamed
 
 
-def _check_loaded(
-    net: str, module: nn.Module, result: LoadResult, names: list[str], *, skip_mismatched: bool
-) -> None:
-    """Raise `UserError` if shapes differ or nothing was loaded. `names` are those of the source's tensors."""
+def _load_checked(
+    net: str, module: nn.Module, weights: Weights, *, is_ours: bool, skip_mismatched: bool = False
+) -> LoadResult:
+    """Load the weights into the module, and raise `UserError` if shapes differ or nothing was loaded."""
+    result = load_weights(module, weights, is_ours=is_ours)
     if result.mismatched and not skip_mismatched:
         raise UserError(
             f"{len(result.mismatched)} tensors have another shape than in {net}: "
@@ -155,9 +153,10 @@ def _check_loaded(
         )
     if not result.loaded:
         raise UserError(
-            f"no tensor matches {net} by name and shape. The source has {first_few(names)}; {net} has "
-            f"{first_few(list(saved_tensors(module)))}. Map the names with prefixes={{'old.': 'new.'}}."
+            f"no tensor matches {net} by name and shape. The source has {first_few(list(weights))}; {net} "
+            f"has {first_few(list(saved_tensors(module)))}. Map the names with prefixes={{'old.': 'new.'}}."
         )
+    return result
 
 
 def _describe_mismatches(module: nn.Module, result: LoadResult) -> list[str]:

@@ -43,7 +43,7 @@ class CallOrder:
         self.kind, self.calls, self.has_departed = kind, [], False
         self.passes += 1
 
-    def agrees(self, call: str, *, is_module_call: bool = True) -> bool:
+    def agrees(self, call: str, *, is_module_call: bool) -> bool:
         """Record the next call, or `END`, and return True if this rank may go ahead with it.
 
         Returns False, on all ranks, if some of them call no module at all in this pass. Any other difference
