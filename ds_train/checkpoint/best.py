@@ -32,7 +32,7 @@ class BestKeeper:
         self.best = Best(**saved) if saved else None
 
     def _read_saved_best(self) -> dict[str, object] | None:
-        """Return the score of the newest checkpoint in best/, and discard the run's older ones there.
+        """Return the score of the newest checkpoint in best/, and discard the older best checkpoints.
 
         The resumed checkpoint also records a best score, but best/ may have been saved after it.
         """

@@ -92,7 +92,7 @@ class CheckpointDir:
 
     def remove_unfinished(self) -> None:
         """Delete the hidden folders that a killed job left half written or half removed."""
-        for path in self.root.glob(".step_*"):
+        for path in self.root.glob(".step_*"):  # The name ends in the id of the saving job, or "removed".
             if re.fullmatch(r"\.step_\d+\.([0-9a-f]{8}|removed)", path.name):
                 shutil.rmtree(path, ignore_errors=True)
 
@@ -120,6 +120,7 @@ class RunFolder:
         self.results = root / "results"
         self.stop_file = root / "STOP"
         self.resumed_from = root / ".resumed_from"
+        """Holds the path given to `--resume`, so that a restarted job does not go back to it."""
         self.checkpoints = CheckpointDir(root / "checkpoints")
         self.best = CheckpointDir(root / "best")
         self._set_aside_dir = root / "set_aside" / datetime.now().strftime("%Y%m%d_%H%M%S_%f")

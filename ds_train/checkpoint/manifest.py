@@ -44,21 +44,24 @@ class LateGroup(BaseModel):
 
     parameters: list[str]
     counters: dict[str, float] | None
-    """The optimizer's step counters for them, or None before their first step."""
+    """The optimizer's step counters for these parameters, or None before their first step."""
 
 
 class NetState(BaseModel):
     """The training state of one network, apart from its tensors."""
 
     updates: int
+    """The number of optimizer steps that were applied. `skipped` counts those that were not."""
     skipped: int
     skipped_in_a_row: int
     loss_scaler: dict[str, int | float]
+    """The state of DeepSpeed's loss scaler. It is empty without fp16."""
     optimizer: str
     optimizer_counters: dict[str, float]
+    """The optimizer's state that is a single number, such as Adam's step."""
     late_groups: list[LateGroup] = []
     ema_bias: float = 0.0
-    """The share that the EMA's bias correction still divides out."""
+    """The share of its initial values that the weights' moving average (EMA) still divides out."""
     argument: str | None
     """The argument of the task's constructor that received this network, if the config builds it."""
     aliases: dict[str, str]
@@ -81,8 +84,9 @@ class Progress(BaseModel):
     """False if the job stopped during this step's evaluation, before writing its line of metrics.jsonl."""
     best: Best | None = None
     totals: dict[str, list[float]] = {}
-    """This and `latest` hold the training metrics gathered since the last line of metrics.jsonl."""
+    """The weighted sum and the total weight of each training metric since the last line of metrics.jsonl."""
     latest: dict[str, int | float] = {}
+    """The metrics since that line that are not averaged, such as the learning rate."""
 
 
 class Manifest(BaseModel):

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 class Checkpoint:
     """A checkpoint that is open for reading.
 
-    A tensor's key is `<net>/<kind>/<name>`. The kinds are `weights`, `ema` and `optimizer.<state>`.
+    A tensor's key is `<net>/<kind>/<name>`. The kinds are `weights`, `ema` (their moving average) and
+    `optimizer.<state>`.
     """
 
     def __init__(self, path: Path) -> None:

@@ -1,6 +1,7 @@
 """Chooses the checkpoint that a job resumes from, and checks that the job's config is compatible with it.
 
-docs/checkpoints.md lists which changes to the config are accepted and which are refused.
+A change to the seed, the batch size, the training data, a network's architecture or the optimizer's type is
+refused, unless a key under `resume` allows it. docs/checkpoints.md has the full list.
 """
 
 import json

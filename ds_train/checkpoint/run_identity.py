@@ -156,6 +156,7 @@ def _configs_of_same_name(config_file: Path) -> Iterator[Path]:
     if path.is_relative_to(BUILT_IN):
         return
     siblings = [] if path.parent == cwd else path.parent.parent.glob("[!.]*/")
+    # Nearby means in or beside the file's folder, or up to two levels below the current one.
     for folder in itertools.chain([path.parent, cwd], siblings, cwd.glob("[!.]*/"), cwd.glob("[!.]*/*/")):
         # The config.json of a run or an export is an output, so it does not count.
         is_output = any(any(folder.glob(pattern)) for pattern in ("metrics.jsonl", "*.safetensors"))

@@ -66,7 +66,7 @@ class Saver:
         return list(results)
 
     def _write_share(self, staging: Path, ranges: list[Range]) -> list[Any]:
-        """Write this rank's file, and return the manifest's entries for it and for its tensors."""
+        """Write this rank's file. Return its size and checksum, and `[shape, dtype]` by tensor key."""
         staging.mkdir(parents=True, exist_ok=True)
         file_entry = write_ranges(staging / _file_name(self.ranks.rank), ranges)
         # Exactly one rank holds the first element of a tensor, so that rank describes it.

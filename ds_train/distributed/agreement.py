@@ -27,6 +27,7 @@ def check_same_config(workload: Workload, ranks: Ranks) -> None:
 
     Paths may differ, since code and data may be local to a node.
     """
+    # For each key: its value as text, and whether that is a path.
     settings = {
         key: [repr(value), is_existing_path(value) or str(value).startswith("/")]
         for key, value in _leaves(to_json(workload.config))

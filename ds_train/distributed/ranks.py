@@ -19,20 +19,22 @@ from ds_train.errors import UserError
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 NEVER_SECONDS = 7 * 24 * 3600
+"""The timeout that torch gets in place of none: a week."""
 
 
 @dataclass(frozen=True)
 class Ranks:
     """This process's place among the processes, or ranks, of a job.
 
-    `barrier`, `numbers`, `mean` and `gather` are collectives: all ranks must call them in the same order, or
-    the job hangs. With a single rank they need no process group.
+    `barrier`, `gather_ints`, `mean` and `gather` are collectives: all ranks must call them in the same order,
+    or the job hangs. With a single rank they need no process group.
     """
 
     rank: int = 0
     size: int = 1
     """The number of ranks in the job, also called the world size."""
     local_rank: int = 0
+    """This process's number among the ranks on its node."""
     local_size: int = 1
     """The number of ranks on this node."""
 
@@ -51,6 +53,7 @@ class Ranks:
 
     @property
     def device(self) -> torch.device:
+        """This rank's GPU, or the CPU if there is none or DS_ACCELERATOR asks for it."""
         if os.environ.get("DS_ACCELERATOR") == "cpu" or not (gpus := torch.cuda.device_count()):
             return torch.device("cpu")
         if "SLURM_STEP_ID" in os.environ:  # SLURM may show each task only its own GPU.
@@ -129,9 +132,10 @@ def _set_variables_from_slurm() -> None:
         "RANK": slurm["SLURM_PROCID"],
         "WORLD_SIZE": slurm["SLURM_STEP_NUM_TASKS"],
         "LOCAL_RANK": slurm["SLURM_LOCALID"],
+        # Of "8(x2),4", the first node's count is "8".
         "LOCAL_WORLD_SIZE": re.split(r"\D", slurm.get("SLURM_STEP_TASKS_PER_NODE", "1"))[0],
         "MASTER_ADDR": first_host,
-        "MASTER_PORT": str(20000 + int(slurm["SLURM_JOB_ID"]) % 10000),
+        "MASTER_PORT": str(20000 + int(slurm["SLURM_JOB_ID"]) % 10000),  # It varies with the job.
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)

@@ -12,7 +12,8 @@ which this rank's pieces of many parameters lie end to end. After each step Deep
 the weights that the forward pass uses, which may be in half precision. At stage 0 the masters are simply the
 parameters.
 
-The EMA, Muon and checkpoints work on this description, so they need not know how a stage lays things out.
+The moving average of the weights (EMA), the Muon optimizer and checkpoints work on this description, so they
+need not know how a stage lays things out.
 """
 
 from collections.abc import Callable, Sequence

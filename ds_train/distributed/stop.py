@@ -21,7 +21,7 @@ class Stop:
     def requested_on_any_rank(self) -> bool:
         """Return whether any rank has been asked to stop. All ranks must call this, and all agree."""
         if self.reason is None:
-            choices = (None, *STOP_REASONS)
+            choices = (None, *STOP_REASONS)  # A reason travels as its index here, and the highest wins.
             local_reason = self.listener.reason(self.stop_file, self.time_limit)
             self.reason = choices[max(self.ranks.gather_ints(choices.index(local_reason)))]
         return self.reason is not None

@@ -24,7 +24,9 @@ from ds_train.distributed.failure import POLL_SECONDS, end_now, fail
 from ds_train.errors import RunError, first_few
 
 ANSWER_SECONDS = 5
+"""How long the report waits for the stacks of the other ranks."""
 LAST_RESORT_SECONDS = 30
+"""How long after the timeout faulthandler ends a process that has not ended itself."""
 STALLED = "ds_train/stalled"
 """The key in the store that says that a rank has stalled. Each stack goes under `STALLED/<rank>`."""
 
@@ -83,7 +85,8 @@ def _time_silence(rank: int, timeout: float, stalled: Event, finished: Event) ->
     global _quiet_seconds
     heartbeat()
     while _quiet_seconds < timeout:
-        # faulthandler's timer is the last resort: it needs no GIL, which the main thread may never release.
+        # faulthandler's timer is the last resort: it needs no GIL (Python's interpreter lock), which the main
+        # thread may never release.
         faulthandler.dump_traceback_later(timeout + LAST_RESORT_SECONDS, exit=True, file=sys.__stderr__ or 2)
         if finished.wait(POLL_SECONDS):
             return
@@ -131,6 +134,7 @@ def _report(store: dist.Store, size: int, timeout: float) -> str:
     for rank, key in enumerate(keys):
         silent = "does not answer: it is frozen, its node is lost, or it is inside a call that holds the GIL."
         ranks_at[f"is at:\n{store.get(key).decode()}" if store.check([key]) else silent].append(str(rank))
+    # Silent ranks come first, then the rarest stacks. In a tie, ranks that wait in a collective come last.
     rarest_first = sorted(
         ranks_at,
         key=lambda place: (place.startswith("is at"), len(ranks_at[place]), "/distributed/" in place),

@@ -82,7 +82,9 @@ class _ReplayBuffers(AbstractContextManager[None]):
 
     def __init__(self, buffers: list[tuple[nn.Module, str, Tensor]]) -> None:
         self.buffers = buffers
+        """Each buffer's module, its name there, and its value before the first run."""
         self.live_buffers: list[list[Tensor]] = []
+        """A stack of the modules' own buffers, which `__exit__` puts back."""
 
     def __enter__(self) -> None:
         self.live_buffers.append([getattr(owner, name) for owner, name, _ in self.buffers])

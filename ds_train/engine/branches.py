@@ -18,7 +18,7 @@ from ds_train.distributed.ranks import Ranks
 class _ZeroGradients(torch.autograd.Function):
     """A scalar zero that depends on every parameter, and so gives each a gradient of zero.
 
-    If the incoming gradient is not finite, neither are those, so a step that must be skipped still is.
+    If the incoming gradient is not finite, neither are these zeros, so a bad step is still skipped.
     """
 
     @staticmethod

@@ -23,7 +23,8 @@ class StepExtraState:
         self.initial: list[bytes] = []
         self.micro_batch = 0
         self.changes: dict[int, tuple[int, str]] = {}
-        """For each owner's index: this rank's last micro-batch that changed its state, and that state."""
+        """For each owner's index: this rank's last micro-batch that changed its state, and that state in
+        base64, since it travels as JSON."""
 
     def begin_step(self) -> None:
         """Remember the state from which each of this step's micro-batches starts."""

@@ -17,13 +17,14 @@ from ds_train.monitor.devices import find_card
 def prepare_torch(config: Config, ranks: Ranks) -> None:
     """Set torch's allocator, determinism, TF32, threads and device from the config.
 
-    Call this before CUDA is first used, since CUDA reads the environment only once.
+    TF32 is a faster, less exact mode of fp32 matrix products on GPUs. Call this before CUDA is first used,
+    since CUDA reads the environment only once.
     """
     engine = config.engine
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if engine.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS needs this to be deterministic.
         torch.use_deterministic_algorithms(True)
     # Attention's fast path reads weights differently in evaluation than in training, which ZeRO-3's
     # prefetching cannot follow.
@@ -70,7 +71,7 @@ def peak_memory_gib(device: torch.device) -> float:
     """Return the most memory used so far, in GiB: allocated on the GPU, or else resident in this process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux gives it in KiB.
 
 
 def peak_tflops(config: Config, device: torch.device) -> float | None:

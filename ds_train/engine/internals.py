@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from ds_train.distributed.shards import Piece, Shards
 
 SMALLEST_LOSS_SCALE = 2.0**-24
+"""The floor of fp16's loss scale, which multiplies the loss so that small gradients do not underflow."""
 PIN_ID = -1
 """A made-up module id that keeps a weight gathered.
 

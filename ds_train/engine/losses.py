@@ -17,6 +17,7 @@ class LoggedLoss:
     terms: dict[str, Tensor]
     """Scalars on the device, the loss itself among them as "loss"."""
     weight: float
+    """How much this micro-batch counts in the step's mean loss."""
 
 
 def unpack_loss(loss: Loss, device: torch.device) -> tuple[Tensor, LoggedLoss]:

@@ -48,6 +48,7 @@ class Update:
     """False if the step was skipped."""
     lr: float
     loss_scale: float
+    """The factor by which fp16 training multiplied the loss. It is 1 in other precisions."""
     grad_norm: Tensor
     """The norm before clipping. It stays on the device until it is logged."""
     mean_weight: float
@@ -80,7 +81,7 @@ class _EngineModule(nn.Module):
 
 
 class Network:
-    """One network with its DeepSpeed engine, optimizer, learning-rate schedule and EMA."""
+    """One network with its DeepSpeed engine, optimizer, learning-rate schedule and moving average (EMA)."""
 
     def __init__(self, setup: NetSetup, config: Config, ranks: Ranks) -> None:
         self.name, self.module, self.optimizer = setup.name, setup.module, setup.optimizer
@@ -130,6 +131,7 @@ class Network:
         self.late_groups: list[LateGroup] = []
         """Parameters that joined the optimizer on a resume. See optim/late_parameters.py."""
         self.late_group_of_master: dict[int, int] = {}
+        """Maps the index of a master to the index in `late_groups` of the parameters that it holds."""
         self.ema = None
         if config.ema and setup.ema_start is not None:
             self.ema = MovingAverage(self.shards, config.ema, setup.ema_start)

@@ -93,6 +93,7 @@ def _shared_weight_problems(task: Task, engine: Engine) -> Iterator[str]:
 
     Each network keeps its own fp32 master copy of a weight, and would overwrite the other's updates.
     """
+    # For each memory address: the network, the full name and the tensor of every parameter that starts there.
     by_address: dict[int, list[tuple[str, str, Tensor]]] = defaultdict(list)
     for net, module in {**task.nets, **task.helpers}.items():
         for name, parameter in module.named_parameters():

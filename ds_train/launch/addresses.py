@@ -21,6 +21,7 @@ def find_own_node(hosts: Sequence[Host]) -> int:
 
 
 def _is_local(address: str) -> bool:
+    """Return whether this machine has the address, since only then can it listen there."""
     try:
         socket.create_server((address, 0)).close()
     except OSError:

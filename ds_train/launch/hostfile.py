@@ -11,10 +11,12 @@ MAX_SLOTS = 1024
 _LINE = re.compile(
     r"(\w[\w.-]*)[\s,;]+slots\s*=\s*([0-9]{1,9})(?:[\s,;]+max[_-]slots\s*=\s*\d+)?", re.I | re.A
 )
+"""Matches a line such as "node-1 slots=8", and captures the host and its slots. `max_slots` is ignored."""
 
 
 def read_hostfile(path: Path) -> list[Host]:
-    hosts: dict[str, tuple[int, Host]] = {}
+    """Return the file's hosts in order, or raise `UserError` with the faulty lines."""
+    hosts: dict[str, tuple[int, Host]] = {}  # The line number and the host, by its name in lower case.
     problems = []
     for number, line in enumerate(_text(path).splitlines(), 1):
         if not (entry := " ".join(line.partition("#")[0].split()).strip(" ,;")):

@@ -8,7 +8,7 @@ class Host:
     """One line of a hostfile, which is one node of the job."""
 
     name: str
-    """As the hostfile has it. It may be an alias that only ssh knows."""
+    """The name in the hostfile, which may be an alias that only ssh knows."""
     slots: int
     """The number of ranks, which is one for each GPU."""
     address: str

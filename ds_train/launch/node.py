@@ -24,7 +24,7 @@ MISSED_POLLS = 3
 
 
 class Node:
-    """Nodes are numbered by their place in the hostfile, and `own` is this one's number."""
+    """The launcher of one node. Nodes are numbered by their place in the hostfile, and this node is `own`."""
 
     def __init__(self, job: Job, hosts: Sequence[Host], own: int) -> None:
         self.job, self.hosts, self.own = job, hosts, own
@@ -42,7 +42,7 @@ class Node:
             raise
         finally:
             self.exit_status = status
-            time.sleep(3 * POLL_SECONDS if self.hosts[1:] else 0)  # The other nodes must get to see it.
+            time.sleep(3 * POLL_SECONDS if self.hosts[1:] else 0)  # The other nodes must see the status.
         return status
 
     def _status(self) -> NodeStatus:
@@ -59,7 +59,7 @@ class Node:
         """Start this node's ranks once, and return the status with which they end."""
         present = self._wait_for_nodes()
         if self.ranks.signal:
-            return 128 + self.ranks.signal
+            return 128 + self.ranks.signal  # This is a shell's status for an end by a signal.
         counts = self._rank_counts(present)
         first_rank, leader = sum(counts[node] for node in present if node < self.own), present[0]
         variables = {
@@ -69,7 +69,8 @@ class Node:
         }
         # The leader watches all nodes, and each other node only the leader.
         watched = present[1:] if self.own == leader else [leader]
-        # Gloo would go by this machine's name, which often resolves to the loopback address.
+        # Gloo, torch's backend for CPUs, would go by this machine's name, which often resolves to the
+        # loopback address.
         if watched and (interface := interface_towards(self.hosts[watched[0]].address)):
             variables["GLOO_SOCKET_IFNAME"] = os.getenv("GLOO_SOCKET_IFNAME", interface)
         own_ranks = range(first_rank, first_rank + counts[self.own])

@@ -26,6 +26,7 @@ class LocalRanks:
         self.job, self.started = job, time.monotonic()
         self.running: list[subprocess.Popen[bytes]] = []
         self.signal: int | None = None
+        """The stop signal that the launcher has received, if any."""
         self.restarts = 0
         on_stop_signals(self.stop)
 
@@ -83,7 +84,7 @@ class LocalRanks:
         if failed := next((code for code in codes if code and code != REQUEUE_STATUS), None):
             if failed < 0:
                 log.warning("A rank was ended by %s.", signal.Signals(-failed).name)
-            return failed if failed > 0 else 128 - failed
+            return failed if failed > 0 else 128 - failed  # As in a shell, signal n gives 128 + n.
         if not codes:  # This node is a spare, since the batch divides over no more ranks.
             return 0 if self.signal else elsewhere
         if None not in codes:

@@ -1,4 +1,7 @@
-"""Starts a launcher on every node through pdsh and ssh, and relays their output and our signals."""
+"""Starts a launcher on every node, and relays their output and our signals.
+
+It uses pdsh, a program that runs one command on many hosts over ssh.
+"""
 
 import dataclasses
 import json
@@ -26,10 +29,12 @@ FORWARDED_VARIABLE = re.compile(
     r"(LD_LIBRARY_)?PATH|LANG|LC_ALL|TZ|XDG_CACHE_HOME|(?i:(https?|no)_proxy)|CUDA_(?!VISIBLE_DEVICES).*"
     r"|(PYTHON|PYTORCH|TORCH|NCCL_|GLOO_|UCX_|FI_|CUBLAS_|CUDNN_|TRITON_|OMP_|MKL_|OPENBLAS_|DS_|HF_|WANDB_).*"
 )
+"""Matches the environment variables that the nodes inherit: paths, locale, proxies and library settings."""
 SECRET_VARIABLE = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
+"""Matches the variables that hold secrets, which are forwarded only if `--export` names them."""
 SSH_OPTIONS = "-o BatchMode=yes -o ConnectTimeout=20 -o ServerAliveInterval=15"
 CONTROL_PREFIX = "ds-train-node"
-"""It starts the lines in which a node reports its process id, its address or its exit status."""
+"""The first word of the lines in which a node reports its process id, its address or its exit status."""
 
 
 def run_over_ssh(hosts: Sequence[Host], job: Job, exported: Sequence[str]) -> int:
@@ -39,8 +44,8 @@ def run_over_ssh(hosts: Sequence[Host], job: Job, exported: Sequence[str]) -> in
     variables, hosts = _environment(exported), _with_addresses(hosts)
     description = json.dumps([dataclasses.asdict(job), [dataclasses.astuple(host) for host in hosts]])
     words = ["env", *variables, sys.executable, "-u", "-P", "-m", "ds_train.launch.remote", description]
-    processes: dict[str, int] = {}
-    statuses: dict[str, int] = {}
+    processes: dict[str, int] = {}  # The process id of each running launcher, by host.
+    statuses: dict[str, int] = {}  # The exit status of each launcher that has ended.
     signals: list[int] = []
 
     def send(number: int, names: Sequence[str]) -> None:
@@ -88,6 +93,7 @@ def _with_addresses(hosts: Sequence[Host]) -> list[Host]:
     script = f'"$0" -P -c "import ds_train" && echo {CONTROL_PREFIX} $SSH_CONNECTION'
     for name, line in _pdsh(list(output), ["sh", "-c", script, sys.executable]):
         output.get(name, []).append(line)
+    # SSH_CONNECTION has the client's address and port, and then the host's.
     found = {
         name: line.split()[3] for name in output for line in output[name] if line.startswith(CONTROL_PREFIX)
     }
@@ -102,7 +108,10 @@ def _with_addresses(hosts: Sequence[Host]) -> list[Host]:
 
 
 def _pdsh(names: Sequence[str], words: Sequence[str], last: str = "") -> Iterator[tuple[str, str]]:
-    """Run a command on these hosts, and yield (host, line) of its output. pdsh expands %h only in `last`."""
+    """Run a command on these hosts, and yield (host, line) of its output.
+
+    `last` is a final argument, and the only one in which pdsh replaces %h with the host's name.
+    """
     command = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(words)}".replace("%", "%%")
     settings = {"PDSH_SSH_ARGS_APPEND": f"{os.getenv('PDSH_SSH_ARGS_APPEND', '')} {SSH_OPTIONS}"}
     with subprocess.Popen(

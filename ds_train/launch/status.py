@@ -16,7 +16,10 @@ TIMEOUT_SECONDS = 3
 
 
 class NodeStatus(NamedTuple):
+    """What a node's launcher tells the other launchers about itself."""
+
     restarts: int
+    """How many times the node has restarted its ranks."""
     exit_status: int | None
     """None until the node's job has ended for good."""
     stopping: bool

@@ -69,7 +69,7 @@ def swapped_in(averages: list[MovingAverage]) -> Iterator[None]:
     swap()
     try:
         yield
-    except Interrupted:  # All ranks raise this one together, and swapping back needs them all.
+    except Interrupted:  # All ranks raise this exception together, and swapping back needs them all.
         swap()
         raise
     swap()

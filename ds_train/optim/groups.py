@@ -35,6 +35,7 @@ def unmatched_rule_errors(optim: Optim, nets: Mapping[str, nn.Module]) -> Iterat
                 name.rsplit(".", depth)[0] for _, name in names for depth in range(name.count(".") + 1)
             }
             suggestion = suggest(rule.match, prefixes)
+            # The suggestion may list every name, which is too long to read.
             hint = suggestion if len(suggestion) < 200 else f"Names look like {names[0][1]!r}."
             yield f"optim.groups: {rule.match!r} matches no parameter. {hint}"
 
@@ -48,13 +49,17 @@ def _layer_factors(rule: Group, net: str, module: nn.Module) -> dict[str, float]
     """
     assert rule.layer_decay
     names = [name for name, _ in module.named_parameters() if _matches(rule, net, name)]
+    # A block is the name up to its first numbered part, as "blocks.3." is of "blocks.3.mlp.0.weight".
     blocks = [found[0] if (found := re.match(r"(.*?\.)??\d+\.", name)) else None for name in names]
     layers = {block: number for number, block in enumerate(dict.fromkeys(filter(None, blocks)), 1)}
     if names and not layers and rule.layer_decay < 1:
         raise UserError(f"optim.groups: {rule.match!r} has layer_decay, but covers no numbered blocks.")
     factors, depth = {}, 0
     for name, block in zip(names, blocks, strict=True):
-        depth = layers[block] if block else depth + (depth == len(layers))
+        if block:
+            depth = layers[block]
+        elif depth == len(layers):  # This is the first parameter after the last block.
+            depth += 1
         factors[name] = rule.layer_decay ** (len(layers) + 1 - depth)
     return factors
 

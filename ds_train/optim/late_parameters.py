@@ -25,13 +25,13 @@ def find_late_groups(
     net: str, module: nn.Module, optimizer: Optimizer, checkpoint: Checkpoint
 ) -> list[LateGroup]:
     """Return the checkpoint's late groups, and a new one for the trained parameters without saved moments."""
-    moments = defaultdict(set)
+    moments = defaultdict(set)  # The kinds of moment that the checkpoint has for each parameter.
     for saved_net, kind, name in (key.split("/", 2) for key in checkpoint.layouts):
         if saved_net == net and kind.startswith("optimizer."):
             moments[name].add(kind)
 
     def has_moments(name: str, parameter: nn.Parameter) -> bool:
-        if isinstance(optimizer, Muon) and name in moments:  # A rule may have moved it to or from AdamW.
+        if isinstance(optimizer, Muon) and name in moments:  # A rule may have switched it to or from AdamW.
             return (parameter in optimizer.matrices) == ("optimizer.momentum_buffer" in moments[name])
         return name in moments
 

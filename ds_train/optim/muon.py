@@ -26,6 +26,7 @@ Group = dict[str, Any]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 NEWTON_SCHULZ_COEFFICIENTS = 3.4445, -4.7750, 2.0315
+"""Each iteration maps a singular value s to a s + b s^3 + c s^5, with these as a, b and c."""
 
 
 def orthogonalised(update: Tensor, steps: int) -> Tensor:
@@ -46,6 +47,8 @@ def orthogonalised(update: Tensor, steps: int) -> Tensor:
 
 class Muon(Optimizer):
     """Muon for matrices and AdamW for the rest. Call `attach` after DeepSpeed has sharded the parameters.
+
+    `ns_steps` and `ns_dtype` are the length and the precision of the Newton-Schulz iteration.
 
     DeepSpeed's own Muon is not used, because it clips the update instead of the gradient.
     """
@@ -73,7 +76,7 @@ class Muon(Optimizer):
                     groups.append(group | {"params": chosen, "muon": muon, "lr": rate})
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
         self.matrices = {weight for group in groups if group["muon"] for weight in group["params"]}
-        """The parameters that Muon updates. AdamW updates the others."""
+        """The parameters that Muon updates. AdamW updates all other parameters."""
         self.momentum, self.nesterov, self.adjust_lr = momentum, nesterov, adjust_lr
         self.ns_steps, self.ns_dtype = ns_steps, torch.bfloat16 if ns_dtype == "bf16" else torch.float32
         self.betas, self.eps = betas, eps
@@ -110,7 +113,7 @@ class Muon(Optimizer):
             self._step_muon(muon_groups)
 
     def _step_muon(self, groups: dict[int, Group]) -> None:
-        """Apply Muon's update to some masters. `groups` maps each one's index to its parameter group."""
+        """Apply Muon's update to some masters. `groups` maps a master's index to its parameter group."""
         directions = {}
         for number, group in groups.items():
             master = self.shards.masters[number]
@@ -138,7 +141,7 @@ class Muon(Optimizer):
         rows, columns = shape[0], math.prod(shape[1:])
         if self.adjust_lr == "original":
             return math.sqrt(max(1, rows / columns))
-        return 0.2 * math.sqrt(max(rows, columns))
+        return 0.2 * math.sqrt(max(rows, columns))  # 0.2 is the typical root mean square of AdamW's update.
 
     def _step_adamw(self, masters: list[Tensor], group: Group) -> None:
         states = [self.state[master] for master in masters]

@@ -21,7 +21,7 @@ class NetSetup:
     optimizer: Optimizer
     schedule: Schedule
     ema_start: int | None
-    """The update after which averaging starts, or None if this network has no EMA."""
+    """The update after which averaging starts, or None if this network keeps no moving average (EMA)."""
 
 
 def set_up_net(

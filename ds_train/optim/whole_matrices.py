@@ -1,8 +1,11 @@
 """Lets an optimizer compute on whole parameters, although each rank holds only pieces of them.
 
 Each parameter is assigned to one rank, its owner. One all-to-all exchange brings the pieces to their owners,
-which apply a function to the whole tensors. A second one returns the pieces of the results. Muon uses this to
-orthogonalise each matrix once. distributed/shards.py explains pieces and masters.
+which apply a function to the whole tensors. A second exchange returns the pieces of the results. Muon uses
+this to orthogonalise each matrix once.
+
+A piece is the part of a parameter that one rank holds, inside a flat fp32 tensor called a master (see
+distributed/shards.py).
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,6 +25,7 @@ class _Route:
 
     name: str
     master: int
+    """The index of the master that holds the parameter's pieces."""
     owner: int
     """The rank that assembles the parameter and computes on it."""
     elements: list[range]

@@ -104,5 +104,6 @@ class Evaluator:
             if self.config.engine.compile:  # Compiling again for these shapes would cost more than it saves.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for net in self.task.nets.values():
-                stack.callback(net.eval().train)
+                net.eval()
+                stack.callback(net.train)
             yield

@@ -54,7 +54,7 @@ class Loop:
 
         progress = resumption.checkpoint.manifest.progress if resumption else Progress(step=0, reported=False)
         self.step, self.reported = progress.step, progress.reported
-        """`step` counts the steps taken. `reported` says whether its metrics have been written."""
+        """`step` counts the steps taken. `reported` says whether the last step's metrics are written."""
         self.averages, self.speed = Averages(progress.totals, progress.latest), ThroughputMeter()
         self.substitutions = Substitutions(self.order, self.config.data.max_unreadable, ranks, self.step)
         self.length = self.clock.steps(self.config.train.length)
@@ -107,7 +107,7 @@ class Loop:
         )
 
     def is_due(self, every: Length | None) -> bool:
-        """Return whether an interval of `every` ends at this step. At the run's last step all do."""
+        """Return whether an interval of `every` ends at this step. At the last step all intervals do."""
         return self.step == self.length or self.clock.is_due(self.step, every)
 
     def report(self) -> None:
@@ -143,7 +143,7 @@ class Loop:
             self.averages.count("train/replaced_samples", replaced)
 
     def evaluate(self) -> Metrics:
-        """Return the metrics of each held-out set that is due, with the live weights and with their EMA."""
+        """Return the metrics of each held-out set that is due, with the live and the averaged weights."""
         settings = self.config.evaluation
         if self.step < min(self.clock.steps(settings.start), self.length):
             return {}

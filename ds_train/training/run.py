@@ -61,7 +61,7 @@ def run_job(
     ranks: Ranks,
     listener: StopListener,
 ) -> bool:
-    """Train the config `name`, and return whether the job ran out of time, so that another should follow.
+    """Train the config `name`, and return whether the job ran out of time, and so needs a successor.
 
     `options` are the command line's overrides of the config. `run_id` selects the subfolder `id<run_id>` of
     the work directory, and `resume` is the path given to `--resume`.

@@ -45,6 +45,7 @@ class Setup(Workload):
 
     order: TrainingOrder
     clock: Clock
+    """Converts the config's lengths, which may be in epochs, into steps."""
     nets: list[NetSetup]
     predict_options: dict[str, Any]
     """What the task has found out about the data. Checkpoints keep it for `predict`."""

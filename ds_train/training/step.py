@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 SAMPLES_NAMED = 8
+"""How many samples the message about a skipped step names."""
 EVALUATION = "the evaluation"
 """The name under which forward passes that train nothing are counted, beside the names of the networks."""
 
@@ -63,6 +64,7 @@ class Trainer:
         for helper in self.task.helpers.values():
             prepare_blocks(helper.to(ranks.device).requires_grad_(False).eval(), setup.config.engine)
         self.active: Network | None = None
+        """The network that is unfrozen."""
         warm_up = 1 if self.config.engine.compile else 0
         self.flops = FlopCounter(enabled=self.config.logging.count_flops, warm_up=warm_up)
 
@@ -157,7 +159,7 @@ class Trainer:
         self, network: Network, step: int, update: Update, results: list[tuple[MicroBatch, LoggedLoss]]
     ) -> None:
         """Log why the step was skipped and on which samples, or raise `RunError` after too many in a row."""
-        local = []
+        local = []  # For each micro-batch: the indices of its samples, and the terms of its loss.
         for micro_batch, loss in results:
             terms = {name: float(term) for name, term in loss.terms.items()}
             local.append(([draw.sample for draw in micro_batch.draws], terms))

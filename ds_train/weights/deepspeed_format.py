@@ -31,6 +31,7 @@ def find_deepspeed_checkpoint(folder: Path) -> Path | None:
 
 def read_deepspeed_checkpoint(folder: Path) -> Weights:
     """Return the model's weights from a folder that has the files of all ranks."""
+    # "mp_rank" numbers the parts of a model that is split by model parallelism.
     if any(folder.glob("*mp_rank_01_*")) or any(folder.glob("*layer_*model_states.pt")):
         raise UserError(f"{folder} is split by tensor, pipeline or expert parallelism. Only ZeRO is read.")
     models = [load_torch_file(path) for path in _files_by_rank(folder, "*mp_rank_00_model_states.pt")]
@@ -48,6 +49,7 @@ def read_deepspeed_checkpoint(folder: Path) -> Weights:
 
 
 def _files_by_rank(folder: Path, pattern: str) -> list[Path]:
+    """List the matching files by the rank numbers in their names, so that rank 10 follows rank 9."""
     return sorted(
         folder.glob(pattern), key=lambda path: [int(rank) for rank in re.findall(r"rank_(\d+)", path.name)]
     )

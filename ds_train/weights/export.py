@@ -1,6 +1,6 @@
 """Writes and reads exports: one network's weights as safetensors, with the config that builds it.
 
-`ds-train convert` makes them. docs/checkpoints.md describes the format.
+`ds-train convert` makes exports. docs/checkpoints.md describes the format.
 """
 
 import json

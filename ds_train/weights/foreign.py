@@ -58,6 +58,7 @@ def weight_files(path: Path) -> list[Path]:
     Of several numbered checkpoints in a folder, the latest is taken.
     """
     if not path.is_dir():
+        # An index may name a variant, as in model.safetensors.index.fp16.json.
         return indexed_files(path) if re.search(r"\.index(\.\w+)?\.json$", path.name) else [path]
     for suffix in SUFFIXES:
         if indexes := sorted(path.glob(f"[!.]*{suffix}{INDEX}"), key=lambda index: len(index.name)):

@@ -115,4 +115,5 @@ def load_network(stored: StoredModel, net: str | None, *, ema: bool) -> tuple[st
 
 
 def load_model(name: str, *, net: str | None, ema: bool) -> nn.Module:
+    """Open the weights at a path or a Hugging Face name, and return one loaded network."""
     return load_network(open_model(name), net, ema=ema)[1]

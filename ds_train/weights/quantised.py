@@ -44,8 +44,9 @@ def dequantised(weights: Weights) -> Weights:
         layers[name.rpartition(".")[0]].append(name)
     joined = {}
     for name, tensor in weights.items():
+        # Scales and zero points may have a one-byte dtype too, but are no codes.
         if _holds_codes(tensor.layout.dtype) and not re.search("scale|zero_point", _leaf_name(name)):
-            weight_name = name.removesuffix("._data")
+            weight_name = name.removesuffix("._data")  # quanto keeps the codes in `weight._data`.
             if companions := _companions(weight_name, weights, layers):
                 parts = {part: weights[part] for part in (name, *companions)}
                 layout = Layout(tensor.layout.shape, torch.float32)
@@ -113,7 +114,7 @@ def _companions(name: str, weights: Weights, layers: Mapping[str, list[str]]) ->
     """
     layer = name.rpartition(".")[0]
     found = [name + suffix for suffix in (*SCALE_SUFFIXES, *ZERO_POINT_SUFFIXES) if name + suffix in weights]
-    if _leaf_name(name) == "weight":
+    if _leaf_name(name) == "weight":  # Any name in its layer with a word such as "scale" or "zeros" counts.
         found += [
             other
             for other in layers[layer]
@@ -135,7 +136,7 @@ def _renamed_parts(name: str, tensor: StoredTensor) -> Weights:
 def _dequantise(name: str, parts: Weights) -> Tensor:
     """Compute the weight `name` from `parts`, which has its codes first and then their companions."""
     codes, *companions = parts
-    if parts[codes].layout.dtype == torch.uint8 and f"{name}_scale_2" in parts:  # This is packed NVFP4.
+    if parts[codes].layout.dtype == torch.uint8 and f"{name}_scale_2" in parts:  # NVIDIA's packed fp4.
         raise UserError(f"{name} is quantised and packed. {WAY_OUT}")
     values, factors = parts[codes].read().float(), []
     for part in companions:

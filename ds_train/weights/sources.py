@@ -63,6 +63,8 @@ def open_model(name: str | Path) -> StoredModel:
 
 
 def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
+    """Return the weights of one of ds-train's own checkpoints, and their moving averages."""
+
     def weights(net: str, kind: str) -> Weights:
         keys = checkpoint.keys(net, kind).items()
         return {

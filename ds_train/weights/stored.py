@@ -53,9 +53,11 @@ class StoredModel:
     nets: dict[str, Weights]
     """The weights of each network, with the main one first."""
     ema: dict[str, Weights] = field(default_factory=dict)
+    """The exponential moving average (EMA) of the weights, for each network that has one."""
     config: dict[str, Any] = field(default_factory=dict)
     """As much of a config as the files hold: all of it, `task` and `custom_imports`, or nothing."""
     step: int | None = None
+    """The training step at which the weights were saved, if that is known."""
     is_ours: bool = False
     """Whether ds-train wrote the weights for the stored task, so that they are known to fit it."""
     predict_options: dict[str, Any] = field(default_factory=dict)

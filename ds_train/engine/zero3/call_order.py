@@ -32,6 +32,7 @@ class CallOrder:
         self.expected: dict[str, list[str]] = {}
         """The calls of the latest forward pass of each kind, which were the same on all ranks."""
         self.kind, self.calls, self.has_departed = "", list[str](), False
+        """The kind of the current forward pass, its calls so far, and whether one of them was unexpected."""
         self.passes = self.departures = 0
         self.last_unchecked = (0, 0, self.calls)
         """The pass number, position and call list at which this rank last went on without comparing."""

@@ -41,6 +41,7 @@ class Lockstep:
         leaf_blocks = [block for gathering in gatherings for block in gathering.leaf_blocks]
         self.weights_in_leaves = {weight for block in leaf_blocks for weight in block.parameters()}
         self.is_checking = self.holds_all = self.has_logged = False
+        """Whether calls are being compared, whether all weights are held, and whether the log has said so."""
         for gathering in gatherings:
             gathering.before_gather = self._before_gather
 
