@@ -1,6 +1,7 @@
 """Chooses the checkpoint that a job resumes from, and checks that the job's config is compatible with it.
 
-docs/checkpoints.md lists which changes to the config are accepted and which are refused.
+A change to the seed, the batch size, the training data, a network's architecture or the optimizer's type is
+refused, unless a key under `resume` allows it. docs/checkpoints.md has the full list.
 """
 
 import json
@@ -59,8 +60,9 @@ class Resumption:
             log.info("  changed %s: %s", key, change)
         if self.nets and any(key.startswith("task.") for key in self.changes):
             log.info("  the weights of %s are the checkpoint's", first_few(self.nets))
-        for name in [net for net in workload.task.nets if net not in self.nets]:
-            log.info("  %s starts afresh", name)
+        for net in workload.task.nets:
+            if net not in self.nets:
+                log.info("  %s starts afresh", net)
         if "init_from" in self.changes and workload.config.init_from and self.nets:
             log.warning(
                 "init_from is ignored for %s, which the checkpoint holds. Use another --work-dir for it.",
@@ -158,9 +160,9 @@ def _data_refusals(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     if old == new:
         return
     before, after = set(old["names"]), set(new["names"])
-    reordered = before == after and old["names"] != new["names"]
+    order_note = ", in another order" if before == after and old["names"] != new["names"] else ""
     if (old["samples"], old["names"]) != (new["samples"], new["names"]):
-        yield f"data.train: {old['samples']} -> {new['samples']} samples{', in another order' * reordered}"
+        yield f"data.train: {old['samples']} -> {new['samples']} samples{order_note}"
     if old.get("micro_batches") != new.get("micro_batches"):
         yield f"data.train: micro-batches of {old.get('micro_batches')} -> {new.get('micro_batches')} samples"
     removed, added = sorted(before - after), sorted(after - before)

@@ -48,6 +48,7 @@ class Update:
     """False if the step was skipped."""
     lr: float
     loss_scale: float
+    """The factor by which fp16 training multiplied the loss. It is 1 in other precisions."""
     grad_norm: Tensor
     """The norm before clipping. It stays on the device until it is logged."""
     mean_weight: float
@@ -80,16 +81,17 @@ class _EngineModule(nn.Module):
 
 
 class Network:
-    """One network with its DeepSpeed engine, optimizer, learning-rate schedule and EMA."""
+    """One network with its DeepSpeed engine, optimizer, learning-rate schedule and moving average (EMA)."""
 
     def __init__(self, setup: NetSetup, config: Config, ranks: Ranks) -> None:
         self.name, self.module, self.optimizer = setup.name, setup.module, setup.optimizer
         self.schedule = setup.schedule
-        self.clip_grad_norm = config.optim.for_net(setup.name).clip_grad_norm
+        optim = config.optim.for_net(setup.name)
+        self.clip_grad_norm = optim.clip_grad_norm
         self.stage, self.precision = config.engine.zero_stage, config.engine.precision
         self.ranks, self.device = ranks, ranks.device
         self.accumulation = config.data.accumulation(ranks.size)
-        self.loss_limit = LossLimit(config.optim.for_net(setup.name).max_loss, self.accumulation, ranks)
+        self.loss_limit = LossLimit(optim.max_loss, self.accumulation, ranks)
         self.group_rates = [group["lr"] * group["lr_mult"] for group in self.optimizer.param_groups]
         self.base_rate = self.optimizer.param_groups[0]["lr"]
         self.updates = 0
@@ -129,6 +131,7 @@ class Network:
         self.late_groups: list[LateGroup] = []
         """Parameters that joined the optimizer on a resume. See optim/late_parameters.py."""
         self.late_group_of_master: dict[int, int] = {}
+        """Maps the index of a master to the index in `late_groups` of the parameters that it holds."""
         self.ema = None
         if config.ema and setup.ema_start is not None:
             self.ema = MovingAverage(self.shards, config.ema, setup.ema_start)
@@ -244,12 +247,14 @@ class Network:
         else:
             applied = self.engine.was_step_applied()
             norm = torch.as_tensor(self.engine.get_global_grad_norm() if applied else torch.nan)
-        self.skipped += not applied
-        self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
         if applied:
             self.updates += 1
+            self.skipped_in_a_row = 0
             if self.ema:
                 self.ema.update(self.updates)
+        else:
+            self.skipped += 1
+            self.skipped_in_a_row += 1
         lr, scale = self.base_rate * lr_factor, scaler_state.get("cur_scale", 1.0)
         return Update(applied, lr, scale, norm, self._mean_weight, self.loss_limit.excess)
 

@@ -93,6 +93,7 @@ def _shared_weight_problems(task: Task, engine: Engine) -> Iterator[str]:
 
     Each network keeps its own fp32 master copy of a weight, and would overwrite the other's updates.
     """
+    # For each memory address: the network, the full name and the tensor of every parameter that starts there.
     by_address: dict[int, list[tuple[str, str, Tensor]]] = defaultdict(list)
     for net, module in {**task.nets, **task.helpers}.items():
         for name, parameter in module.named_parameters():
@@ -100,7 +101,9 @@ def _shared_weight_problems(task: Task, engine: Engine) -> Iterator[str]:
                 by_address[parameter.data_ptr()].append((net, f"{net}.{name}", parameter))
     frozen_may_be_shared = engine.zero_stage < 3 and engine.precision not in HALF_WEIGHTS
     between_nets, within_net = list[str](), list[str]()
-    for sharers in (sharers for sharers in by_address.values() if len(sharers) > 1):
+    for sharers in by_address.values():
+        if len(sharers) == 1:
+            continue
         nets, names, _ = zip(*sharers, strict=True)
         is_trained = any(net in task.nets and parameter.requires_grad for net, _, parameter in sharers)
         if is_trained or (not frozen_may_be_shared and len(set(nets) & set(task.nets)) > 1):

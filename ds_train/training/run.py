@@ -61,7 +61,7 @@ def run_job(
     ranks: Ranks,
     listener: StopListener,
 ) -> bool:
-    """Train the config `name`, and return whether the job ran out of time, so that another should follow.
+    """Train the config `name`, and return whether the job ran out of time, and so needs a successor.
 
     `options` are the command line's overrides of the config. `run_id` selects the subfolder `id<run_id>` of
     the work directory, and `resume` is the path given to `--resume`.
@@ -93,7 +93,7 @@ def run_job(
 
         def lock_folder() -> None:
             if ranks.is_first:
-                wait_seconds = LOCK_SECONDS * (RESTARTED in os.environ)
+                wait_seconds = LOCK_SECONDS if RESTARTED in os.environ else 0
                 resources.enter_context(folder_lock(folder.root, "--work-dir", wait_seconds))
                 resources.enter_context(log_to_file(folder.log))
             log.info(_describe(setup, ranks))

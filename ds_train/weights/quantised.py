@@ -44,10 +44,14 @@ def dequantised(weights: Weights) -> Weights:
         layers[name.rpartition(".")[0]].append(name)
     joined = {}
     for name, tensor in weights.items():
+        # Scales and zero points may have a one-byte dtype too, but are no codes.
         if _holds_codes(tensor.layout.dtype) and not re.search("scale|zero_point", _leaf_name(name)):
-            weight_name = name.removesuffix("._data")
+            weight_name = name.removesuffix("._data")  # quanto keeps the codes in `weight._data`.
             if companions := _companions(weight_name, weights, layers):
-                joined[weight_name] = _lazily_dequantised(weight_name, name, companions, weights)
+                parts = {part: weights[part] for part in (name, *companions)}
+                layout = Layout(tensor.layout.shape, torch.float32)
+                read = partial(_dequantise, weight_name, parts)
+                joined[weight_name] = StoredTensor(layout, read, parts, tensor.versions)
     consumed = {part for tensor in joined.values() for part in tensor.parts}
     return {name: tensor for name, tensor in weights.items() if name not in consumed} | joined
 
@@ -110,7 +114,7 @@ def _companions(name: str, weights: Weights, layers: Mapping[str, list[str]]) ->
     """
     layer = name.rpartition(".")[0]
     found = [name + suffix for suffix in (*SCALE_SUFFIXES, *ZERO_POINT_SUFFIXES) if name + suffix in weights]
-    if _leaf_name(name) == "weight":
+    if _leaf_name(name) == "weight":  # Any name in its layer with a word such as "scale" or "zeros" counts.
         found += [
             other
             for other in layers[layer]
@@ -118,13 +122,6 @@ def _companions(name: str, weights: Weights, layers: Mapping[str, list[str]]) ->
             and not (other in found or KERNEL_ONLY.fullmatch(leaf) or leaf.startswith("bias"))
         ]
     return found
-
-
-def _lazily_dequantised(name: str, codes_name: str, companions: list[str], weights: Weights) -> StoredTensor:
-    """Return an fp32 tensor that is computed from its codes and their companions when it is read."""
-    parts = {part: weights[part] for part in (codes_name, *companions)}
-    layout = Layout(weights[codes_name].layout.shape, torch.float32)
-    return StoredTensor(layout, partial(_dequantise, name, parts), parts, weights[codes_name].versions)
 
 
 def _renamed_parts(name: str, tensor: StoredTensor) -> Weights:
@@ -139,7 +136,7 @@ def _renamed_parts(name: str, tensor: StoredTensor) -> Weights:
 def _dequantise(name: str, parts: Weights) -> Tensor:
     """Compute the weight `name` from `parts`, which has its codes first and then their companions."""
     codes, *companions = parts
-    if parts[codes].layout.dtype == torch.uint8 and f"{name}_scale_2" in parts:  # This is packed NVFP4.
+    if parts[codes].layout.dtype == torch.uint8 and f"{name}_scale_2" in parts:  # NVIDIA's packed fp4.
         raise UserError(f"{name} is quantised and packed. {WAY_OUT}")
     values, factors = parts[codes].read().float(), []
     for part in companions:
