@@ -1,4 +1,4 @@
-"""Finds the input files of `ds-train predict`, and chooses and checks the path of each output.
+"""Finds the input files of `ds-train predict`, chooses and checks output paths, and writes latent files.
 
 A source is one input, or a collection of them: a folder or a list file. A recording is a video, a folder of
 numbered pictures or an HDF5 file. A latent file holds the latents or tokens that a model encoded a video to.
@@ -6,13 +6,17 @@ numbered pictures or an HDF5 file. A latent file holds the latents or tokens tha
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+
+import numpy as np
+import torch
 
 from ds_train.data import video_writer
 from ds_train.data.finding import base_of, find_recordings
 from ds_train.errors import Unreadable, UserError, joined_with_or
 from ds_train.storage.ownership import check_output
+from ds_train.storage.tensor_files import Layout, blocks, header
 from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
@@ -23,6 +27,26 @@ LATENT_SUFFIX = ".safetensors"
 
 def is_latent_file(path: Path) -> bool:
     return path.suffix.lower() == LATENT_SUFFIX
+
+
+def write_latent_file(
+    path: Path,
+    name: str,
+    layout: Layout,
+    parts: Iterable[torch.Tensor],
+    times: np.ndarray | None,
+    **metadata: float,
+) -> None:
+    """Write the tensor `name` from its consecutive `parts`, and the frames' `times` if there are any."""
+    layouts = {name: layout}
+    if times is not None:
+        layouts["times"] = Layout(times.shape, torch.float64)
+    with path.open("wb") as file:
+        file.write(header(layouts, {key: str(value) for key, value in metadata.items()}))
+        if times is not None:  # The header puts tensors of wider types first.
+            file.writelines(blocks(torch.from_numpy(times).double()))
+        for part in parts:
+            file.writelines(blocks(part))
 
 
 def find_inputs(source: Path, *, with_latents: bool = False) -> list[Path]:

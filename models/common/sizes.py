@@ -7,7 +7,7 @@ from ds_train.errors import UserError, joined_with_or
 from ds_train.task import Batch
 
 
-def clip_size(batch: Batch, channels: int = 3) -> tuple[int, int, int]:
+def clip_size(batch: Batch, channels: int = 3) -> tuple[int, ...]:
     """Check that a batch is `{"video": uint8 (B, T, H, W, channels)}`, and return its T, H and W."""
     video = batch.get("video") if isinstance(batch, dict) else None
     if not isinstance(video, Tensor) or video.dtype != torch.uint8 or video.shape[4:] not in [(1,), (3,)]:
@@ -19,7 +19,7 @@ def clip_size(batch: Batch, channels: int = 3) -> tuple[int, int, int]:
             f"the model takes {kinds[channels]} frames, and got {kinds[video.shape[4]]} ones. "
             f"Set grey={channels == 1} in the data set."
         )
-    return video.shape[1], video.shape[2], video.shape[3]
+    return video.shape[1:4]
 
 
 def check_sides(model: str, height: int, width: int, multiple: int) -> None:

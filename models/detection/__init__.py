@@ -4,11 +4,16 @@ The models follow OpenTAD. ActionFormer and TriDet read precomputed features, an
 Start with task.py.
 """
 
-from ds_train.models.detection.data import datasets
-from ds_train.models.detection.networks import actionformer, backbone, detector, losses, tridet, videomae
+from ds_train.models.detection.data import datasets  # noqa: F401 (registers its classes)
+from ds_train.models.detection.networks import (  # noqa: F401 (these register their classes)
+    actionformer,
+    backbone,
+    detector,
+    losses,
+    tridet,
+    videomae,
+)
 from ds_train.models.detection.networks.heads import ActionFormerHead, TriDetHead
 from ds_train.models.detection.task import ActionDetection
 
 __all__ = ["ActionDetection", "ActionFormerHead", "TriDetHead"]
-# Importing these modules registers their classes for use in configs.
-_REGISTERING = datasets, actionformer, backbone, detector, losses, tridet, videomae

@@ -46,14 +46,15 @@ def _write_features(folder: Path) -> None:
     (folder / "features").mkdir(parents=True)
     for number in range(80):
         fps, steps = (24, 25, 30)[number % 3], int(random.integers(80, 160))
+        duration = steps * 4 / fps
         times, features = np.arange(steps) * 4 / fps, random.normal(size=(steps, 16))
-        actions = list(_random_actions(random, steps * 4 / fps, (1.0, 4.0), len(labels)))
+        actions = list(_random_actions(random, duration, (1.0, 4.0), len(labels)))
         for start, end, label in actions:
             features[(start <= times) & (times < end)] += patterns[label]
         np.save(folder / f"features/video_{number:02}.npy", features.astype(np.float32))
         database[f"video_{number:02}"] = {
             "subset": "validation" if number % 5 == 0 else "training",
-            "duration": steps * 4 / fps,
+            "duration": duration,
             "frame": steps * 4,
             "annotations": [
                 {"segment": [start, end], "label": labels[label]} for start, end, label in actions

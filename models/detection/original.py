@@ -6,11 +6,11 @@ The tables below map regular expressions for their tensor names to ours, and are
 import re
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
 from ds_train.errors import UserError, first_few
 from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
+from ds_train.models.common.state_dicts import join_qkv
 from ds_train.registry import FORMATS
 
 _NORMALISER = "rpn_head.loss_normalizer"
@@ -78,14 +78,8 @@ def video_weights(backbone: nn.Module, state: Mapping[str, Tensor]) -> dict[str,
     position embedding may be missing.
     """
     weights = renamed(state, _VIDEOMAE)
-    # transformers keeps the query, key and value weights apart, and our attention has them in one matrix.
-    separate = [name.removesuffix("query.weight") for name in weights if name.endswith(".attn.query.weight")]
-    for prefix in separate:
-        parts = [weights.pop(f"{prefix}{part}.weight") for part in ("query", "key", "value")]
-        weights[f"{prefix}qkv.weight"] = torch.cat(parts)
-        weights.pop(
-            f"{prefix}key.bias", None
-        )  # It shifts all of a query's logits alike, so it has no effect.
+    # The keys' bias is left over, and dropped below. It shifts all of a query's logits alike, to no effect.
+    join_qkv(weights)
     expected = backbone.state_dict()
     needed = [name for name, _ in backbone.named_parameters() if not re.search("pos_embed|adapter", name)]
     if lacking := [name for name in needed if name not in weights]:

@@ -61,8 +61,10 @@ class Predictor:
     usual_fps: float | None
     """The median frame rate of the run's data. It stands in for a file that has no rate."""
     duration: float | None
-    affixes: tuple[str, str]
-    """The prefix and the suffix to remove from a file's name to get its video's name."""
+    """The length in seconds of the only input, for a file that does not store it."""
+    prefix: str
+    suffix: str
+    """`prefix` and `suffix` are removed from a file's name to get its video's name."""
     assume_bt709: bool
 
     def detect_each(self, source: Path, destination: Path, min_score: float) -> None:
@@ -76,7 +78,7 @@ class Predictor:
             if (classifier := self.processing.external_cls) and classifier.class_scores(track.video) is None:
                 message = "%s has no scores for %s, so its actions have no class."
                 log.warning(message, classifier.path, track.video)
-            found = self.processing.pool(parts, windows=bool(self.window))
+            found = self.processing.pool(parts, from_windows=bool(self.window))
             found = found[(-found.scores).argsort(kind="stable")]
             found = found[found.scores >= min_score]
             with atomic_write(output.with_suffix(PICTURE)) as partial:
@@ -118,9 +120,7 @@ class Predictor:
 
     def _open(self, path: Path) -> Track:
         """Open a feature file or a video as a sequence of steps."""
-        name = (
-            without_suffix(path.absolute().name).removeprefix(self.affixes[0]).removesuffix(self.affixes[1])
-        )
+        name = without_suffix(path.absolute().name).removeprefix(self.prefix).removesuffix(self.suffix)
         if isinstance(self.stepping, FeatureSteps):
             features = read_features([path])
             duration, fps = self._duration_and_fps(path, self.stepping.frames(len(features)))

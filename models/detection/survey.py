@@ -18,17 +18,17 @@ from ds_train.models.detection.scoring.classifiers import Classifier
 
 def check_inputs(model: Detector, inputs: Tensor) -> None:
     """Raise `UserError` unless the detector can take these features (B, C, T) or frames (B, T, H, W, 3)."""
-    if (model.backbone is None) != (inputs.ndim == 3):
-        if model.backbone is None:
-            raise UserError("it gives frames, and the model has no backbone. Use ActionFeatures.")
-        raise UserError("it gives features, and the model has a backbone. Use ActionVideos.")
     if model.backbone is None:
+        if inputs.ndim != 3:
+            raise UserError("it gives frames, and the model has no backbone. Use ActionFeatures.")
         if (channels := getattr(model.projection, "in_channels", inputs.shape[1])) != inputs.shape[1]:
             raise UserError(
                 f"the features have {inputs.shape[1]} channels, and task.model.projection.in_channels is "
                 f"{channels}. Files hold (steps, channels)."
             )
         return
+    if inputs.ndim == 3:
+        raise UserError("it gives features, and the model has a backbone. Use ActionVideos.")
     if (frames := getattr(model.backbone, "total_frames", None)) not in (None, inputs.shape[1]):
         raise UserError(
             f"a sample has {inputs.shape[1]} frames, and the backbone's total_frames is {frames}. That "
@@ -101,7 +101,7 @@ def check_held_out(split: str, dataset: LabelledSet, classifier: Classifier | No
 def predict_options(dataset: LabelledSet, keys: tuple[str, ...]) -> dict[str, Any]:
     """Return the data set's settings among `keys`, so that `predict` reads a video the same way."""
     options = {field.name: getattr(dataset, field.name) for field in fields(dataset) if field.name in keys}
-    options |= {"class_map": dataset.classes}
+    options["class_map"] = dataset.classes
     if not dataset.resize_length:
         options["usual_fps"] = statistics.median_low(video.fps for video in dataset.videos)
     return options

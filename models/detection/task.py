@@ -11,14 +11,15 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ds_train.data.framing import Framing, Resize, Sides
 from ds_train.errors import UserError
+from ds_train.models.common.ranges import Fraction
 from ds_train.models.detection import original, survey
 from ds_train.models.detection.data.cutting import Overlap, Share, Steps
 from ds_train.models.detection.data.features import FeatureSteps, ResizeTool
@@ -96,7 +97,9 @@ class ActionDetection(Task):
         detections = self.post_processing.detect(predictions, batch["excerpts"], batch["classes"])
         return [
             {
-                **{"video": excerpt.video, "span": excerpt.span, "windows": excerpt.windows},
+                "video": excerpt.video,
+                "span": excerpt.span,
+                "windows": excerpt.windows,
                 "errors": [sums[number].item() for sums in errors],
                 "actions": self._ground_truth(excerpt.actions, batch["classes"]).to_lists(),
                 "detections": detections[number].to_lists(),
@@ -134,7 +137,7 @@ class ActionDetection(Task):
         """Draw one sample's detections and labelled actions on a timeline."""
         predictions, (excerpt,) = self.model(batch["inputs"], batch["mask"]), batch["excerpts"]
         parts = self.post_processing.detect(predictions, [excerpt], batch["classes"])
-        found = self.post_processing.pool(parts, windows=excerpt.windows > 0)
+        found = self.post_processing.pool(parts, from_windows=excerpt.windows > 0)
         truth = self._ground_truth(excerpt.actions, batch["classes"])
         return {"timeline": timeline(excerpt.video, excerpt.span, found, truth)}
 
@@ -166,7 +169,7 @@ class ActionDetection(Task):
         source: Path,
         destination: Path,
         features: bool = False,
-        min_score: Annotated[float, Field(ge=0, le=1)] = 0.0,
+        min_score: Fraction = 0.0,
         duration: PositiveFloat | None = None,
         fps: PositiveFloat | None = None,
         usual_fps: PositiveFloat | None = None,
@@ -216,7 +219,8 @@ class ActionDetection(Task):
             fps=fps,
             usual_fps=usual_fps,
             duration=duration,
-            affixes=(prefix, suffix),
+            prefix=prefix,
+            suffix=suffix,
             assume_bt709=assume_bt709,
         )
         if features:

@@ -46,8 +46,11 @@ def timeline(title: str, span: tuple[float, float], found: Segments, truth: Segm
             shown = shown.removesuffix("...")[:-1] + "..."
         draw.text((x, y), shown, INK, font, anchor)
 
-    legend = "height: score from 0 to 1" + ", dark strip: label" * (truth is not None)
-    legend += f", {len(ranked) - len(rows)} more classes not shown" * (ranked != ranked[:MAX_ROWS])
+    legend = "height: score from 0 to 1"
+    if truth is not None:
+        legend += ", dark strip: label"
+    if hidden := len(ranked) - len(rows):
+        legend += f", {hidden} more classes not shown"
     write(12, TOP / 2, title, "lm", max_width=WIDTH / 2)
     write(WIDTH - RIGHT, TOP / 2, legend if rows else "no detections", "rm")
     for tick in _ticks(start, end):

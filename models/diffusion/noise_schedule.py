@@ -61,11 +61,8 @@ class NoiseSchedule:
         count, x = min(count, self.steps), draw()
         visited = [(2 * part + 1) * self.steps // (2 * count) for part in reversed(range(count))]
         for step, following in itertools.pairwise([*visited, -1]):
-            alpha_bar, next_alpha_bar, clean = (
-                self.alpha_bars[step],
-                self.alpha_bars[following],
-                estimate(x, step),
-            )
+            alpha_bar, next_alpha_bar = self.alpha_bars[step], self.alpha_bars[following]
+            clean = estimate(x, step)
             noise = x - math.sqrt(alpha_bar) * clean
             x = math.sqrt(next_alpha_bar) * clean + math.sqrt((1 - next_alpha_bar) / (1 - alpha_bar)) * noise
         return x

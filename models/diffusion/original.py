@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ds_train.errors import UserError
 from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
+from ds_train.models.common.state_dicts import model_state
 from ds_train.registry import FORMATS
 
 _MEMORY = r"^(history_fn|transform_fn)\.downs\.(\d+)"
@@ -57,8 +58,8 @@ class RVDCheckpoint(Format):
 
     def read(self, file: ForeignFile) -> ImportedModel | None:
         content = file.content
-        state = content["model"] if "model" in list(content) else content
-        if not isinstance(state, Mapping) or not any("history_fn.downs." in str(name) for name in state):
+        state = model_state(content)
+        if not any("history_fn.downs." in str(name) for name in state):
             return None
         imported = ImportedModel({"diffusion": translate_weights(state)})
         if state is not content and isinstance(content.get("ema"), Mapping):

@@ -1,6 +1,7 @@
 """Defines the task that trains a video diffusion model, and scores its forecasts."""
 
 import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -120,8 +121,12 @@ class VideoDiffusion(Task):
             seed=seed,
         )
         given = Sampling(context_frames or self.context_frames, stride, fps)
-
-        def convert(path: Path, output: Path) -> None:
-            continue_clip(path, output, forecaster, framing, given, frames, assume_bt709=assume_bt709)
-
+        convert = partial(
+            continue_clip,
+            forecaster=forecaster,
+            framing=framing,
+            given=given,
+            frames=frames,
+            assume_bt709=assume_bt709,
+        )
         convert_recordings(source, destination, convert)

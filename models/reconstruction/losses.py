@@ -75,13 +75,11 @@ def find_scales(predicted: Tensor, targets: Targets) -> Scales:
 
     def norm(points: Tensor) -> Tensor:
         mean = masked_mean(points.norm(dim=-1), targets.valid, (1, 2, 3))
-        return mean.where(targets.valid.flatten(1).any(1), 1)
+        return mean.where(targets.has_depth, 1)
 
     to_first_camera = geometry.matmul(geometry.inverse(targets.poses[:, :1]), targets.poses)
-    true_norm, predicted_norm = (
-        norm(geometry.transform_points(targets.points, to_first_camera)),
-        norm(predicted),
-    )
+    true_norm = norm(geometry.transform_points(targets.points, to_first_camera))
+    predicted_norm = norm(predicted)
     normalised = predicted / _per_sample(predicted_norm), targets.points / _per_sample(true_norm)
     return Scales(true_norm, predicted_norm, alignment_scale(*normalised, targets.valid))
 
@@ -157,7 +155,7 @@ def _camera_terms(outputs: Outputs, targets: Targets, scales: Scales) -> Terms:
     poses = geometry.scale_translations(outputs["camera_poses"], scales.alignment / scales.predicted_norm)
     true_poses = geometry.scale_translations(targets.poses, 1 / scales.true_norm)
     pairs, true_pairs = geometry.relative_poses(poses), geometry.relative_poses(true_poses)
-    has_scale, (height, width) = targets.valid.flatten(1).any(1), targets.valid.shape[2:]
+    has_scale, (height, width) = targets.has_depth, targets.valid.shape[2:]
     pixels_and_sides = zip(targets.intrinsics.unbind(-1), [width, height] * 2, strict=True)
     normalised_intrinsics = torch.stack([pixels / side for pixels, side in pixels_and_sides], dim=-1)
     return {

@@ -35,7 +35,7 @@ def score(outputs: Outputs, targets: Targets) -> list[Record]:
         always |= _error_and_accuracies("rot", angle_between(*pairs))
     return [
         {name: values[sample] for name, values in (need_depth | always if has_depth else always).items()}
-        for sample, has_depth in enumerate(targets.valid.flatten(1).any(1).tolist())
+        for sample, has_depth in enumerate(targets.has_depth.tolist())
     ]
 
 

@@ -7,11 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ds_train.errors import UserError, first_few
 from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
+from ds_train.models.common.state_dicts import join_qkv, model_state
 from ds_train.models.reconstruction.networks.robo3r import Robo3R
 from ds_train.registry import FORMATS
 
@@ -41,9 +41,7 @@ class Robo3RCheckpoint(Format):
     """
 
     def read(self, file: ForeignFile) -> ImportedModel | None:
-        state = file.content["model"] if "model" in list(file.content) else file.content
-        if not isinstance(state, Mapping):
-            return None
+        state = model_state(file.content)
         names = {str(name).removeprefix("module."): name for name in state}
         if not names.keys() >= _IDENTIFYING_NAMES:
             return None
@@ -107,9 +105,7 @@ def dinov2_weights(model: Robo3R, state: Mapping[str, Tensor]) -> dict[str, Tens
     weights = renamed(state, _DINOV2_RENAMES)
     expected = model.encoder.state_dict()
     try:
-        for name in [name for name in weights if ".attn.query." in name]:
-            parts = [weights.pop(name.replace("query", part)) for part in ("query", "key", "value")]
-            weights[name.replace("query", "qkv")] = torch.cat(parts)
+        join_qkv(weights)
         theirs, ours = _encoder_sizes(weights), _encoder_sizes(expected) | {"num_heads": model.num_heads}
     except KeyError as error:
         raise UserError(f"it lacks {error}. Name a small, base or large DINOv2 model.") from None

@@ -33,5 +33,5 @@ def masks_to_codes(masks: Mapping[str, Tensor], shape: torch.Size) -> Tensor:
     """Combine the parts' masks into one uint8 map of `MASK_CODES`, as a mask file holds it."""
     codes = torch.zeros(shape, dtype=torch.uint8)
     for part, mask in masks.items():
-        codes = codes.masked_fill(mask, MASK_CODES[part])
+        codes[mask] = MASK_CODES[part]
     return codes

@@ -106,8 +106,12 @@ def reconstruct(
             write_cloud(
                 folder / MERGED_CLOUDS[name], transform_points(points, pose)[kept], images[kept], codes[kept]
             )
-        depth = depth_picture(points[..., 2], kept, points[kept][:, 2])
-        _write_overview(folder / OVERVIEW_FILE, images, depth, masks, outputs)
+        # The overview has a row for each view: keypoints, depth and masks.
+        marked = keypoint_picture(images, outputs["keypoint"]) if "keypoint" in outputs else images
+        columns = [marked, depth_picture(points[..., 2], kept, points[kept][:, 2])]
+        if masks:
+            columns.append(mask_picture(images, masks))
+        Image.fromarray(tile(columns).contiguous().numpy()).save(folder / OVERVIEW_FILE)
         (folder / CAMERAS_FILE).write_text(json.dumps({"views": cameras}, indent=1) + "\n", encoding="utf-8")
     log.info("Wrote %s: %s points from %d views", destination, f"{int(kept.sum()):,}", len(paths))
 
@@ -163,12 +167,3 @@ def _in_source_pixels(outputs: Outputs, view: int, crop: Crop) -> dict[str, Any]
     if "keypoint" in outputs:
         camera["keypoints"] = to_source.pixels(outputs["keypoint"][view].numpy()).tolist()
     return camera
-
-
-def _write_overview(
-    path: Path, images: Tensor, depth: Tensor, masks: dict[str, Tensor], outputs: Outputs
-) -> None:
-    """Save a picture with a row for each view: keypoints, depth and masks."""
-    marked = keypoint_picture(images, outputs["keypoint"]) if "keypoint" in outputs else images
-    columns = [marked, depth, mask_picture(images, masks)] if masks else [marked, depth]
-    Image.fromarray(tile(columns).contiguous().numpy()).save(path)

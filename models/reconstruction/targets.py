@@ -35,6 +35,12 @@ class Targets:
     heat_maps: Tensor
     """(B, N, H, W, K), with a Gaussian around each keypoint."""
     has_keypoints: Tensor
+    """(B,): whether a sample has keypoint labels."""
+
+    @property
+    def has_depth(self) -> Tensor:
+        """(B,): whether a sample has any valid pixel."""
+        return self.valid.flatten(1).any(1)
 
     @classmethod
     def of(cls, batch: Batch, parts: tuple[str, ...], keypoints: int, radius: int) -> Self:

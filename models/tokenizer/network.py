@@ -50,6 +50,8 @@ class FSQTokenizer(nn.Module):
         if embed_dim % 2 or embed_dim % num_heads:
             raise UserError(f"embed_dim={embed_dim} must be even, and a multiple of num_heads={num_heads}.")
         self.patch_size, self.quantizer = patch_size, Quantizer(latent_dim, num_bins)
+        self.vocabulary = num_bins**latent_dim
+        """The number of distinct ids."""
         if self.vocabulary > 2**ID_BITS:
             raise UserError(
                 f"num_bins ** latent_dim is {self.vocabulary:,} ids, and the limit is 2 ** {ID_BITS}."
@@ -59,11 +61,6 @@ class FSQTokenizer(nn.Module):
         self.latent_norm, self.to_latent = LayerNorm(embed_dim), nn.Linear(embed_dim, latent_dim)
         self.decoder = Transformer(latent_dim, *sizes)
         self.to_pixels = nn.Linear(embed_dim, pixels)
-
-    @property
-    def vocabulary(self) -> int:
-        """The number of distinct ids."""
-        return self.quantizer.vocabulary
 
     def forward(self, video: Tensor) -> Tokenized:
         levels, ids = self.quantizer.quantize(self.latents(video))

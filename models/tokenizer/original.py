@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ds_train.errors import UserError
 from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
+from ds_train.models.common.state_dicts import model_state
 from ds_train.registry import FORMATS
 
 _DEFAULT_HEADS = 8
@@ -34,13 +35,11 @@ class TinyWorldsCheckpoint(Format):
     """A TinyWorlds checkpoint: a single file, or model_state_dict.pt with state.pt beside it."""
 
     def read(self, file: ForeignFile) -> ImportedModel | None:
-        is_single = "model" in list(file.content)
-        state = file.content["model"] if is_single else file.content
-        names = state if isinstance(state, Mapping) else ()
-        if not any("decoder.frame_head.to_pixels." in str(name) for name in names):
+        state = model_state(file.content)
+        if not any("decoder.frame_head.to_pixels." in str(name) for name in state):
             return None
         imported = ImportedModel({"tokenizer": translate_weights(state)})
-        config = (file.content if is_single else file.read_sibling("state.pt")).get("config")
+        config = (file.read_sibling("state.pt") if state is file.content else file.content).get("config")
         config = config if isinstance(config, Mapping) else {}
         try:
             arguments = _model_arguments(imported.nets["tokenizer"], state, config)

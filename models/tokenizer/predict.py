@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_train.data.framing import Framing, Resize, Sides
+from ds_train.data.framing import Framing
 from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS, check_limits
 from ds_train.data.video_writer import write_video
 from ds_train.errors import Unreadable
 from ds_train.models.common.pixels import to_frames, to_model_input
-from ds_train.models.common.predict_io import is_latent_file
+from ds_train.models.common.predict_io import is_latent_file, write_latent_file
 from ds_train.models.common.timestamps import frame_timestamps
 from ds_train.models.tokenizer.network import FSQTokenizer
-from ds_train.storage.tensor_files import Layout, TensorFile, blocks, header
+from ds_train.storage.tensor_files import Layout, TensorFile
 
 TOKENS_PER_CALL = 2**15
 """Clips are batched up to this many tokens for each call of the model. A batch has at least one clip."""
@@ -40,16 +40,16 @@ class Tokens:
     """The second at which each frame appears, and then the video's end. None at a constant frame rate."""
 
 
+@dataclass(frozen=True)
 class Codec:
     """Converts between video files and token files. It uses every `stride`-th frame, in clips of `window`."""
 
-    def __init__(
-        self, model: FSQTokenizer, size: Sides, resize: Resize, window: int, stride: int, assume_bt709: bool
-    ) -> None:
-        self.assume_bt709 = assume_bt709
-        self.model, self.framing, self.window, self.stride = model, Framing.of(size, resize), window, stride
-        self.device = next(model.parameters()).device
-        model.check_size(*self.framing.size)
+    model: FSQTokenizer
+    device: torch.device
+    framing: Framing
+    window: int
+    stride: int
+    assume_bt709: bool
 
     def convert(self, source: Path, destination: Path) -> None:
         """Read a video or a token file, and write either kind. The extensions say which."""
@@ -71,22 +71,15 @@ class Codec:
             clips = torch.stack(list(itertools.islice(frames, len(rows)))).unflatten(0, (-1, length))
             return self.model.encode(to_model_input(clips.to(self.device), channel_axis=2))
 
-        batches = itertools.starmap(encode_batch, _batches(shape, self.window))
+        batches = itertools.starmap(encode_batch, _plan_batches(shape, self.window))
         fps = (recording.info.fps or DEFAULT_FPS) / self.stride
         return Tokens(shape, fps, self.window, batches, frame_timestamps(recording, numbers, self.stride))
 
     def write(self, path: Path, tokens: Tokens) -> None:
         """Write the ids to a safetensors file, a batch at a time."""
+        layout, parts = Layout(tokens.shape, torch.int32), (ids.int() for ids in tokens.batches)
         metadata = {"fps": tokens.fps, "num_frames": tokens.window, "vocabulary": self.model.vocabulary}
-        layouts = {"tokens": Layout(tokens.shape, torch.int32)}
-        if tokens.times is not None:
-            layouts["times"] = Layout(tokens.times.shape, torch.float64)
-        with path.open("wb") as file:
-            file.write(header(layouts, {key: str(value) for key, value in metadata.items()}))
-            if tokens.times is not None:  # The header puts float64 tensors before int32 ones.
-                file.writelines(blocks(torch.from_numpy(tokens.times).double()))
-            for ids in tokens.batches:
-                file.writelines(blocks(ids.int()))
+        write_latent_file(path, "tokens", layout, parts, tokens.times, **metadata)
 
     def read(self, path: Path) -> Tokens:
         """Open and check a token file. Its metadata is optional, so other programs' files work too."""
@@ -112,7 +105,7 @@ class Codec:
                 raise Unreadable(path, reason)
             return ids.unflatten(0, (-1, length)).to(self.device)
 
-        batches = itertools.starmap(read_batch, _batches(layout.shape, window))
+        batches = itertools.starmap(read_batch, _plan_batches(layout.shape, window))
         return Tokens(layout.shape, fps, window, batches, _read_times(file, layout.shape[0]))
 
 
@@ -129,7 +122,7 @@ def _read_times(file: TensorFile, frames: int) -> np.ndarray | None:
     )
 
 
-def _batches(shape: tuple[int, ...], window: int) -> Iterator[tuple[range, int]]:
+def _plan_batches(shape: tuple[int, ...], window: int) -> Iterator[tuple[range, int]]:
     """Yield each batch's range of frames, and the length of its clips. The last clip may be shorter."""
     frames = range(shape[0])
     step = window * max(1, TOKENS_PER_CALL // (window * math.prod(shape[1:])))

@@ -17,10 +17,6 @@ class Quantizer:
     dimensions: int
     bins: int
 
-    @property
-    def vocabulary(self) -> int:
-        return self.bins**self.dimensions
-
     def quantize(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rounded latents (..., dimensions) and their ids (...).
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from ds_train.data.framing import Resize, Sides
+from ds_train.data.framing import Framing, Resize, Sides
 from ds_train.models.common import scoring
 from ds_train.models.common.pixels import side_by_side, to_frames, to_model_input
 from ds_train.models.common.predict_io import LATENT_SUFFIX, convert_recordings, is_latent_file
@@ -85,5 +85,7 @@ class VideoTokenizer(Task):
         def output_suffix(path: Path) -> str:
             return suffix or (".mp4" if is_latent_file(path) else LATENT_SUFFIX)
 
-        codec = Codec(self.model, size, resize, num_frames, stride, assume_bt709)
+        framing, device = Framing.of(size, resize), next(self.model.parameters()).device
+        self.model.check_size(*framing.size)
+        codec = Codec(self.model, device, framing, num_frames, stride, assume_bt709)
         convert_recordings(source, destination, codec.convert, with_latents=True, suffix_for=output_suffix)

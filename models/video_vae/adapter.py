@@ -69,11 +69,11 @@ def _compression_factors(vae: Any) -> tuple[int, int, int]:
 
     A clip is decoded to its original length only if it has 1 + k * (frame step) frames.
     """
-    config = vae.config
-    if type(vae).__name__ == "AutoencoderKLWan":  # It encodes four frames at a time.
+    config, name = vae.config, type(vae).__name__
+    if name == "AutoencoderKLWan":  # It encodes four frames at a time.
         time = 2 ** sum(config.temperal_downsample)
         return 2 ** (len(config.dim_mult) - 1) * (config.patch_size or 1), time, max(4, time)
-    if type(vae).__name__ == "AutoencoderKLCogVideoX":
+    if name == "AutoencoderKLCogVideoX":
         # It decodes latent frames in pairs. The first latent frame gives a single video frame only if
         # their number is odd.
         time = int(config.temporal_compression_ratio)

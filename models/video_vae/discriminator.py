@@ -1,10 +1,9 @@
 """Defines the discriminator of the GAN loss, which judges each patch of a clip as real or reconstructed."""
 
-from typing import Annotated
-
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from ds_train.models.common.ranges import Probability
 from ds_train.registry import MODELS
 
 
@@ -12,12 +11,7 @@ from ds_train.registry import MODELS
 class PatchDiscriminator3D(nn.Module):
     """Maps clips (B, 3, T, H, W) to one logit per patch, (B, 1, T', H', W')."""
 
-    def __init__(
-        self,
-        width: PositiveInt = 64,
-        depth: PositiveInt = 4,
-        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.3,
-    ) -> None:
+    def __init__(self, width: PositiveInt = 64, depth: PositiveInt = 4, dropout: Probability = 0.3) -> None:
         super().__init__()
         widths = [width * min(2**level, 8) for level in range(depth + 1)]
         self.layers = nn.Sequential(nn.Conv3d(3, width, 3, stride=2, padding=1), nn.LeakyReLU(0.2))

@@ -37,20 +37,20 @@ def haar_3d(video: Tensor, stream: Stream = WHOLE_VIDEO) -> Tensor:
     return _sums_and_differences(cells.float() * HAAR_3D_TAP, (4, 5, 6)).flatten(4)
 
 
-def inverse_haar_3d(bands: Tensor, stream: Stream = WHOLE_VIDEO) -> Tensor:
+def inverse_haar_3d(bands: Tensor, stream: Stream) -> Tensor:
     """Undo `haar_3d`, and drop the copy of the first frame."""
     cells = _sums_and_differences(bands.float().unflatten(4, (2, 2, 2, -1)) * HAAR_3D_TAP, (4, 5, 6))
     video = rearrange(cells, "b t h w dt dy dx c -> b (t dt) (h dy) (w dx) c")
     return video[:, 1:] if stream.first else video
 
 
-def haar_2d(video: Tensor, stream: Stream = WHOLE_VIDEO) -> Tensor:
+def haar_2d(video: Tensor, stream: Stream) -> Tensor:
     """Transform each frame alone. Band 1 is the difference between rows here, and between columns in 3D."""
     cells = rearrange(video, "b t (h dy) (w dx) c -> b t h w dx dy c", dy=2, dx=2)
     return _sums_and_differences(cells.float() * HAAR_2D_TAP, (4, 5)).flatten(4)
 
 
-def inverse_haar_2d(bands: Tensor, stream: Stream = WHOLE_VIDEO) -> Tensor:
+def inverse_haar_2d(bands: Tensor, stream: Stream) -> Tensor:
     cells = _sums_and_differences(bands.float().unflatten(4, (2, 2, -1)) * HAAR_2D_TAP, (4, 5))
     return rearrange(cells, "b t h w dx dy c -> b t (h dy) (w dx) c")
 

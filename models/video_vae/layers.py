@@ -109,14 +109,14 @@ class Residual(nn.Module):
 
     checkpointable = True
 
-    def __init__(self, inputs: int, outputs: int, style: LayerOptions, conv: Conv = CausalConv) -> None:
+    def __init__(self, inputs: int, outputs: int, options: LayerOptions, conv: Conv = CausalConv) -> None:
         super().__init__()
-        self.norm1 = style.norm(inputs, per_frame=conv is FrameConv)
+        self.norm1 = options.norm(inputs, per_frame=conv is FrameConv)
         self.conv1 = conv(inputs, outputs)
-        self.norm2 = style.norm(outputs, per_frame=conv is FrameConv)
+        self.norm2 = options.norm(outputs, per_frame=conv is FrameConv)
         self.conv2 = conv(outputs, outputs)
         self.shortcut = nn.Linear(inputs, outputs) if inputs != outputs else None
-        self.dropout = style.dropout
+        self.dropout = options.dropout
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         # A chunk's convolutions cannot be recomputed, since each takes its past frames out of the stream.
@@ -136,9 +136,9 @@ class Attention(nn.Module):
 
     checkpointable = True
 
-    def __init__(self, channels: int, style: LayerOptions) -> None:
+    def __init__(self, channels: int, options: LayerOptions) -> None:
         super().__init__()
-        self.norm = style.norm(channels)
+        self.norm = options.norm(channels)
         self.query, self.key, self.value, self.out = (nn.Linear(channels, channels) for _ in range(4))
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
@@ -165,10 +165,10 @@ class CausalUpsample(nn.Module):
 
     checkpointable = True
 
-    def __init__(self, channels: int, style: LayerOptions) -> None:
+    def __init__(self, channels: int, options: LayerOptions) -> None:
         super().__init__()
         self.conv = CausalConv(channels, channels)
-        self.linear_in_time = style.linear_in_time
+        self.linear_in_time = options.linear_in_time
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         if not stream.first:

@@ -26,36 +26,37 @@ from ds_train.models.video_vae.stream import Stream
 RGB = 3
 
 
-def _middle(inputs: int, width: int, outputs: int, style: LayerOptions) -> Chain:
+def _middle(inputs: int, width: int, outputs: int, options: LayerOptions) -> Chain:
     """Build the layers at the lowest resolution: two residual blocks, with optional attention between."""
-    first = Residual(inputs, width, style)
-    attention = [Attention(width, style)] if style.attention else []
-    return Chain(first, *attention, Residual(width, outputs, style))
+    first = Residual(inputs, width, options)
+    attention = [Attention(width, options)] if options.attention else []
+    return Chain(first, *attention, Residual(width, outputs, options))
 
 
 class Encoder(nn.Module):
     """Maps a video to its posterior. `flow` is the number of channels in the energy flow."""
 
     def __init__(
-        self, latent: int, width: int, blocks: int, flow: int, level2: Wavelet, style: LayerOptions
+        self, latent: int, width: int, blocks: int, flow: int, level2: Wavelet, options: LayerOptions
     ) -> None:
         super().__init__()
         self.level2 = level2
+        wide, widest = 2 * width, 4 * width
         self.down1 = Chain(
             FrameConv(HAAR_3D.channels, width),
-            *(Residual(width, width, style, FrameConv) for _ in range(blocks)),
+            *(Residual(width, width, options, FrameConv) for _ in range(blocks)),
             (CausalConv if level2 is HAAR_3D else FrameConv)(width, width, stride=2),
         )
         self.flow2 = FrameConv(level2.channels, flow)
         self.down2 = Chain(
-            FrameConv(width + flow, 2 * width),
-            *(Residual(2 * width, 2 * width, style) for _ in range(blocks)),
-            CausalConv(2 * width, 2 * width, stride=2),
+            FrameConv(width + flow, wide),
+            *(Residual(wide, wide, options) for _ in range(blocks)),
+            CausalConv(wide, wide, stride=2),
         )
         self.flow3 = FrameConv(HAAR_3D.channels, flow)
-        self.mid = _middle(2 * width + flow, 4 * width, 4 * width, style)
-        self.norm_out = style.norm(4 * width)
-        self.conv_out = CausalConv(4 * width, 2 * latent)
+        self.mid = _middle(wide + flow, widest, widest, options)
+        self.norm_out = options.norm(widest)
+        self.conv_out = CausalConv(widest, 2 * latent)
 
     def forward(self, video: Tensor, stream: Stream) -> tuple[Tensor, Tensor, Tensor]:
         """Return the posterior's mean and log variance as one tensor, and the bands of levels 2 and 3."""
@@ -79,32 +80,33 @@ class Decoder(nn.Module):
         flow: int,
         flow_blocks: int,
         level2: Wavelet,
-        style: LayerOptions,
+        options: LayerOptions,
     ) -> None:
         super().__init__()
         self.level2 = level2
-        self.trunk_and_flow = [4 * width, flow]
+        wide, widest = 2 * width, 4 * width
+        self.trunk_and_flow = [widest, flow]
 
         def flow_head(wavelet: Wavelet) -> Chain:
-            residuals = [Residual(flow, flow, style) for _ in range(flow_blocks)]
+            residuals = [Residual(flow, flow, options) for _ in range(flow_blocks)]
             return Chain(*residuals, FrameConv(flow, wavelet.channels))
 
-        self.conv_in = CausalConv(latent, 4 * width)
-        self.mid = _middle(4 * width, 4 * width, 4 * width + flow, style)
+        self.conv_in = CausalConv(latent, widest)
+        self.mid = _middle(widest, widest, widest + flow, options)
         self.flow3 = flow_head(HAAR_3D)
         self.up2 = Chain(
-            *(Residual(4 * width, 4 * width, style) for _ in range(blocks)),
-            CausalUpsample(4 * width, style),
-            Residual(4 * width, 4 * width + flow, style),
+            *(Residual(widest, widest, options) for _ in range(blocks)),
+            CausalUpsample(widest, options),
+            Residual(widest, widest + flow, options),
         )
         self.flow2 = flow_head(level2)
         self.up1 = Chain(
-            *(Residual((2 if index else 4) * width, 2 * width, style) for index in range(blocks)),
-            CausalUpsample(2 * width, style) if level2 is HAAR_3D else FrameUpsample(2 * width),
-            Residual(2 * width, 2 * width, style),
+            *(Residual(wide if index else widest, wide, options) for index in range(blocks)),
+            CausalUpsample(wide, options) if level2 is HAAR_3D else FrameUpsample(wide),
+            Residual(wide, wide, options),
         )
-        self.tail = Chain(Residual(2 * width, width, style), Residual(width, width, style))
-        self.norm_out = style.norm(width)
+        self.tail = Chain(Residual(wide, width, options), Residual(width, width, options))
+        self.norm_out = options.norm(width)
         self.conv_out = FrameConv(width, HAAR_3D.channels)
 
     def forward(self, latent: Tensor, stream: Stream) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -72,7 +72,8 @@ def model_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError("this WF-VAE has resampling or attention blocks that no released model uses.")
     # The released config has four placeholder values in `scale` and in `shift`, whatever `latent_dim` is.
     if set(fields.get("scale", [0.18215])) == {0.18215} and not any(fields.get("shift", [])):
-        fields = {name: value for name, value in fields.items() if name not in ("scale", "shift")}
+        fields.pop("scale", None)
+        fields.pop("shift", None)
     return fields | {"temporal_compression": 8 if level1 == _BLOCKS_3D else 4}
 
 

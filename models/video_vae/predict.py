@@ -23,11 +23,16 @@ from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS
 from ds_train.errors import UserError
 from ds_train.models.common.pixels import to_frames, to_model_input
-from ds_train.models.common.predict_io import convert_recordings, find_inputs, is_latent_file
+from ds_train.models.common.predict_io import (
+    convert_recordings,
+    find_inputs,
+    is_latent_file,
+    write_latent_file,
+)
 from ds_train.models.common.timestamps import frame_timestamps
 from ds_train.models.video_vae.adapter import Adapter
 from ds_train.models.video_vae.wfvae import SPATIAL_COMPRESSION, WFVAE
-from ds_train.storage.tensor_files import Layout, TensorFile, blocks, header
+from ds_train.storage.tensor_files import Layout, TensorFile
 from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
@@ -71,7 +76,7 @@ class Codec:
     ) -> None:
         self.model, self.short_side, self.assume_bt709 = model, short_side, assume_bt709
         self.device = device
-        self.side = getattr(model, "spatial_compression", SPATIAL_COMPRESSION)
+        self.side_multiple = getattr(model, "spatial_compression", SPATIAL_COMPRESSION)
         self.frame_step = getattr(model, "frame_step", model.temporal_compression)
         self.chunk_frames = chunk_frames + -chunk_frames % self.frame_step
         self.in_one_pass = not isinstance(model, Adapter) and not model.can_chunk
@@ -126,7 +131,14 @@ class Codec:
         while chunk := list(islice(frames, None if self.in_one_pass else extra + self.chunk_frames)):
             clip = to_model_input(torch.from_numpy(np.stack(chunk))[None].to(self.device))
             missing_frames = (extra - len(chunk)) % self.frame_step
-            padding = 0, -extent.width % self.side, 0, -extent.height % self.side, 0, missing_frames
+            padding = (
+                0,
+                -extent.width % self.side_multiple,
+                0,
+                -extent.height % self.side_multiple,
+                0,
+                missing_frames,
+            )
             yield F.pad(clip, padding, mode="replicate")
             extra = 0
 
@@ -145,17 +157,11 @@ class Codec:
     def write(self, path: Path, encoded: Encoded) -> None:
         """Write a safetensors file. The latent is (T, Z, H, W), so that it streams a chunk at a time."""
         extent, latent_frames, chunks = encoded
-        sides = (math.ceil(side / self.side) for side in (extent.height, extent.width))
-        layouts = {"latent": Layout((latent_frames, self.model.latent_dim, *sides), torch.float32)}
-        metadata = {name: str(getattr(extent, name)) for name in ("frames", "height", "width", "fps")}
-        if extent.times is not None:
-            layouts["times"] = Layout(extent.times.shape, torch.float64)
-        with path.open("wb") as file:
-            file.write(header(layouts, metadata))
-            if extent.times is not None:  # The header puts float64 tensors before float32 ones.
-                file.writelines(blocks(torch.from_numpy(extent.times)))
-            for chunk in chunks:
-                file.writelines(blocks(chunk[0].transpose(0, 1)))
+        sides = (math.ceil(side / self.side_multiple) for side in (extent.height, extent.width))
+        layout = Layout((latent_frames, self.model.latent_dim, *sides), torch.float32)
+        parts = (chunk[0].transpose(0, 1) for chunk in chunks)
+        metadata = {name: getattr(extent, name) for name in ("frames", "height", "width", "fps")}
+        write_latent_file(path, "latent", layout, parts, extent.times, **metadata)
 
     def read(self, path: Path) -> Encoded:
         """Open and check a latent file."""
@@ -166,7 +172,11 @@ class Codec:
                 f'{path} must hold a tensor "latent" of shape (T, {self.model.latent_dim}, H, W).'
             )
         # Latents from elsewhere have no metadata, and decode to their full size.
-        frames, height, width = 1 + (shape[0] - 1) * step, shape[2] * self.side, shape[3] * self.side
+        frames, height, width = (
+            1 + (shape[0] - 1) * step,
+            shape[2] * self.side_multiple,
+            shape[3] * self.side_multiple,
+        )
         full = {"frames": frames, "height": height, "width": width}
         try:
             sizes = {name: min(size, int(file.metadata.get(name, size))) for name, size in full.items()}

@@ -5,15 +5,16 @@ Videos are (B, 3, 1 + 4k, H, W) in [-1, 1], and latents are (B, Z, 1 + k, H/8, W
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from einops import rearrange
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
 
 from ds_train.errors import UserError
+from ds_train.models.common.ranges import Probability
 from ds_train.models.common.sizes import check_sides, nearest_valid_sizes
 from ds_train.models.video_vae.haar import HAAR_2D, HAAR_3D, haar_3d
 from ds_train.models.video_vae.layers import NORM_GROUPS, LayerOptions
@@ -71,7 +72,7 @@ class WFVAE(nn.Module):
         norm_type: Literal["layernorm", "groupnorm"] = "groupnorm",
         t_interpolation: Literal["nearest", "trilinear"] = "nearest",
         use_attention: bool = True,
-        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0,
+        dropout: Probability = 0.0,
         temporal_compression: Literal[4, 8] = 4,
         scale: list[float] | None = None,
         shift: list[float] | None = None,
@@ -88,11 +89,13 @@ class WFVAE(nn.Module):
         self.latent_dim, self.temporal_compression = latent_dim, temporal_compression
         self.can_chunk = norm_type == "layernorm"  # Group norm takes its statistics over the whole clip.
         self.scale, self.shift = scale, shift
-        style = LayerOptions(norm_type, dropout, use_attention, linear_in_time=t_interpolation == "trilinear")
+        options = LayerOptions(
+            norm_type, dropout, use_attention, linear_in_time=t_interpolation == "trilinear"
+        )
         level2 = HAAR_3D if temporal_compression == 8 else HAAR_2D
-        self.encoder = Encoder(latent_dim, base_channels, encoder_num_resblocks, flows[0], level2, style)
+        self.encoder = Encoder(latent_dim, base_channels, encoder_num_resblocks, flows[0], level2, options)
         self.decoder = Decoder(
-            latent_dim, base_channels, decoder_num_resblocks, flows[1], connect_res_layer_num, level2, style
+            latent_dim, base_channels, decoder_num_resblocks, flows[1], connect_res_layer_num, level2, options
         )
 
     def forward(self, video: Tensor, noise: Tensor | None = None) -> Reconstruction:
@@ -180,6 +183,6 @@ def check_clip_size(model: str, frames: int, height: int, width: int, frame_step
     check_sides(model, height, width, multiple)
 
 
-def _split(clip: Tensor, frames: int) -> list[Tensor]:
+def _split(clip: Tensor, frames: int) -> tuple[Tensor, ...]:
     """Split a clip into chunks of this many frames, with one more in the first chunk."""
-    return list(clip.tensor_split(list(range(1 + frames, clip.shape[2], frames)), dim=2))
+    return clip.tensor_split(list(range(1 + frames, clip.shape[2], frames)), dim=2)

@@ -16,6 +16,7 @@ from torch import Tensor
 from ds_train.models.detection.scoring.segments import Segments
 
 CROP_TRIES = 200
+NO_ACTIONS = Segments.of([], [])
 
 Steps = Annotated[int, Field(gt=0, le=1_000_000)]
 Overlap = Annotated[float, Field(ge=0, lt=1)]
@@ -65,12 +66,11 @@ class Track:
     """`read(span, length)` returns features (T, C) or frames (T, H, W, 3), padded to `length` steps."""
 
     def sample(
-        self, span: range, length: int, windows: int = 0, actions: Segments | None = None
+        self, span: range, length: int, windows: int = 0, actions: Segments = NO_ACTIONS
     ) -> dict[str, Any]:
         """Read the steps in `span` as a sample, padded to `length`. Its mask is false on the padding."""
         clock = Clock(self.clock.seconds(span.start), self.clock.step)
         seconds = (clock.origin, clock.seconds(len(span))) if windows > 1 else (0.0, self.duration)
-        actions = Segments.of([], []) if actions is None else actions
         span = range(min(span.start, self.steps), min(span.stop, self.steps))
         return {
             "inputs": self.read(span, length),

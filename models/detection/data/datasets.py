@@ -19,6 +19,7 @@ from ds_train.data.index import load_index
 from ds_train.data.media.recording import Recording
 from ds_train.data.order import evenly_spaced
 from ds_train.errors import Unreadable, UserError
+from ds_train.models.common.ranges import Fraction
 from ds_train.models.detection.data.augment import Augmentation
 from ds_train.models.detection.data.cutting import Share, Steps, Track
 from ds_train.models.detection.data.features import FeatureSteps, ResizeTool, find_features, read_features
@@ -101,7 +102,9 @@ class ActionFeatures(LabelledSet):
         folder = Files(root, names, self.prefix if all_have_prefix else "")
         match_files(self.ann_file, videos, [folder])  # This raises if any video has no file.
         found = [MatchedVideo(video, [folder.find(video.name)]) for video in videos]
-        for video, recording in zip(videos, _recordings(self.ann_file, root, found, self.fps), strict=True):
+        for video, recording in zip(
+            videos, _open_recordings(self.ann_file, root, found, self.fps), strict=True
+        ):
             video.duration = video.duration or recording.info.duration
             video.frames = video.frames or video.duration * recording.info.fps
 
@@ -128,7 +131,7 @@ class ActionFeatures(LabelledSet):
             video, rows, _ = max(shapes, key=lambda shape: shape[1])
             frames = video.duration * video.fps
             raise UserError(
-                f"{self.data_path[0] / video.files[0]} has {rows} rows for {frames:.0f} frames, which is one "
+                f"{video.path} has {rows} rows for {frames:.0f} frames, which is one "
                 f"in {frames / rows:.3g}. Correct feature_stride={self.feature_stride:g}, or fps."
             )
 
@@ -146,11 +149,11 @@ class ActionFeatures(LabelledSet):
     def track(self, video: Video) -> Track:
         if (features := self._read(video.files)).shape[1] != self.channels:
             reason = f"gives {features.shape[1]} channels, and the other files {self.channels}"
-            raise Unreadable(self.data_path[0] / video.files[0], reason)
+            raise Unreadable(video.path, reason)
         if self._length_error(video, len(features)) < -1 and not self.filter_gt:
             seconds = self.stepping().frames(len(features)) / video.fps
             reason = f"covers only {seconds:.4g} of its video's {video.duration:.4g} s"
-            raise Unreadable(self.data_path[0] / video.files[0], reason)
+            raise Unreadable(video.path, reason)
         return self.stepping().track(video.name, features, video.duration, video.fps)
 
 
@@ -166,7 +169,7 @@ class ActionVideos(LabelledSet):
     crop_area: tuple[Share, Share] | None = None
     random_flip: bool = False
     rand_augment: bool = False
-    color_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
+    color_jitter: Fraction = 0.0
     assume_bt709: bool = True
     timeout: PositiveFloat = TIMEOUT_SECONDS
 
@@ -190,7 +193,7 @@ class ActionVideos(LabelledSet):
 
     def measure(self, found: list[MatchedVideo]) -> list[tuple[float, float]]:
         """Take durations and frame rates from the video files, whatever the annotations say about them."""
-        recordings = _recordings(self.ann_file, self.data_path, found, self.fps, self.timeout)
+        recordings = _open_recordings(self.ann_file, self.data_path, found, self.fps, self.timeout)
         self._recordings = {
             match.labelled.name: recording.assuming_bt709(self.assume_bt709)
             for match, recording in zip(found, recordings, strict=True)
@@ -201,7 +204,7 @@ class ActionVideos(LabelledSet):
         return self.stepping().track(video.name, self._recordings[video.name], video.fps, self._augmentation)
 
 
-def _recordings(
+def _open_recordings(
     ann_file: Path,
     root: Path,
     found: list[MatchedVideo],

@@ -50,9 +50,8 @@ class FrameSteps:
             # Padding repeats the last frame. A resized video is sampled in the middle of each interval.
             offset = 0.5 if self.resize_length else 0.0
             slots = np.arange(length * per_step).clip(max=len(span) * per_step - 1) + offset
-            numbers = frames_on_screen(recording.times(), clock.seconds(span.start + slots / per_step)).clip(
-                0
-            )
+            seconds = clock.seconds(span.start + slots / per_step)
+            numbers = frames_on_screen(recording.times(), seconds).clip(0)
             size = self.framing.resized(recording.info)
             try:
                 frames = call_with_timeout(self.timeout, lambda: recording.read(numbers, size))

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from ds_train.errors import UserError
 from ds_train.models.detection.data import cutting, selection
 from ds_train.models.detection.data.annotations import read_annotations
 from ds_train.models.detection.data.cutting import Clock, Overlap, Share, Steps, Track
+from ds_train.models.detection.data.features import FeatureSteps
+from ds_train.models.detection.data.frames import FrameSteps
 from ds_train.models.detection.data.names import Classes, Files, Names
 from ds_train.models.detection.data.selection import MatchedVideo
 from ds_train.models.detection.scoring.precision import without_duplicates
@@ -35,19 +37,15 @@ SHORTEST_RESIZED = 0.01
 """With `resize_length` and `filter_gt`, only actions longer than this share of their video are learnt."""
 
 
-class Stepping(Protocol):
-    """The division of a video into steps: `FeatureSteps` or `FrameSteps`."""
-
-    def count(self, duration: float, fps: float) -> int: ...
-    def clock(self, duration: float, fps: float) -> Clock: ...
-
-
 @dataclass(frozen=True)
 class Video:
-    """A video of a data set, with its file in each folder and its checked actions. Times are in seconds."""
+    """A video of a data set, with its files and its checked actions. Times are in seconds."""
 
     name: str
     files: list[str]
+    """Its file in each folder, relative to that folder."""
+    path: Path
+    """The whole path of its file in the first folder."""
     duration: float
     fps: float
     actions: Segments
@@ -91,7 +89,7 @@ class LabelledSet(ABC):
         """Return the duration and the frame rate of each video."""
 
     @abstractmethod
-    def stepping(self) -> Stepping:
+    def stepping(self) -> FeatureSteps | FrameSteps:
         """Return the settings that divide a video into steps."""
 
     @abstractmethod
@@ -115,9 +113,9 @@ class LabelledSet(ABC):
 
         chosen = selection.in_subset(path, annotated, self.subset_name, self.block_list)
         found = selection.match_files(path, chosen, folders := self.folders())
-        self._root = folders[0].root
+        root = folders[0].root
         if self.training and (unlisted := folders[0].count - len(annotated)) > 0:
-            log.info("%s has %d more videos than %s names. Those are not used.", self._root, unlisted, path)
+            log.info("%s has %d more videos than %s names. Those are not used.", root, unlisted, path)
         if self.val_share:
             found = selection.split_by_hash(path, found, self.val_share, self.training)
 
@@ -125,7 +123,14 @@ class LabelledSet(ABC):
         labelled, durations = [match.labelled for match in found], [duration for duration, _ in timings]
         checked = selection.checked_actions(path, labelled, durations, self._classes, self.filter_gt)
         self.videos = [
-            Video(match.labelled.name, match.files, duration, fps, without_duplicates(actions))
+            Video(
+                match.labelled.name,
+                match.files,
+                root / match.files[0],
+                duration,
+                fps,
+                without_duplicates(actions),
+            )
             for match, (duration, fps), actions in zip(found, timings, checked, strict=True)
         ]
         self._class_numbers = {
@@ -186,11 +191,11 @@ class LabelledSet(ABC):
         return [*dict.fromkeys(video.name for video, _ in self._samples), *classes]
 
     def paths(self) -> list[Path]:
-        return [self._root / video.files[0] for video in self.videos]
+        return [video.path for video in self.videos]
 
     def sources(self) -> list[Path]:
         """Return the files that samples are read from, for `check_disjoint`."""
-        return list(dict.fromkeys(self._root / video.files[0] for video, _ in self._samples))
+        return list(dict.fromkeys(video.path for video, _ in self._samples))
 
     def rarest_labels(self) -> list[str]:
         """List the labels from the rarest on, each with its first place in the annotation file."""

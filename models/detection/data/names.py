@@ -59,7 +59,7 @@ def without_suffix(name: str) -> str:
     return without_media_suffix(name.rpartition(".")[0] if name.lower().endswith(FEATURE_SUFFIXES) else name)
 
 
-def _parts(name: str) -> list[str]:
+def _split_name(name: str) -> list[str]:
     """Split a name into its folders and its file name, without the suffix."""
     return [part for part in without_suffix(name).split("/") if part not in ("", ".")] or [name]
 
@@ -78,14 +78,14 @@ class Files:
         self._by_path: dict[tuple[str, ...], list[str]] = defaultdict(list)
         self._by_tail: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for file in files:
-            path = tuple(map(casefolded, _parts(file)))
+            path = tuple(map(casefolded, _split_name(file)))
             self._by_path[path].append(file)
             for start in range(len(path)):
                 self._by_tail[path[start:]].append(file)
 
     def find(self, name: str) -> str:
         """Return the file whose path ends most like `name`. Raise `LookupError` for none, or for a tie."""
-        *folders, last = _parts(name)
+        *folders, last = _split_name(name)
         wanted = [*folders, f"{self.prefix}{last}{self.suffix}"]
         path = tuple(map(casefolded, wanted))
         shorter = (self._by_path.get(path[start:]) for start in range(1, len(path)))
@@ -95,7 +95,7 @@ class Files:
 
         def distance(file: str) -> tuple[bool, bool]:
             """Rank a candidate. The same letter case matters most, and then the same suffix."""
-            parts = _parts(file)
+            parts = _split_name(file)
             return parts != wanted[-len(parts) :], Path(file).suffix.lower() != Path(name).suffix.lower()
 
         least = min(map(distance, files))
@@ -106,5 +106,5 @@ class Files:
 
     def spelling(self, name: str, file: str) -> str:
         """Return `name` as the path of `file` spells it, without `prefix` and `suffix`."""
-        *folders, last = _parts(file)[-len(_parts(name)) :]
+        *folders, last = _split_name(file)[-len(_split_name(name)) :]
         return "/".join([*folders, last[len(self.prefix) : len(last) - len(self.suffix)]])

@@ -10,7 +10,7 @@ import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,7 +129,7 @@ def _read_sheets(path: Path) -> Iterator[Iterator[Row]]:
                 for sheet in [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]:
                     sheet.reset_dimensions()  # Some programs store wrong dimensions.
                     rows = enumerate(_sheet_as_text(itertools.islice(sheet.iter_rows(), MAX_ROWS + 1)), 1)
-                    yield _non_empty(iter([(f"sheet {sheet.title}, row {n}", cells) for n, cells in rows]))
+                    yield _non_empty([(f"sheet {sheet.title}, row {n}", cells) for n, cells in rows])
     except (KeyError, SyntaxError, TypeError, ValueError, zipfile.BadZipFile):
         raise UserError(f"{path} is damaged, or is no Excel workbook. Save it again, or as .csv.") from None
 
@@ -144,7 +144,7 @@ def _sheet_as_text(rows: Iterator[Sequence[Any]]) -> list[list[str]]:
     texts: list[list[str]] = []
     hour_minute_cells: list[tuple[list[str], int, float]] = []
     for row in rows:
-        texts.append([_text(cell.value) for cell in row])
+        texts.append([_cell_as_text(cell.value) for cell in row])
         for column, cell in enumerate(row):
             is_time = isinstance(cell.value, datetime.time | datetime.timedelta)
             if is_time and _HOURS_AND_MINUTES.fullmatch(cell.number_format):
@@ -155,18 +155,18 @@ def _sheet_as_text(rows: Iterator[Sequence[Any]]) -> list[list[str]]:
     return texts
 
 
-def _text(cell: object) -> str:
+def _cell_as_text(cell: object) -> str:
     if isinstance(cell, datetime.timedelta):
         cell = cell.total_seconds()
     return "" if cell is None else str(cell)
 
 
-def _non_empty(rows: Iterator[Row]) -> Iterator[Row]:
+def _non_empty(rows: Iterable[Row]) -> Iterator[Row]:
     """Tidy the cells, and skip empty rows and the ruled lines of a table that is drawn in text."""
     return ((place, list(map(tidy, cells))) for place, cells in rows if "".join(cells).strip("-=+:|` \t\xa0"))
 
 
-def _headings(cells: list[str]) -> dict[str, list[int]]:
+def _match_headings(cells: list[str]) -> dict[str, list[int]]:
     """Return, for each known column that a row names, the indices of the cells that match it best."""
     names = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells[:MAX_COLUMNS]]
     found = {
@@ -183,7 +183,7 @@ def _find_table(path: Path, top: list[Row], rest: Iterator[Row]) -> _Table | Non
     and label, in that order.
     """
     for number, (place, cells) in enumerate(top):
-        if (found := _headings(cells)).keys() >= set(REQUIRED):
+        if (found := _match_headings(cells)).keys() >= set(REQUIRED):
             for column, (first, *others) in found.items():
                 if others:
                     raise UserError(
@@ -203,8 +203,10 @@ def _find_table(path: Path, top: list[Row], rest: Iterator[Row]) -> _Table | Non
 def _why_no_table(path: Path, rows: list[Row]) -> str:
     """Explain which required columns are missing from the row that looks most like a header."""
     rule = "A table needs the columns video, start, end and label, with times in seconds or h:mm:ss."
-    place, cells = max(rows, key=lambda row: len(_headings(row[1]).keys() & REQUIRED), default=("", []))
-    if len(lacking := [column for column in REQUIRED if column not in _headings(cells)]) == len(REQUIRED):
+    place, cells = max(rows, key=lambda row: len(_match_headings(row[1]).keys() & REQUIRED), default=("", []))
+    if len(lacking := [column for column in REQUIRED if column not in _match_headings(cells)]) == len(
+        REQUIRED
+    ):
         return f"{path} has no header that we know. {rule}"
     headings = ", ".join(cells[:12])
     return f"{path}, {place}, has no column for {joined_with_or(lacking)}, among {headings}. {rule}"
@@ -235,8 +237,12 @@ def _add_rows(path: Path, table: _Table, videos: dict[str, LabelledVideo], probl
         try:
             video = _add_row(entry, place, mark, videos)
             if entry.get("duration"):
-                span = _time(entry, "end", mark) - _time(entry, "start", mark) if entry["label"] else None
-                durations.append((place, video, _time(entry, "duration", mark), span))
+                span = (
+                    _parse_time(entry, "end", mark) - _parse_time(entry, "start", mark)
+                    if entry["label"]
+                    else None
+                )
+                durations.append((place, video, _parse_time(entry, "duration", mark), span))
         except ValueError as error:
             problems.append(f"{place}: {error}.")
     # A column `duration` is as often the action's as the video's. We take it for the video's only if it
@@ -269,12 +275,12 @@ def _add_row(
             raise ValueError(f"{frames!r} is not a number of frames")
         video.frames = float(count)
     if not empty:
-        start, end = _time(entry, "start", mark), _time(entry, "end", mark)
+        start, end = _parse_time(entry, "start", mark), _parse_time(entry, "end", mark)
         video.actions.append(Action(start, end, entry["label"], place))
     return video
 
 
-def _time(entry: dict[str, str], column: str, mark: str | None) -> float:
+def _parse_time(entry: dict[str, str], column: str, mark: str | None) -> float:
     """Parse a row's cell as seconds, or raise a `ValueError` that quotes it."""
     try:
         return times.seconds(entry[column], mark)

@@ -43,5 +43,6 @@ def casefolded(name: str) -> str:
 
 def format_list(headline: str, lines: Sequence[str]) -> str:
     """Format a message as a headline and indented lines. Lines beyond `LINES_SHOWN` are only counted."""
-    more = len(lines) - LINES_SHOWN
-    return "\n  ".join([headline, *lines[:LINES_SHOWN], *[f"and {more} more."] * (more > 0)])
+    if (more := len(lines) - LINES_SHOWN) > 0:
+        lines = [*lines[:LINES_SHOWN], f"and {more} more."]
+    return "\n  ".join([headline, *lines])

@@ -53,7 +53,7 @@ def seconds(text: str, mark: str | None) -> float:
         return sign * round(hours * 3600 + minutes * 60 + rest, 9)
     parts = _UNITS.fullmatch(text)
     assert parts
-    counts, units = [_number(part, mark) for part in parts.groups("0")], (3600, 60, 1)
+    counts, units = [_parse_number(part, mark) for part in parts.groups("0")], (3600, 60, 1)
     if parts[1] and not parts[2] and parts[3] and parts.end(3) == len(text):  # The 30 of 1h30 means minutes.
         if counts[2] >= 60 or counts[0] % 1:
             raise ValueError(f"may end in minutes or in seconds. Write {text}m or {text}s")
@@ -61,7 +61,7 @@ def seconds(text: str, mark: str | None) -> float:
     return sign * sum(count * unit for count, unit in zip(counts, units, strict=True))
 
 
-def _number(text: str, mark: str | None) -> float:
+def _parse_number(text: str, mark: str | None) -> float:
     """Parse a number with a decimal point or comma. `mark` settles ambiguous ones such as 1,250."""
     if grouped := _GROUPED.fullmatch(text):
         if mark is None and grouped[1] == ",":

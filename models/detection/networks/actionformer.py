@@ -13,6 +13,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.errors import UserError
+from ds_train.models.common.ranges import Probability
 from ds_train.models.common.recompute import recomputed
 from ds_train.models.detection.networks.layers import (
     LAYER_NORM,
@@ -21,7 +22,6 @@ from ds_train.models.detection.networks.layers import (
     Kernel,
     MaskedConv,
     NormConfig,
-    Probability,
     branch_scale,
     max_pool,
 )

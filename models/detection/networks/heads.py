@@ -12,20 +12,19 @@ convolutions is computed in fp32.
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.errors import UserError
-from ds_train.models.detection.networks.layers import Conv, ConvUnit, Kernel, Probability
+from ds_train.models.common.ranges import Fraction, Probability
+from ds_train.models.detection.networks.layers import Conv, ConvUnit, Kernel
 from ds_train.models.detection.networks.points import PointGenerator, Targets, assign
 from ds_train.registry import MODELS
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Predictions(NamedTuple):
@@ -106,7 +105,7 @@ class ActionFormerHead(nn.Module):
         loss: Criteria,
         num_convs: NonNegativeInt = 3,
         loss_normalizer: PositiveFloat = 100.0,
-        loss_normalizer_momentum: Share = 0.9,
+        loss_normalizer_momentum: Fraction = 0.9,
         loss_weight: float = 1.0,
         center_sample: Literal["radius", "none"] | None = "radius",
         center_sample_radius: PositiveFloat = 1.5,
@@ -219,7 +218,7 @@ class TriDetHead(ActionFormerHead):
         loss: Criteria,
         num_convs: NonNegativeInt = 3,
         loss_normalizer: PositiveFloat = 100.0,
-        loss_normalizer_momentum: Share = 0.9,
+        loss_normalizer_momentum: Fraction = 0.9,
         loss_weight: float = 1.0,
         center_sample: Literal["radius", "none"] | None = "radius",
         center_sample_radius: PositiveFloat = 1.5,
@@ -231,9 +230,19 @@ class TriDetHead(ActionFormerHead):
         num_bins: PositiveInt = 16,
     ) -> None:
         super().__init__(
-            *(num_classes, in_channels, feat_channels, prior_generator, loss, num_convs),
-            *(loss_normalizer, loss_normalizer_momentum, loss_weight, center_sample, center_sample_radius),
-            *(label_smoothing, cls_prior_prob),
+            num_classes,
+            in_channels,
+            feat_channels,
+            prior_generator,
+            loss,
+            num_convs,
+            loss_normalizer,
+            loss_normalizer_momentum,
+            loss_weight,
+            center_sample,
+            center_sample_radius,
+            label_smoothing,
+            cls_prior_prob,
             kernel_size=kernel_size,
         )
         if loss.iou_rate is None:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.models.common.norm import LayerNorm
@@ -23,7 +23,6 @@ def _odd(size: int) -> int:
 
 
 Kernel = Annotated[PositiveInt, AfterValidator(_odd)]
-Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,10 @@ class Conv(nn.Conv1d):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        dense = self.groups == self.stride[0] == 1
-        if dense and self.kernel_size == (1,):
+        is_dense = self.groups == self.stride[0] == 1
+        if is_dense and self.kernel_size == (1,):
             return F.linear(x.mT, self.weight.flatten(1), self.bias).mT
-        if dense and x.is_cpu:  # On a CPU, wide channels-last convolutions take twice as long.
+        if is_dense and x.is_cpu:  # On a CPU, wide channels-last convolutions take twice as long.
             return self._as_matmul(x)
         # Only 2D convolutions have channels-last kernels.
         stride, padding = (1, self.stride[0]), (0, self.kernel_size[0] // 2)

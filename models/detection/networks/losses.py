@@ -3,13 +3,12 @@
 Each returns one value per logit, or per pair of segments (..., 2) of start and end. The head sums them.
 """
 
-from typing import Annotated
-
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
+from ds_train.models.common.ranges import Fraction
 from ds_train.registry import MODELS
 
 
@@ -17,9 +16,7 @@ from ds_train.registry import MODELS
 class FocalLoss(nn.Module):
     """The sigmoid focal loss: cross-entropy that `gamma` lowers for easy cases. `alpha` weights positives."""
 
-    def __init__(
-        self, alpha: Annotated[float, Field(ge=0, le=1)] = 0.25, gamma: NonNegativeFloat = 2.0
-    ) -> None:
+    def __init__(self, alpha: Fraction = 0.25, gamma: NonNegativeFloat = 2.0) -> None:
         super().__init__()
         self.alpha, self.gamma = alpha, gamma
 

@@ -11,6 +11,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor, nn
 
 from ds_train.errors import UserError
+from ds_train.models.common.ranges import Probability
 from ds_train.models.detection.networks.actionformer import ConvConfig
 from ds_train.models.detection.networks.layers import (
     LAYER_NORM,
@@ -18,7 +19,6 @@ from ds_train.models.detection.networks.layers import (
     Conv,
     Kernel,
     NormConfig,
-    Probability,
     branch_scale,
     max_pool,
 )

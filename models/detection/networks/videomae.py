@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from ds_train.errors import UserError
 from ds_train.models.common.norm import LayerNorm
+from ds_train.models.common.ranges import Probability
 from ds_train.models.detection.networks.layers import (
     LAYER_NORM,
     Conv,
     NormConfig,
-    Probability,
     sinusoid,
     stochastic_depth,
 )
@@ -46,9 +46,8 @@ class Adapter(nn.Module):
     def forward(self, x: Tensor, patches: int) -> Tensor:
         """Adapt tokens (B * chunks, tubelets * patches, C), where a frame has `patches` patches."""
         hidden = F.gelu(self.down_proj(x))
-        tracks = rearrange(
-            hidden.reshape(-1, self.steps, patches, hidden.shape[2]), "b t s c -> (b s) t c"
-        ).mT
+        whole_samples = hidden.reshape(-1, self.steps, patches, hidden.shape[2])
+        tracks = rearrange(whole_samples, "b t s c -> (b s) t c").mT
         mixed = rearrange(self.conv(self.dwconv(tracks)), "(b s) c t -> b t s c", s=patches)
         return x + self.gamma * self.up_proj(hidden + mixed.reshape(hidden.shape))
 

@@ -91,9 +91,8 @@ class NMS:
         The mean is weighted by the voters' scores.
         """
         times, rows = kept.times.copy(), max(1, VOTES_AT_ONCE // max(1, len(voters)))
-        for block in np.split(
-            times, range(rows, len(times), rows)
-        ):  # Each is a view, and is updated in place.
+        # Each block is a view of `times`, and is updated in place.
+        for block in np.split(times, range(rows, len(times), rows)):
             votes = (overlaps(block[:, None], voters.times) >= self.voting_thresh) * voters.scores
             total = votes.sum(axis=1, keepdims=True)
             # A segment without length overlaps nothing, not even itself.

@@ -62,6 +62,6 @@ class PostProcessing:
         columns = segments[point, label], label, scores[point, label]
         return Segments(*(column.cpu().numpy() for column in columns))
 
-    def pool(self, parts: Sequence[Segments], *, windows: bool) -> Segments:
-        """Join the detections of one video's samples. If those are sliding `windows`, apply NMS to them."""
-        return self.nms(Segments.joined(parts)).rounded() if windows else Segments.joined(parts)
+    def pool(self, parts: Sequence[Segments], *, from_windows: bool) -> Segments:
+        """Join the detections of one video's samples. With `from_windows`, apply NMS across the samples."""
+        return self.nms(Segments.joined(parts)).rounded() if from_windows else Segments.joined(parts)

@@ -38,7 +38,7 @@ def by_video(
     truth, detections = {}, {}
     for video, samples in grouped.items():
         parts = [Segments.of(*record["detections"]) for record in samples]
-        detections[video] = processing.pool(parts, windows=samples[0]["windows"] > 0)
+        detections[video] = processing.pool(parts, from_windows=samples[0]["windows"] > 0)
         # The first window's record lists all of the video's actions, and each other record those of its own
         # window. Starting with the fullest list keeps the actions in their order.
         fullest_first = sorted((record["actions"][:2] for record in samples), key=lambda part: -len(part[0]))

@@ -68,18 +68,17 @@ class RobotScenes:
             )
         self.training, self.max_zoom, self.colour = training, max_zoom, colour
         self.depth_units = _one_per_root(root, "depth_unit", depth_unit or [DEPTH_UNIT])
-        caps = _one_per_root(root, "max_samples", max_samples) if max_samples else [None] * len(root)
+        caps = _one_per_root(root, "max_samples", max_samples or [None])
         self.collections = [find_scenes(folder, cap) for folder, cap in zip(root, caps, strict=True)]
         self.scenes: list[tuple[int, str]] = []
         """Each scene's index in `root`, and its name."""
         self.starts = [0]
         """The index of each scene's first sample, and then the number of samples."""
-        self.has_masks = False
         for number, collection in enumerate(self.collections):
-            self.has_masks |= any(scene.masks for scene in collection.contents.values())
             for name, frames in collection.frames.items():
                 self.scenes.append((number, name))
                 self.starts.append(self.starts[-1] + len(frames))
+        self.has_masks = any(scene.masks for found in self.collections for scene in found.contents.values())
         self.keypoints = usual_count(self.collections, "keypoints")
         self.joints = usual_count(self.collections, "joints")
         self._check_cameras(most)

@@ -173,30 +173,32 @@ class Scene:
                 f"is {image.width}x{image.height}, which does not fit the centre ({intrinsics[2]:g}, "
                 f"{intrinsics[3]:g}) in {CAMERAS}. Give the intrinsics in this picture's pixels",
             )
-        depth, mask = self._read_depth(self._file("depth", frame, camera), image), None
+        depth, mask = _read_depth(self._file("depth", frame, camera), image), None
         if self.has("mask"):
-            mask = self._read_mask(self._file("mask", frame, camera), image)
+            mask = _read_mask(self._file("mask", frame, camera), image)
             depth = depth * (mask > 0)
         return View(image, depth, mask, self.keypoints(frame, camera), intrinsics, pose)
 
-    def _read_depth(self, path: Path, image: Image.Image) -> np.ndarray:
-        with opened_picture(path) as stored:
-            _check_size(path, stored, image)
-            if not stored.mode.startswith("I"):
-                raise Unreadable(path, "is not a 16-bit grey picture")
-            steps = np.asarray(stored)
-        # Sensors use the largest value for "no reading", and renderers for "too far".
-        return steps * (steps < 2**16 - 1)
 
-    def _read_mask(self, path: Path, image: Image.Image) -> np.ndarray:
-        with opened_picture(path) as stored:
-            _check_size(path, stored, image)
-            mask = np.asarray(stored if stored.mode.startswith("I") else stored.convert("L"))
-        valid_codes = [0, *sorted(MASK_CODES.values())]
-        if (invalid := mask[~np.isin(mask, valid_codes)]).size:
-            reason = f"has the value {invalid[0]}, and a mask holds only {joined_with_or(valid_codes)}"
-            raise Unreadable(path, reason)
-        return mask.astype(np.uint8)
+def _read_depth(path: Path, image: Image.Image) -> np.ndarray:
+    with opened_picture(path) as stored:
+        _check_size(path, stored, image)
+        if not stored.mode.startswith("I"):
+            raise Unreadable(path, "is not a 16-bit grey picture")
+        steps = np.asarray(stored)
+    # Sensors use the largest value for "no reading", and renderers for "too far".
+    return steps * (steps < 2**16 - 1)
+
+
+def _read_mask(path: Path, image: Image.Image) -> np.ndarray:
+    with opened_picture(path) as stored:
+        _check_size(path, stored, image)
+        mask = np.asarray(stored if stored.mode.startswith("I") else stored.convert("L"))
+    valid_codes = [0, *sorted(MASK_CODES.values())]
+    if (invalid := mask[~np.isin(mask, valid_codes)]).size:
+        reason = f"has the value {invalid[0]}, and a mask holds only {joined_with_or(valid_codes)}"
+        raise Unreadable(path, reason)
+    return mask.astype(np.uint8)
 
 
 def _check_size(path: Path, stored: Image.Image, image: Image.Image) -> None:

@@ -61,7 +61,8 @@ def _write_scene(path: Path, random: np.random.Generator, frames: int, cameras: 
         matrix[[0, 1, 0, 1], [0, 1, 2, 2]] = camera.focal, camera.focal, *camera.centre
     np.save(path / CAMERAS, np.stack([matrices, np.stack([camera.pose for camera in cameras])]))
     table_solids, background = _random_table(random), random.uniform(0.05, 0.3, 3)
-    light = _normalised(random.normal((0.3, 0, 1), 0.3))
+    light = random.normal((0.3, 0, 1), 0.3)
+    light /= np.linalg.norm(light)
     for frame in range(frames):
         joints = random.uniform(LOWEST, HIGHEST)
         arm, keypoints, hand = _arm(joints)
@@ -75,10 +76,6 @@ def _write_scene(path: Path, random: np.random.Generator, frames: int, cameras: 
             Image.fromarray(steps).save(path / file_name("depth", frame, number))
             Image.fromarray(mask).save(path / file_name("mask", frame, number))
             np.save(path / file_name("keypoint_2d", frame, number), camera.project(keypoints))
-
-
-def _normalised(vector: np.ndarray) -> np.ndarray:
-    return vector / np.linalg.norm(vector)
 
 
 def _rotation(axis: int, angle: float) -> np.ndarray:

@@ -10,6 +10,11 @@ from torch import Tensor, nn
 from ds_train.models.common.norm import LayerNorm
 
 
+def learnt_tokens(*shape: int) -> nn.Parameter:
+    """Return a parameter for tokens that stand for no patch, such as registers. It starts near 0."""
+    return nn.Parameter(1e-6 * torch.randn(shape))
+
+
 def rope_angles(rows: int, columns: int, head_size: int, base: float, device: torch.device) -> Tensor:
     """Return the rotary embedding's angles for a grid of patches, as (patches, 2, head_size / 4).
 

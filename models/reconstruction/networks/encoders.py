@@ -10,7 +10,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from ds_train.models.common.norm import LayerNorm
-from ds_train.models.reconstruction.networks.blocks import Block
+from ds_train.models.reconstruction.networks.blocks import Block, learnt_tokens
 
 
 class ImageEncoder(nn.Module):
@@ -30,9 +30,9 @@ class ImageEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.grid, self.antialias = grid, antialias
-        self.cls_token = nn.Parameter(1e-6 * torch.randn(1, 1, width))
+        self.cls_token = learnt_tokens(1, 1, width)
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + grid**2, width))
-        self.register_tokens = nn.Parameter(1e-6 * torch.randn(1, registers, width)) if registers else None
+        self.register_tokens = learnt_tokens(1, registers, width) if registers else None
         self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, width, patch_size, patch_size)))
         self.blocks = nn.ModuleList(Block(width, heads, mlp_ratio, gain=1.0) for _ in range(depth))
         self.norm = LayerNorm(width, eps=1e-6)

@@ -19,10 +19,12 @@ class Fp32Linear(nn.Linear):
             return F.linear(x.float(), self.weight.float(), self.bias.float())
 
 
+def _hidden_layers(width: int) -> nn.Sequential:
+    return nn.Sequential(Fp32Linear(width, width), nn.ReLU(), Fp32Linear(width, width), nn.ReLU())
+
+
 def small_mlp(width: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        Fp32Linear(width, width), nn.ReLU(), Fp32Linear(width, width), nn.ReLU(), Fp32Linear(width, outputs)
-    )
+    return _hidden_layers(width).append(Fp32Linear(width, outputs))
 
 
 class DenseHead(nn.Module):
@@ -67,9 +69,7 @@ class CameraHead(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.res_conv = nn.Sequential(Residual(width), Residual(width))
-        self.more_mlps = nn.Sequential(
-            Fp32Linear(width, width), nn.ReLU(), Fp32Linear(width, width), nn.ReLU()
-        )
+        self.more_mlps = _hidden_layers(width)
         self.fc_t = Fp32Linear(width, 3)
         self.fc_rot = Fp32Linear(width, 9)
 

@@ -11,7 +11,12 @@ from torch import Tensor, nn
 from ds_train.errors import UserError
 from ds_train.models.common.sizes import check_sides
 from ds_train.models.reconstruction.geometry import make_pose, nearest_rotation, transform_points
-from ds_train.models.reconstruction.networks.blocks import Block, prepend_zero_angles, rope_angles
+from ds_train.models.reconstruction.networks.blocks import (
+    Block,
+    learnt_tokens,
+    prepend_zero_angles,
+    rope_angles,
+)
 from ds_train.models.reconstruction.networks.encoders import ImageEncoder, StateEncoder
 from ds_train.models.reconstruction.networks.heads import (
     CameraHead,
@@ -100,9 +105,9 @@ class Robo3R(nn.Module):
         )
         if self.joints:
             self.robot_qpos_encoder = StateEncoder([state_dim, *state_hidden, width])
-        self.register_token = nn.Parameter(1e-6 * torch.randn(1, 1, trunk_registers, width))
-        self.camera_token = nn.Parameter(1e-6 * torch.randn(1, 1, width))
-        self.scale_token = nn.Parameter(1e-6 * torch.randn(1, 1, width))
+        self.register_token = learnt_tokens(1, 1, trunk_registers, width)
+        self.camera_token = learnt_tokens(1, 1, width)
+        self.scale_token = learnt_tokens(1, 1, width)
         self.decoder = nn.ModuleList(Block(*sizes, gain=0.01, qk_norm=True) for _ in range(trunk_depth))
         self.point_decoder, self.point_head = branch(width), PointHead(width, patch_size)
         self.camera_decoder, self.camera_head = branch(camera_width), CameraHead(camera_width)
