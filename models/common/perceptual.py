@@ -26,11 +26,12 @@ class LPIPS(nn.Module):
     checkpointable = True
 
     def __init__(self, net: Literal["vgg", "alex"] = "vgg", weights: Path | None = None) -> None:
-        import lpips  # It imports torchvision and SciPy, which takes seconds.
+        import lpips  # This package imports torchvision and SciPy, which takes seconds.
 
         super().__init__()
+        # Smaller pictures shrink to nothing in the backbone.
         self.smallest_side = {"vgg": 16, "alex": 31}[net]
-        with warnings.catch_warnings(action="ignore"):  # It calls torchvision in a deprecated way.
+        with warnings.catch_warnings(action="ignore"):  # lpips calls torchvision in a deprecated way.
             self.distance = lpips.LPIPS(net=net, pnet_rand=True, verbose=False)
         self.requires_grad_(False).eval()
         # On the meta device only the shapes are needed, so nothing is downloaded or read.
@@ -45,7 +46,7 @@ class LPIPS(nn.Module):
         self.distance.net.load_state_dict(found)
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(False)  # It stays in eval mode, because its heads contain dropout.
+        return super().train(False)  # LPIPS stays in eval mode, because its heads contain dropout.
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         """Return the distances (N,) between two sets of pictures (N, 3, H, W) in [-1, 1]."""

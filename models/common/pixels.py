@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 PREVIEW_COLUMNS = 8
+"""A preview picture shows at most this many frames."""
 
 
 def to_model_input(frames: Tensor, channel_axis: int = 1) -> Tensor:

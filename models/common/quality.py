@@ -9,6 +9,7 @@ from einops import rearrange, reduce
 from torch import Tensor
 
 SSIM_WINDOW = 11
+"""The side, in pixels, of the window over which SSIM compares two frames."""
 
 
 def psnr(video: Tensor, reconstruction: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from ds_train.task import UNCOUNTED
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Weights = list[tuple[nn.Module, str, Any]]
+"""Parameters, each as the module that owns it, its name there, and its value."""
 
 
 def recomputed(method: Method) -> Method:

@@ -1,4 +1,8 @@
-"""Computes the validation metrics that the video families share: PSNR, SSIM and, optionally, LPIPS."""
+"""Computes the validation metrics that the video families share: PSNR, SSIM and, optionally, LPIPS.
+
+They are the peak signal-to-noise ratio, the structural similarity, and a learnt perceptual distance. The
+argument `lpips` is the network for that distance, or None to do without.
+"""
 
 import logging
 from typing import Literal

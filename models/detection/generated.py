@@ -14,7 +14,7 @@ from ds_train.models.common.cached import cached_folder
 from ds_train.storage.writing import write_json
 
 VERSION = 1
-"""Part of the cached folders' names. Raise it whenever the generated data changes."""
+"""Part of the cached folders' names. Increase it whenever the generated data changes."""
 
 
 def generated_features() -> str:

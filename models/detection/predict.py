@@ -57,6 +57,7 @@ class Predictor:
     window: int | None
     """The length of the sliding window in steps, or None to take each video whole."""
     overlap: float
+    """The share of a window that the next window also covers."""
     fps: float | None
     usual_fps: float | None
     """The median frame rate of the run's data. It stands in for a file that has no rate."""

@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 LOSSES = ("loss", "cls_loss", "reg_loss")
 BATCH_KEYS = ("inputs", "mask", "segments", "labels", "excerpts", "classes")
-"""Training needs only the first four."""
+"""The keys of a batch. Training needs only the first four."""
 
 
 @TASKS.register_module()

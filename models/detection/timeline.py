@@ -16,9 +16,11 @@ WIDTH, LEFT, RIGHT, TOP, BOTTOM = 1200, 200, 30, 44, 34
 ROW, BAR, STRIP = 64, 44, 6
 """The heights of a class's row, of a bar with score 1, and of the strip that marks a labelled action."""
 MAX_ROWS = 12
+"""At most this many classes are drawn."""
 MIN_RELATIVE_SCORE = 0.2
 """A class whose best score is below this share of the video's best gets no row."""
 INK, GRID = (32, 32, 32), (222, 222, 222)
+"""The RGB colours of text and of grid lines."""
 
 
 def timeline(title: str, span: tuple[float, float], found: Segments, truth: Segments | None = None) -> Tensor:

@@ -27,6 +27,7 @@ class Forecaster:
     sampler: Sampler
     sampling_steps: int
     clip_noise: bool
+    """Whether each step's estimate of the clean picture is clamped to its possible range."""
     seed: int = 0
 
     def __call__(self, given: Tensor, frames: int, members: int = 1) -> Tensor:

@@ -10,6 +10,7 @@ from ds_train.models.common.norm import LayerNorm
 NORM_GROUPS = 8
 LEAKY_SLOPE = 0.2
 HEADS, HEAD_WIDTH = 4, 16
+"""The number of attention heads, and the channels of each."""
 
 
 class ConvNormAct(nn.Module):

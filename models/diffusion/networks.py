@@ -1,6 +1,6 @@
 """Defines RVD's networks: a recurrent encoder of past frames, a next-frame predictor and a denoising U-Net.
 
-Only the GRUs run frame by frame. All other layers take a clip's frames as one batch.
+Only the gated recurrent units (GRUs) run frame by frame. All other layers take a clip's frames as one batch.
 """
 
 import itertools

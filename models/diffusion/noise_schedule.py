@@ -1,4 +1,7 @@
-"""Defines the diffusion process: a cosine noise schedule, and the ancestral and DDIM samplers."""
+"""Defines the diffusion process: a cosine noise schedule, and two samplers.
+
+The ancestral sampler, that of DDPM, undoes every step and adds new noise. DDIM skips steps, and adds none.
+"""
 
 import itertools
 import math
@@ -18,11 +21,13 @@ class NoiseSchedule:
 
     def __init__(self, steps: int) -> None:
         times = torch.arange(steps + 1, dtype=torch.float64, device="cpu") / steps
+        # The offset 0.008 and the cap 0.999 are those of Nichol and Dhariwal's cosine schedule.
         curve = ((times + 0.008) / 1.008 * math.pi / 2).cos().square()
         betas = (1 - curve[1:] / curve[:-1]).clamp(max=0.999)
         alpha_bars = (1 - betas).cumprod(dim=0)
         self.steps = steps
         self.betas: list[float] = betas.tolist()
+        """The variance of the noise that each step adds."""
         self.alpha_bars: list[float] = [*alpha_bars.tolist(), 1.0]
         """The signal's share of the variance after each step (alpha bar). Step -1 is the clean picture."""
         self._scales = torch.stack([alpha_bars, 1 - alpha_bars]).sqrt().float()

@@ -16,6 +16,7 @@ from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
 from ds_train.models.common.state_dicts import model_state
 from ds_train.registry import FORMATS
 
+# Regular expressions for the original's tensor names, and their replacements, are applied in this order.
 _MEMORY = r"^(history_fn|transform_fn)\.downs\.(\d+)"
 _RENAMES = {
     r"^module\.": "",
@@ -103,7 +104,7 @@ def translate_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Translate the original's state dict to `RVD`'s."""
     weights = {}
     for name, tensor in renamed(state, _RENAMES).items():
-        if "attention." in name:  # Their 1x1 convolutions are linear layers here.
+        if "attention." in name:  # The original's 1x1 convolutions are linear layers here.
             tensor = tensor.flatten() if ".norm." in name or tensor.ndim == 1 else tensor.flatten(1)
         if "." in name:  # Names without a dot are the noise schedule, which is computed here.
             weights[name] = tensor

@@ -31,7 +31,7 @@ def continue_clip(
 ) -> None:
     """Write the video at the model's size and frame rate, followed by `frames` forecast frames.
 
-    The forecast starts from the video's last `given.num_frames` frames.
+    `given` picks the video's frames, and the forecast starts from the last `given.num_frames` of them.
     """
     recording = open_recording(source, assume_bt709=assume_bt709)
     numbers, fps = given.longest_clip_to_end(recording)

@@ -45,6 +45,9 @@ class RVD(nn.Module):
     A recurrent predictor guesses the next frame, and a diffusion U-Net generates the residual, which is the
     true frame minus that guess. The U-Net is conditioned on the past by a second recurrent network,
     `context`.
+
+    The U-Net has a level for each of `dim_mults`, with that many times `dim` channels. The arguments named
+    `transform_` size the predictor, and `transform_dim_mults=None` leaves it out.
     """
 
     def __init__(

@@ -1,7 +1,6 @@
 """Defines the task that trains a video diffusion model, and scores its forecasts."""
 
 import dataclasses
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -29,7 +28,8 @@ from ds_train.task import Batch, Loss, Record, Task
 class VideoDiffusion(Task):
     """Trains RVD to forecast frames.
 
-    Batches are `{"video": uint8 (B, T, H, W, C)}`. docs/diffusion.md explains the arguments.
+    Batches are `{"video": uint8 (B, T, H, W, C)}`. Evaluation gives the model each clip's first
+    `context_frames` frames, and scores `ensemble` forecasts of the rest. docs/diffusion.md has more.
     """
 
     options_from_data = ("size", "resize", "stride", "fps", "assume_bt709")
@@ -68,7 +68,7 @@ class VideoDiffusion(Task):
         return scoring.records_per_clip(scores)
 
     def _scores(self, truth: Tensor, ensemble: Tensor) -> dict[str, Tensor]:
-        """Return each clip's CRPS, and its picture metrics averaged over the ensemble's members.
+        """Return each clip's continuous ranked probability score (CRPS), and its members' mean metrics.
 
         Each member is scored on its own, since the mean of the members is blurred.
         """
@@ -121,12 +121,8 @@ class VideoDiffusion(Task):
             seed=seed,
         )
         given = Sampling(context_frames or self.context_frames, stride, fps)
-        convert = partial(
-            continue_clip,
-            forecaster=forecaster,
-            framing=framing,
-            given=given,
-            frames=frames,
-            assume_bt709=assume_bt709,
-        )
+
+        def convert(path: Path, output: Path) -> None:
+            continue_clip(path, output, forecaster, framing, given, frames, assume_bt709=assume_bt709)
+
         convert_recordings(source, destination, convert)

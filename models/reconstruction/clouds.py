@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+# Each point's fields with their PLY types, and NumPy's names for those types.
 _FIELDS = dict.fromkeys("xyz", "float") | dict.fromkeys(["red", "green", "blue", "part"], "uchar")
 _TYPES = {"float": "<f4", "uchar": "u1"}
 

@@ -59,6 +59,7 @@ def read_joints(text: str) -> np.ndarray:
         values = read_array(Path(text).expanduser()).ravel()
     else:
         try:
+            # Spaces, commas, semicolons and brackets all separate numbers.
             values = np.array([float(number) for number in re.findall(r"[^\s,;()\[\]]+", text)])
         except ValueError:
             raise UserError(

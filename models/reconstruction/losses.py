@@ -1,4 +1,4 @@
-"""Computes Robo3R's loss terms, which docs/reconstruction.md lists.
+"""Computes Robo3R's loss terms, for points, normals, masks, cameras, scale and keypoints.
 
 Every term is computed for every batch, and is 0 if the batch has no labels for it. Points and relative poses
 are predicted only up to scale, so they are compared after each sample is aligned with the truth.
@@ -26,7 +26,11 @@ EDGE_THRESHOLD = 0.03
 
 @dataclass(frozen=True)
 class Weights:
-    """The weight of each loss term, under the term's name."""
+    """The weight of each loss term, under the term's name.
+
+    `local_pts` and `normal` cover the whole scene. `trans` and `rot` compare relative poses of pairs of
+    views, and the `abs_` terms poses in the robot's frame. `fxfycxcy` is for the intrinsics.
+    """
 
     local_pts: NonNegativeFloat = 1.0
     robot_point: NonNegativeFloat = 1.0

@@ -10,7 +10,9 @@ from ds_train.models.reconstruction.targets import Targets
 from ds_train.task import Record
 
 POSE_ERRORS = ("abs_trans", "abs_rot", "trans", "rot")
+"""The errors of translation and rotation, in the robot's frame and between pairs of views."""
 THRESHOLDS = {"acc_001": 0.01, "acc_003": 0.03, "acc_005": 0.05}
+"""An accuracy is the share of errors below its threshold."""
 
 
 def score(outputs: Outputs, targets: Targets) -> list[Record]:

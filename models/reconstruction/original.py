@@ -18,6 +18,8 @@ from ds_train.registry import FORMATS
 _IDENTIFYING_NAMES = {"decoder.0.attn.q_norm.weight", "point_head.proj.weight", "camera_head.fc_t.weight"}
 """A file that has all these tensors is a checkpoint of Pi3 or Robo3R."""
 _UNUSED = ("conf_decoder.", "conf_head.", "encoder.mask_token")
+"""Tensors whose names start so have no counterpart in our model."""
+# Regular expressions for transformers' tensor names, and their replacements, are applied in this order.
 _DINOV2_RENAMES = {
     r"^(dinov2(_with_registers)?|backbone)\.": "",
     r"^embeddings\.": "",

@@ -39,7 +39,7 @@ def mask_picture(images: Tensor, masks: Mapping[str, Tensor]) -> Tensor:
 
 
 def keypoint_picture(images: Tensor, keypoints: Tensor) -> Tensor:
-    """Draw each of the keypoints (N, K, 2) as a dot of its own colour. One at -1 is not drawn."""
+    """Draw the keypoints (N, K, 2) as dots of different colours. A keypoint at -1 is not drawn."""
     picture, (height, width) = images.cpu().clone(), images.shape[1:3]
     radius = max(1.2, min(height, width) / 90)
     for number, positions in enumerate(keypoints.cpu().unbind(1)):

@@ -46,10 +46,10 @@ class TrainedWith:
     """
 
     sizes: list[Size]
-    masks: bool
-    keypoints: bool
-    joints: bool
-    robot_frame: bool
+    has_masks: bool
+    has_keypoints: bool
+    has_joints: bool
+    has_robot_frame: bool
     """Whether the loss included the cameras' poses relative to the robot."""
 
 
@@ -77,10 +77,10 @@ def reconstruct(
         raise RunError("The model's output is not finite. Try --precision fp32, or an earlier checkpoint.")
     if outputs["scale"].item() <= 0:
         log.warning("The model's scale is negative, so the clouds lie behind the cameras. Train it longer.")
-    if not trained_with.keypoints:
+    if not trained_with.has_keypoints:
         outputs.pop("keypoint", None)
 
-    masks = predicted_masks(outputs) if trained_with.masks else {}
+    masks = predicted_masks(outputs) if trained_with.has_masks else {}
     points = merged_points(outputs, masks) * outputs["scale"]
     codes = masks_to_codes(masks, images.shape[:3])
     kept = codes > 0 if masks else torch.ones_like(codes, dtype=torch.bool)
@@ -91,7 +91,7 @@ def reconstruct(
         "camera_to_robot": matmul(ROBOT_TO_CAMERA_AXES.T, outputs["abs_pose"]),
         "camera_to_first": matmul(inverse(metric_poses[:1]), metric_poses),
     }
-    if not trained_with.robot_frame:
+    if not trained_with.has_robot_frame:
         del poses["camera_to_robot"]
 
     cameras = []
@@ -133,7 +133,7 @@ def _joint_input(
     The option `joints` takes precedence over the scene's own values.
     """
     values = scene_joints if joints is None else read_joints(joints)
-    if not (model.joints and trained_with.joints):
+    if not (model.joints and trained_with.has_joints):
         if joints is not None:
             log.warning("The joint values are not used: this model was trained without any.")
         return None

@@ -31,7 +31,7 @@ class Targets:
     has_masks: Tensor
     """(B,): whether a sample has mask labels. If not, its masks are empty."""
     keypoints: Tensor
-    """(B, N, K, 2): column and row, or -1 for one that is out of the picture."""
+    """(B, N, K, 2): column and row, or -1 for a keypoint that is out of the picture."""
     heat_maps: Tensor
     """(B, N, H, W, K), with a Gaussian around each keypoint."""
     has_keypoints: Tensor

@@ -35,7 +35,11 @@ _METRICS |= {f"{name}_{threshold}": "max" for name in POSE_ERRORS for threshold 
 
 @TASKS.register_module()
 class Reconstruction(Task):
-    """Trains Robo3R on the samples of `RobotScenes`. docs/reconstruction.md explains the arguments."""
+    """Trains Robo3R on the samples of `RobotScenes`.
+
+    `encoder_weights` names a DINOv2 model for the encoder to start from, and `weights` are those of the loss
+    terms. `keypoint_radius` is the radius in pixels of a keypoint's Gaussian in its target heat map.
+    """
 
     metrics = _METRICS
     options_from_data = ("size", "masks", "keypoints", "expects_joints")

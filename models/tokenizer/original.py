@@ -12,6 +12,7 @@ from ds_train.models.common.state_dicts import model_state
 from ds_train.registry import FORMATS
 
 _DEFAULT_HEADS = 8
+# Regular expressions for the original's tensor names, and their replacements, are applied in this order.
 _RENAMES = {
     r"^(module\.|_orig_mod\.)+": "",
     r"\.transformer\.": ".",

@@ -52,7 +52,10 @@ class VideoTokenizer(Task):
         return records
 
     def summarize(self, records: list[Record]) -> Metrics:
-        """Average the scores, and add the share of ids in use and their perplexity over all clips."""
+        """Average the scores, and add the share of ids in use and their perplexity over all clips.
+
+        The perplexity is the number of equally frequent ids that would have the same entropy.
+        """
         counts: Counter[int] = Counter()
         for record in records:
             counts.update(dict(zip(record["ids"], record["counts"], strict=True)))

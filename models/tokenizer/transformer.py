@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ds_train.models.common.recompute import recomputed
 
-MAX_HEADS = 65_535  # CUDA's attention kernels take no more heads in one call.
+MAX_HEADS = 65_535  # CUDA's attention kernels take at most this many heads in one call.
 FEW_FRAMES, SMALL_HEAD = 8, 8
 """Up to this many frames and channels per head, attention over time does not use a fused kernel."""
 
@@ -125,6 +125,7 @@ class Block(nn.Module):
         super().__init__()
         self.spatial = Attention(width, heads, temporal=False)
         self.temporal = Attention(width, heads, temporal=True)
+        # Two thirds give the three matrices as many weights as an ungated layer has in two.
         self.feed_forward = FeedForward(width, 2 * hidden // 3)
 
     def forward(self, x: Tensor) -> Tensor:

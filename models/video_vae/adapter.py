@@ -47,10 +47,10 @@ class Adapter:
         return ChunkRunner(self.vae, False, self.decode).run(chunks, frames)
 
     def last_layer_gradient(self, features: Tensor, video_gradient: Tensor) -> Tensor:
-        """Return the gradient at the video, in place of the one at the last layer's weight.
+        """Return the gradient at the video, in place of the gradient at the last layer's weight.
 
-        That one is out of reach: in diffusers' decoders the last layer runs in chunks, on cached frames or
-        before a clamp.
+        The weight's gradient is out of reach: in diffusers' decoders the last layer runs in chunks, on cached
+        frames or before a clamp.
         """
         return video_gradient
 
@@ -70,12 +70,12 @@ def _compression_factors(vae: Any) -> tuple[int, int, int]:
     A clip is decoded to its original length only if it has 1 + k * (frame step) frames.
     """
     config, name = vae.config, type(vae).__name__
-    if name == "AutoencoderKLWan":  # It encodes four frames at a time.
+    if name == "AutoencoderKLWan":  # Wan encodes four frames at a time.
         time = 2 ** sum(config.temperal_downsample)
         return 2 ** (len(config.dim_mult) - 1) * (config.patch_size or 1), time, max(4, time)
     if name == "AutoencoderKLCogVideoX":
-        # It decodes latent frames in pairs. The first latent frame gives a single video frame only if
-        # their number is odd.
+        # CogVideoX decodes latent frames in pairs. The first latent frame gives a single video frame only
+        # if their number is odd.
         time = int(config.temporal_compression_ratio)
         return 2 ** (len(config.block_out_channels) - 1), time, 2 * time
     return vae.spatial_compression_ratio, vae.temporal_compression_ratio, vae.temporal_compression_ratio

@@ -20,6 +20,7 @@ from ds_train.models.video_vae.ltx_stages import NeedsMoreFrames, Stage, tempora
 from ds_train.patching import patched
 
 State = dict[str, Any]
+"""What one spatial tile keeps between chunks, such as its convolutions' caches."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ Architecture = Literal[
     "AutoencoderKLWan", "AutoencoderKLCogVideoX", "AutoencoderKLLTXVideo", "AutoencoderKLHunyuanVideo"
 ]
 TYPE = "DiffusersVAE"
+"""The `type` of these models in a config."""
 CLASS_KEY = "_class_name"
 """The key under which diffusers stores the architecture. A `config` that has it is complete."""
 _PRETRAINED: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()

@@ -95,6 +95,7 @@ class LayerOptions:
     norm_type: Literal["layernorm", "groupnorm"]
     dropout: float
     attention: bool
+    """Whether the lowest resolution has an attention layer."""
     linear_in_time: bool
     """Whether time is upsampled by linear interpolation, and not by repeating frames."""
 
@@ -180,7 +181,7 @@ class CausalUpsample(nn.Module):
     def _double_time(self, x: Tensor, stream: Stream) -> Tensor:
         if not self.linear_in_time:
             return _repeat(x, axis=1)
-        # A chunk's last output frame depends on the next chunk, so it comes out with that one.
+        # A chunk's last output frame depends on the next chunk, so it is returned with that chunk.
         if (previous := stream.pop_cached(self)) is not None:
             x = torch.cat([previous, x], dim=1)
         stream.cache(self, x[:, -1:])

@@ -1,6 +1,6 @@
 """Computes the terms of the VAE's loss, and helps the task to pass their gradients on by hand.
 
-The KL and wavelet terms are sums over a clip, so values in the tens of thousands are normal.
+The Kullback-Leibler (KL) and wavelet terms are sums over a clip, so tens of thousands are normal values.
 """
 
 from typing import Literal
@@ -12,6 +12,7 @@ from torch import Tensor
 from ds_train.models.video_vae.wfvae import Posterior, Reconstruction
 
 GRADIENT_SCALE = 16
+"""The size to which `gradient_of_mean` scales each item's gradient on its way through a network."""
 
 
 def kl_divergence(posterior: Posterior) -> Tensor:

@@ -51,6 +51,7 @@ class Stage:
         self.down = 1 if strided is None else strided.stride[0]
         self.seed = int(torch.randint(2**31, ()))
         self.frames: Tensor | None = None
+        """The buffered input."""
         self.last_done = -1
         """The index in `frames` of the last frame whose output has been passed on."""
 
@@ -72,7 +73,7 @@ class Stage:
         last = self._aligned(self.frames.shape[2] - 1)
         if (ready := self._aligned(last - held_back)) <= self.last_done:
             raise NeedsMoreFrames
-        if self.kind == RESIDUAL:  # It may add noise, which must be the same in every window.
+        if self.kind == RESIDUAL:  # The block may add noise, which must match in every window.
             conditions = conditions[0], torch.Generator(self.frames.device).manual_seed(self.seed)
         output = self.forward(self.frames[:, :, : last + 1], *conditions)
         first = self.last_done * self.up // self.down + 1 if self.last_done >= 0 else 0

@@ -22,6 +22,7 @@ _BLOCKS_2D = {
     "upsample_block": "Upsample",
     "upsample_wavelet": "InverseHaarWaveletTransform2D",
 }
+# Regular expressions for the original's tensor names, and their replacements, are applied in this order.
 _RENAMES = {
     r"^module\.": "",
     r"\.connect_l1\.": ".flow2.",
@@ -32,7 +33,7 @@ _RENAMES = {
     r"\.k\.": ".key.",
     r"\.v\.": ".value.",
     r"\.proj_out\.": ".out.",
-    # They wrap convolutions and layer norms in a further module, and strided convolutions in one more.
+    # The original wraps convolutions and layer norms in a further module, and strided convolutions in two.
     r"(\.(?:conv\w*|norm\w*|shortcut|query|key|value|out))\.(?:conv|norm)\.": r"\1.",
     r"(\.down\d\.\d+)\.conv\.": r"\1.",
 }
@@ -53,7 +54,7 @@ class WFVAECheckpoint(Format):
             imported.task = {"type": "VideoVAE", "model": {"type": "WFVAE", **model_arguments(config)}}
         if generator is not content and content.get("ema_state_dict"):
             imported.ema["generator"] = generator_weights(content["ema_state_dict"])
-        if discriminator := discriminator_weights(state.get("dics_model", {})):  # They misspell it so.
+        if discriminator := discriminator_weights(state.get("dics_model", {})):  # The misspelling is theirs.
             imported.nets["discriminator"] = discriminator
             if imported.task:
                 depth = sum(name.endswith(".running_mean") for name in discriminator)

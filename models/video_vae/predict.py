@@ -55,6 +55,7 @@ class Encoded(NamedTuple):
 
     extent: Extent
     latent_frames: int
+    """The latent's length in time, over all chunks."""
     chunks: Iterator[Tensor]
     """The latent in the order of time, as tensors (1, Z, T, H, W)."""
 
@@ -76,7 +77,8 @@ class Codec:
     ) -> None:
         self.model, self.short_side, self.assume_bt709 = model, short_side, assume_bt709
         self.device = device
-        self.side_multiple = getattr(model, "spatial_compression", SPATIAL_COMPRESSION)
+        self.side = getattr(model, "spatial_compression", SPATIAL_COMPRESSION)
+        """The side, in pixels, of the square that one position of a latent stands for."""
         self.frame_step = getattr(model, "frame_step", model.temporal_compression)
         self.chunk_frames = chunk_frames + -chunk_frames % self.frame_step
         self.in_one_pass = not isinstance(model, Adapter) and not model.can_chunk
@@ -131,14 +133,7 @@ class Codec:
         while chunk := list(islice(frames, None if self.in_one_pass else extra + self.chunk_frames)):
             clip = to_model_input(torch.from_numpy(np.stack(chunk))[None].to(self.device))
             missing_frames = (extra - len(chunk)) % self.frame_step
-            padding = (
-                0,
-                -extent.width % self.side_multiple,
-                0,
-                -extent.height % self.side_multiple,
-                0,
-                missing_frames,
-            )
+            padding = 0, -extent.width % self.side, 0, -extent.height % self.side, 0, missing_frames
             yield F.pad(clip, padding, mode="replicate")
             extra = 0
 
@@ -157,7 +152,7 @@ class Codec:
     def write(self, path: Path, encoded: Encoded) -> None:
         """Write a safetensors file. The latent is (T, Z, H, W), so that it streams a chunk at a time."""
         extent, latent_frames, chunks = encoded
-        sides = (math.ceil(side / self.side_multiple) for side in (extent.height, extent.width))
+        sides = (math.ceil(side / self.side) for side in (extent.height, extent.width))
         layout = Layout((latent_frames, self.model.latent_dim, *sides), torch.float32)
         parts = (chunk[0].transpose(0, 1) for chunk in chunks)
         metadata = {name: getattr(extent, name) for name in ("frames", "height", "width", "fps")}
@@ -172,11 +167,7 @@ class Codec:
                 f'{path} must hold a tensor "latent" of shape (T, {self.model.latent_dim}, H, W).'
             )
         # Latents from elsewhere have no metadata, and decode to their full size.
-        frames, height, width = (
-            1 + (shape[0] - 1) * step,
-            shape[2] * self.side_multiple,
-            shape[3] * self.side_multiple,
-        )
+        frames, height, width = 1 + (shape[0] - 1) * step, shape[2] * self.side, shape[3] * self.side
         full = {"frames": frames, "height": height, "width": width}
         try:
             sizes = {name: min(size, int(file.metadata.get(name, size))) for name, size in full.items()}

@@ -1,4 +1,8 @@
-"""Defines the task that trains a video VAE with pixel, perceptual, KL, wavelet and GAN losses."""
+"""Defines the task that trains a video VAE with pixel, perceptual, KL, wavelet and GAN losses.
+
+The Kullback-Leibler (KL) loss keeps the latents near a standard normal, and the adversarial (GAN) loss
+rewards reconstructions that a discriminator takes for real.
+"""
 
 import logging
 import math
@@ -28,7 +32,8 @@ class VideoVAE(Task):
     """Trains an autoencoder, the "generator", and optionally a discriminator against it.
 
     From step `disc_start` on, the two networks take turns. Batches are `{"video": uint8 (B, T, H, W, 3)}`.
-    docs/video_vae.md explains the arguments.
+    `perceptual` is a distance between pictures for the loss, and `lpips_metric` one for validation. The
+    reconstruction error is divided by exp(`logvar`). docs/video_vae.md explains all arguments.
     """
 
     options_from_data = ("assume_bt709",)

@@ -56,8 +56,8 @@ class Reconstruction(NamedTuple):
 class WFVAE(nn.Module):
     """The autoencoder. Its arguments and defaults are those of the original project's config.json.
 
-    `scale` and `shift` are for models that consume the latents, as (z - shift) * scale. This one only stores
-    them.
+    `scale` and `shift` are for models that consume the latents, as (z - shift) * scale. This model only
+    stores them.
     """
 
     def __init__(
@@ -140,6 +140,7 @@ class WFVAE(nn.Module):
         self.check_size(video.shape[2] + (not stream.first), *video.shape[3:])
         moments, *bands = self.encoder(video.movedim(1, -1), stream)
         mean, logvar = moments.movedim(-1, 1).chunk(2, dim=1)
+        # The bounds keep the exponential of the log variance finite.
         return Posterior(mean, logvar.clamp(-30, 20)), tuple(bands)
 
     def _decode(self, latent: Tensor, stream: Stream) -> Tensor:

@@ -28,7 +28,7 @@ class _Annotation(_Entry):
 class _Video(_Entry):
     subset: str | None = None
     duration: Amount = None
-    frame: Amount = None
+    frame: Amount = None  # This is the video's number of frames.
     fps: Amount = None
     annotations: list[_Annotation] | None = None
 

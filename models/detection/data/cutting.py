@@ -16,6 +16,7 @@ from torch import Tensor
 from ds_train.models.detection.scoring.segments import Segments
 
 CROP_TRIES = 200
+"""How many random crops are drawn in search of one that holds an action."""
 NO_ACTIONS = Segments.of([], [])
 
 Steps = Annotated[int, Field(gt=0, le=1_000_000)]
@@ -82,6 +83,7 @@ class Track:
 def sliding_windows(steps: int, size: int, overlap: float) -> list[range]:
     """Return overlapping windows that cover all steps. The last is moved back to end on the last step."""
     last = max(0, steps - size)
+    # The 1e-9 keeps a whole number from being rounded down by a floating-point error.
     hop = max(1, int(size * (1 - overlap) + 1e-9))
     return [range(start, min(start + size, steps)) for start in [*range(0, last, hop), last]]
 

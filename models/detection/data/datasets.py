@@ -41,7 +41,8 @@ FILES_CHECKED = 5
 class ActionFeatures(LabelledSet):
     """Labelled videos whose features were computed beforehand, as an array (rows, channels) per video.
 
-    If `data_path` names several folders, a video's files are joined by channel.
+    If `data_path` names several folders, a video's files are joined by channel. The videos in `video_path`
+    only supply durations that the annotations lack. `FeatureSteps` explains how rows become steps.
     """
 
     data_path: list[Path]
@@ -102,9 +103,8 @@ class ActionFeatures(LabelledSet):
         folder = Files(root, names, self.prefix if all_have_prefix else "")
         match_files(self.ann_file, videos, [folder])  # This raises if any video has no file.
         found = [MatchedVideo(video, [folder.find(video.name)]) for video in videos]
-        for video, recording in zip(
-            videos, _open_recordings(self.ann_file, root, found, self.fps), strict=True
-        ):
+        recordings = _open_recordings(self.ann_file, root, found, self.fps)
+        for video, recording in zip(videos, recordings, strict=True):
             video.duration = video.duration or recording.info.duration
             video.frames = video.frames or video.duration * recording.info.fps
 
@@ -137,9 +137,10 @@ class ActionFeatures(LabelledSet):
 
     def _length_error(self, video: Video, rows: int) -> float:
         """Return how much longer `rows` of features last than the video. -1 to 1 is within tolerance."""
-        if self.resize_length and not self.fps:  # Then no stride is needed, and it may not be set.
+        if self.resize_length and not self.fps:  # Then the stride is not needed, and may be unset.
             return 0
         frames = video.duration * video.fps
+        # Allow 15% of the length, and about two rows more.
         tolerance = 0.15 * frames + 2 * (self.feature_stride + self.offset_frames)
         return (self.stepping().frames(rows) - frames) / tolerance
 
@@ -160,7 +161,11 @@ class ActionFeatures(LabelledSet):
 @DATASETS.register_module()
 @dataclass(kw_only=True, eq=False)
 class ActionVideos(LabelledSet):
-    """Labelled videos whose frames are decoded for each sample, for a detector with a backbone."""
+    """Labelled videos whose frames are decoded for each sample, for a detector with a backbone.
+
+    `crop_area`, `random_flip`, `rand_augment` and `color_jitter` augment the frames in training. A sample
+    that takes longer than `timeout` seconds to decode is unreadable.
+    """
 
     data_path: Path
     size: Sides = 160

@@ -114,7 +114,9 @@ def _read_csv(path: Path) -> np.ndarray:
 
     def is_header(row: list[str]) -> bool:
         """Tell whether a row has no numbers, or is the 0, 1, 2, ... with which pandas heads an array."""
-        names = [cell.strip() for cell in row[row[0].strip() in INDEX_HEADINGS :]]
+        names = [cell.strip() for cell in row]
+        if names[0] in INDEX_HEADINGS:
+            del names[0]
         is_numbering = len(names) > 1 and names == list(map(str, range(len(names))))
         return is_numbering or not any(re.fullmatch(r"[-+.\d]+([eE][-+]?\d+)?", name) for name in names)
 
@@ -125,17 +127,21 @@ def _read_csv(path: Path) -> np.ndarray:
     for number, row in rows[first:]:
         try:
             width = len(values[0]) if values else -1  # `reshape` fails on a row of another width.
-            values.append(np.array(row[has_index:], dtype=np.float64).reshape(width))
+            values.append(np.array(row[1:] if has_index else row, dtype=np.float64).reshape(width))
         except ValueError:
             raise Unreadable(path, f"has a line, {number}, that is not a full row of numbers") from None
     return np.array(values)
 
 
 def resize_features(features: Tensor, length: int, tool: ResizeTool) -> Tensor:
-    """Resize features (T, C) to `length` rows, by linear interpolation or by averaging as RoIAlign does."""
+    """Resize features (T, C) to `length` rows, by linear interpolation or as RoIAlign does.
+
+    RoIAlign, from object detection, averages a few interpolated values for each output row.
+    """
     if tool == "interpolate":
         return resize_linear(features.T, length).T
     # OpenTAD runs RoIAlign on half-precision values and bounds, and its released weights were trained so.
+    # 65504 is the largest half-precision number.
     width = float(np.float16(min(len(features), 65504))) / length
     samples = math.ceil(width)
     positions = (torch.arange(length * samples, dtype=torch.float64) + 0.5) / samples * width - 0.5

@@ -55,7 +55,10 @@ class Video:
 class LabelledSet(ABC):
     """A data set of videos with labelled actions. A subclass supplies the features or frames.
 
-    The fields are config keys, which docs/detection.md explains. `collate` describes a batch.
+    The fields are config keys, with OpenTAD's names. A step is `feature_stride` frames long, unless
+    `resize_length` divides each video into that many. `window_size` cuts videos into sliding windows, which
+    learn the actions of which they hold more than the share `ioa_thresh`. `trunc_len` trains on random crops
+    instead, which hold the share `trunc_thresh` of an action. docs/detection.md explains all keys.
     """
 
     ann_file: Path
@@ -123,15 +126,8 @@ class LabelledSet(ABC):
         labelled, durations = [match.labelled for match in found], [duration for duration, _ in timings]
         checked = selection.checked_actions(path, labelled, durations, self._classes, self.filter_gt)
         self.videos = [
-            Video(
-                match.labelled.name,
-                match.files,
-                root / match.files[0],
-                duration,
-                fps,
-                without_duplicates(actions),
-            )
-            for match, (duration, fps), actions in zip(found, timings, checked, strict=True)
+            Video(match.labelled.name, match.files, root / match.files[0], *timing, actions)
+            for match, timing, actions in zip(found, timings, map(without_duplicates, checked), strict=True)
         ]
         self._class_numbers = {
             video.name: np.array(

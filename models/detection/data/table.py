@@ -39,6 +39,7 @@ REQUIRED = ("video", "start", "end", "label")
 
 _HOURS_AND_MINUTES = re.compile(r"(\[\$[^]]*\])?\[?h+\]?:mm?(;@)?", re.IGNORECASE)
 """Matches the number format of a cell that shows hours and minutes, but no seconds."""
+# A heading may end in a unit, as in "start time (s)", and begin with what it bounds, as in "action start".
 _UNIT = r"(time|timestamp|at)?(in)?(s|secs?|seconds|h+mm?ss?|mmss)?"
 _PART = r"(t|time|action|segment|event)?"
 HEADINGS = {
@@ -142,6 +143,7 @@ def _sheet_as_text(rows: Iterator[Sequence[Any]]) -> list[list[str]]:
     them keep their stored value.
     """
     texts: list[list[str]] = []
+    # Each such cell is kept as its row in `texts`, its column, and its stored seconds.
     hour_minute_cells: list[tuple[list[str], int, float]] = []
     for row in rows:
         texts.append([_cell_as_text(cell.value) for cell in row])
@@ -192,7 +194,7 @@ def _find_table(path: Path, top: list[Row], rest: Iterator[Row]) -> _Table | Non
                     )
             columns = {column: indices[0] for column, indices in found.items()}
             return _Table(columns, cells, itertools.chain(top[number + 1 :], rest))
-    # Only rows with under three filled cells are skipped as titles. A wider one could be an unknown header
+    # Only rows with under three filled cells are skipped as titles. A wider row could be an unknown header
     # above frame numbers, which must not be read as seconds.
     data = list(itertools.dropwhile(lambda row: sum(map(bool, row[1])) < 3, top))
     if data and len(cells := data[0][1]) >= 4 and all(map(times.looks_like_time, cells[1:3])):
@@ -204,9 +206,8 @@ def _why_no_table(path: Path, rows: list[Row]) -> str:
     """Explain which required columns are missing from the row that looks most like a header."""
     rule = "A table needs the columns video, start, end and label, with times in seconds or h:mm:ss."
     place, cells = max(rows, key=lambda row: len(_match_headings(row[1]).keys() & REQUIRED), default=("", []))
-    if len(lacking := [column for column in REQUIRED if column not in _match_headings(cells)]) == len(
-        REQUIRED
-    ):
+    lacking = [column for column in REQUIRED if column not in _match_headings(cells)]
+    if len(lacking) == len(REQUIRED):
         return f"{path} has no header that we know. {rule}"
     headings = ", ".join(cells[:12])
     return f"{path}, {place}, has no column for {joined_with_or(lacking)}, among {headings}. {rule}"
@@ -217,6 +218,7 @@ def _add_rows(path: Path, table: _Table, videos: dict[str, LabelledVideo], probl
     rows = list(itertools.islice(table.rows, MAX_ROWS + 1))
     if len(rows) > MAX_ROWS:
         raise UserError(f"{path} has more than {MAX_ROWS:,} rows, which is the limit.")
+    # An entry maps each known column to the row's cell in it.
     width, entries = len(table.header or REQUIRED), []
     for place, cells in rows:
         entry = {column: cells[n] if n < len(cells) else "" for column, n in table.columns.items()}
@@ -232,16 +234,14 @@ def _add_rows(path: Path, table: _Table, videos: dict[str, LabelledVideo], probl
             entries.append((place, entry))
     time_cells = (entry.get(column, "") for _, entry in entries for column in ("start", "end", "duration"))
     mark = times.decimal_mark(time_cells)
-    durations = []
+    durations = []  # Each is a row's place, its video, its `duration`, and the length of its action.
     for place, entry in entries:
         try:
             video = _add_row(entry, place, mark, videos)
             if entry.get("duration"):
-                span = (
-                    _parse_time(entry, "end", mark) - _parse_time(entry, "start", mark)
-                    if entry["label"]
-                    else None
-                )
+                span = None
+                if entry["label"]:
+                    span = _parse_time(entry, "end", mark) - _parse_time(entry, "start", mark)
                 durations.append((place, video, _parse_time(entry, "duration", mark), span))
         except ValueError as error:
             problems.append(f"{place}: {error}.")
@@ -271,6 +271,7 @@ def _add_row(
             raise ValueError(f"{video.name} is in the subset {subset!r} here, and in {video.subset!r} above")
         video.subset = subset
     if frames := entry.get("frames"):
+        # Remove a trailing ".0", and the separators between thousands.
         if not (count := re.sub(r"[.,]0$|[ .,'](?=\d{3})", "", frames)).isdecimal():
             raise ValueError(f"{frames!r} is not a number of frames")
         video.frames = float(count)

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 
 _NUMBER = r"(?:\d[\d.,]*|[.,]\d+)"
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:[.,]\d+)?)(?:([ap])\.?m\.?)?")
+"""Matches m:ss or h:mm:ss. Its groups are the hours, minutes and seconds, and the "a" or "p" of AM or PM."""
 _UNITS = re.compile(
     rf"(?:({_NUMBER})h(?:ours?|rs?)?)?(?:({_NUMBER})m(?:in(?:utes?|s)?)?)?"
     rf"(?:({_NUMBER}(?:e[-+]?\d\d?)?)(?:s(?:ec(?:onds?|s)?)?)?)?"
 )
+"""Matches a time such as 1h2m3s or plain seconds. Its groups are the hours, minutes and seconds."""
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 """Matches a number such as 1,250, whose mark may be a decimal mark or a thousands separator."""
 MAX_LENGTH = 40
+"""A text of more characters is not taken for a time."""
 
 
 def _normalize(text: str) -> str:
@@ -68,6 +71,7 @@ def _parse_number(text: str, mark: str | None) -> float:
             as_decimal, as_thousands = text.replace(",", "."), text.replace(",", "")
             raise ValueError(f"may mean {as_decimal} or {as_thousands}. Write one of those")
         return float(text.replace(grouped[1], "." if grouped[1] == (mark or ".") else ""))
+    # A number such as 1,250.5 has both marks, and the last is the decimal mark.
     if both := re.fullmatch(r"(\d{1,3}([.,])\d{3})(?!\2)[.,](\d+)", text):
         return float(f"{both[1].replace(both[2], '')}.{both[3]}")
     if text.count(",") + text.count(".") > 1:

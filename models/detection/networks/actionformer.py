@@ -29,6 +29,7 @@ from ds_train.models.detection.networks.pyramid import Levels, Pyramid, per_leve
 from ds_train.registry import MODELS
 
 QUERIES_PER_BLOCK = 32
+"""Local attention handles this many consecutive steps together."""
 
 
 @dataclass(frozen=True)

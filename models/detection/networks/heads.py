@@ -35,7 +35,7 @@ class Predictions(NamedTuple):
     distances: Tensor
     """The distances to the start and end in strides: (B, P, K, 2), or (B, P, 1, 2) if classes share them."""
     points: Tensor
-    """(P, 4), as `PointGenerator` returns them."""
+    """(P, 4): each point's position in steps, the two ends of its regression range, and its stride."""
     mask: Tensor
     """(B, P), false on padding."""
 

@@ -109,7 +109,7 @@ class BranchScale(nn.Module):
         self.drop = drop
 
     def forward(self, x: Tensor) -> Tensor:
-        return stochastic_depth(x * self.scale, self.drop * self.training)
+        return stochastic_depth(x * self.scale, self.drop if self.training else 0)
 
 
 def branch_scale(channels: int, drop: float) -> nn.Module:
@@ -118,7 +118,7 @@ def branch_scale(channels: int, drop: float) -> nn.Module:
 
 
 def stochastic_depth(x: Tensor, drop: float) -> Tensor:
-    """Zero whole samples with probability `drop`, and scale up the others to keep the mean."""
+    """Zero whole samples with probability `drop`, and scale up the kept samples to preserve the mean."""
     if not drop:
         return x
     kept = torch.rand(len(x), 1, 1, device=x.device) >= drop

@@ -1,6 +1,7 @@
 """Defines the classification and regression losses of the detection heads.
 
 Each returns one value per logit, or per pair of segments (..., 2) of start and end. The head sums them.
+IoU is the length of two segments' intersection over that of their union.
 """
 
 import torch

@@ -38,7 +38,7 @@ class PointGenerator(nn.Module):
                 f"strides has {len(strides)} entries and regression_range {len(regression_range)}. "
                 "Give both one for each level."
             )
-        self.strides, self.ranges, self.offset = strides, regression_range, use_offset / 2
+        self.strides, self.ranges, self.offset = strides, regression_range, 0.5 if use_offset else 0.0
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
         """Return (P, 4): each point's position in steps, its regression range's two ends, and its stride."""

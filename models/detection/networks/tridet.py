@@ -37,7 +37,7 @@ class SGPBlock(nn.Module):
     """A block that mixes time steps with two branches of depthwise convolutions, and then applies an MLP.
 
     The instant branch gates each step by the mean over all steps. The window branch adds a convolution of
-    size `window` to one about `k` times as wide, and gates the sum by a third.
+    size `window` to a second that is about `k` times as wide, and gates the sum by a third convolution.
     """
 
     checkpointable = True
@@ -62,7 +62,7 @@ class SGPBlock(nn.Module):
             return conv
 
         self.psi, self.convw = depthwise(window), depthwise(window)
-        self.convkw = depthwise(round((window + 1) * k) | 1)
+        self.convkw = depthwise(round((window + 1) * k) | 1)  # The `| 1` rounds up to an odd size.
         self.fc, self.global_fc = depthwise(1), depthwise(1)
         self.mlp = nn.Sequential(Conv(width, hidden), nn.GELU(), Conv(hidden, width))
         self.drop_path_out, self.drop_path_mlp = (branch_scale(width, drop_path) for _ in range(2))

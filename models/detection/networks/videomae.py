@@ -83,7 +83,7 @@ class Block(nn.Module):
         self.adapter: Adapter | None = None
 
     def forward(self, x: Tensor, patches: int) -> Tensor:
-        drop = self.drop_path * self.training
+        drop = self.drop_path if self.training else 0
         x = x + stochastic_depth(self.attn(self.norm1(x)), drop)
         x = x + stochastic_depth(self.mlp(self.norm2(x)), drop)
         return x if self.adapter is None else self.adapter(x, patches)

@@ -1,1 +1,1 @@
-"""Turns a detector's predictions into labelled segments in seconds, and scores those by mAP and recall."""
+"""Turns a detector's predictions into labelled segments, and scores them by average precision and recall."""

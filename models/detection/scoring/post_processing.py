@@ -19,8 +19,8 @@ class PostProcessing:
     """The config section `post_processing`, and the steps that it sets. The keys are OpenTAD's.
 
     With several classes, the best `pre_nms_topk` candidates that score above `pre_nms_thresh` are kept. `nms`
-    removes duplicates by non-maximum suppression. `external_cls` can label the segments with a video-level
-    classifier, and `save_dict` makes evaluation write the detections to a file.
+    removes duplicates by non-maximum suppression (NMS). `external_cls` can label the segments with a
+    video-level classifier, and `save_dict` makes evaluation write the detections to a file.
     """
 
     nms: NMS = NMS()

@@ -1,6 +1,7 @@
 """Joins the evaluation records of a held-out set by video, and reports its detections, mAP and recall.
 
-A detection is a temporal segment of a video, with a class and a score.
+A detection is a temporal segment of a video, with a class and a score. mAP is the mean average precision
+over the classes, at a threshold of tIoU: the intersection over union in time of a detection and an action.
 """
 
 import logging

@@ -43,6 +43,7 @@ class Segments:
         return type(self)(self.times.astype(float).round(2), self.labels, self.scores.astype(float).round(4))
 
     def to_lists(self) -> list[list[Any]]:
+        """Return the times, labels and scores as plain lists, which `of` takes back."""
         return [self.times.tolist(), self.labels.tolist(), self.scores.tolist()]
 
     def to_json(self) -> list[dict[str, Any]]:

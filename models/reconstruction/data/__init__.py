@@ -1,1 +1,1 @@
-"""Reads scenes in the folder format of the Robo3R-4M data set, which docs/reconstruction.md describes."""
+"""Reads scenes in the format of the Robo3R-4M data set: a folder of pictures, depth and cameras for each."""

@@ -26,15 +26,17 @@ MAX_SCENES_CHECKED = 1000
 Checking all 100,000 would take each job of a cluster minutes.
 """
 LINES_SHOWN = 8
+"""Messages list at most this many broken scenes."""
 THREADS = 16
 """Scenes are read in threads, since a network file system answers many requests in the time of one."""
 
 
 class SceneContents(NamedTuple):
-    """The cameras and labels that one scene has. A count is 0 for labels that it lacks."""
+    """One scene's numbers of cameras, keypoints and joints, which are 0 for labels that it lacks."""
 
     cameras: int
     masks: bool
+    """Whether the scene has masks."""
     keypoints: int
     joints: int
     ignored_files: tuple[str, ...]

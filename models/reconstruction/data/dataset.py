@@ -38,10 +38,13 @@ class Shape(NamedTuple):
 
 @DATASETS.register_module()
 class RobotScenes:
-    """The frames of all scenes in the folders `root`. docs/reconstruction.md explains the arguments.
+    """The frames of all scenes in the folders `root`.
 
     For training it draws each sample's cameras at random, and augments the zoom and the colours. A held-out
     set takes the first cameras, without augmentation.
+
+    `views` is a sample's number of cameras, or the fewest and the most. `max_samples` and `depth_unit`, the
+    metres per step of a depth file, apply to each root. `max_zoom` is in pixels.
     """
 
     def __init__(
@@ -68,7 +71,8 @@ class RobotScenes:
             )
         self.training, self.max_zoom, self.colour = training, max_zoom, colour
         self.depth_units = _one_per_root(root, "depth_unit", depth_unit or [DEPTH_UNIT])
-        caps = _one_per_root(root, "max_samples", max_samples or [None])
+        max_samples = max_samples or [None]
+        caps = _one_per_root(root, "max_samples", max_samples)
         self.collections = [find_scenes(folder, cap) for folder, cap in zip(root, caps, strict=True)]
         self.scenes: list[tuple[int, str]] = []
         """Each scene's index in `root`, and its name."""

@@ -42,6 +42,7 @@ def check_plausibility(collection: Collection, unit: float) -> None:
     log.info("%s: %s scenes with %s. The median depth is %.3g m.", collection.root, count, described, depth)
     if pairs := [pair for scene in scenes for pair in itertools.permutations(scene, 2)]:
         agreeing, overlapping = np.sum([_count_agreeing_points(*pair, unit) for pair in pairs], axis=0)
+        # Warn if few of the overlapping points agree, or hardly any of all points.
         if agreeing <= 0.3 * overlapping or agreeing < 0.01 * POINTS * len(pairs):
             log.warning(
                 "In %s, what one camera sees is not where another sees it. Unless their views hardly "

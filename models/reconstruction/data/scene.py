@@ -21,8 +21,11 @@ from ds_train.models.reconstruction.geometry import ROBOT_TO_CAMERA_AXES
 from ds_train.models.reconstruction.parts import MASK_CODES
 
 CAMERAS = "cam_param.npy"
+"""The file with an array (2, cameras, 4, 4): the cameras' intrinsic matrices, and then their poses."""
 SUFFIXES = {"rgb": ".jpg", "depth": ".png", "mask": ".png", "keypoint_2d": ".npy", "qpos": ".npy"}
+"""The subfolders of a scene, each with its files' usual suffix."""
 OPTIONAL = ("mask", "keypoint_2d", "qpos")
+"""The subfolders that a scene may lack."""
 DEPTH_UNIT = 10 / 65536
 """The default number of metres per step of a 16-bit depth file."""
 
@@ -39,9 +42,11 @@ class View:
     """The depth in the file's integer steps, and 0 where there is none."""
     mask: np.ndarray | None
     keypoints: np.ndarray | None
+    """(K, 2): the column and row of each."""
     intrinsics: np.ndarray
     """fx, fy, cx and cy."""
     pose: np.ndarray
+    """The matrix (4, 4) from camera to world coordinates."""
 
 
 def file_name(folder: str, *numbers: int) -> str:
@@ -74,7 +79,7 @@ class Scene:
         if folder not in self._listings:
             path, found = self.path / folder, dict[Numbers, Path]()
             with os_errors_explained(path):
-                names = os.listdir(path) if path.is_dir() else []  # noqa: PTH208 (it is much quicker)
+                names = os.listdir(path) if path.is_dir() else []  # noqa: PTH208 (listdir is much quicker)
             pattern = r"([0-9]+)\.\w+" if folder == "qpos" else r"([0-9]+)_([0-9]+)\.\w+"
             for name in names:
                 is_usable = name.lower().endswith(".npy") if SUFFIXES[folder] == ".npy" else is_picture(name)

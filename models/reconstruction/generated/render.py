@@ -28,10 +28,12 @@ class Solid:
         start, direction = (to_unit @ (origin - self.centre))[:, None], to_unit @ rays
         with np.errstate(divide="ignore", invalid="ignore"):
             if self.is_round:
+                # The distance is the nearer root of |start + distance * direction|^2 = 1.
                 a, b = (direction * direction).sum(0), (direction * start).sum(0)
                 distance = (-b - np.sqrt(b * b - a * ((start * start).sum() - 1))) / a
                 normal = start + distance * direction
             else:
+                # A ray is inside the box once it is between all three pairs of faces.
                 enter = (-np.sign(direction) - start) / direction
                 leave = (np.sign(direction) - start) / direction
                 distance = np.where(enter.max(0) < leave.min(0), enter.max(0), np.nan)
@@ -42,7 +44,10 @@ class Solid:
 
 @dataclass(frozen=True)
 class Camera:
-    """A pinhole camera in the robot's axes: it looks along its x, with y to the left and z up."""
+    """A pinhole camera in the robot's axes: it looks along its x, with y to the left and z up.
+
+    `pose` (4, 4) leads from camera to world coordinates, and the focal length is in pixels.
+    """
 
     pose: np.ndarray
     focal: float

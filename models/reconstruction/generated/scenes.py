@@ -15,7 +15,7 @@ from ds_train.models.reconstruction.generated.render import Camera, Solid
 from ds_train.models.reconstruction.parts import MASK_CODES
 
 VERSION = 2
-"""Part of the cached folder's name. Raise it when the generated data changes."""
+"""Part of the cached folder's name. Increase it when the generated data changes."""
 
 LINK_LENGTHS = (0.14, 0.14, 0.14, 0.12, 0.12, 0.06, 0.05)
 """The links' lengths in metres. Their joints alternate between twisting and bending the arm."""
@@ -58,6 +58,7 @@ def _write_scene(path: Path, random: np.random.Generator, frames: int, cameras: 
         (path / name).mkdir()
     matrices = np.tile(np.eye(4), (len(cameras), 1, 1))
     for matrix, camera in zip(matrices, cameras, strict=True):
+        # These are the places of fx, fy, cx and cy.
         matrix[[0, 1, 0, 1], [0, 1, 2, 2]] = camera.focal, camera.focal, *camera.centre
     np.save(path / CAMERAS, np.stack([matrices, np.stack([camera.pose for camera in cameras])]))
     table_solids, background = _random_table(random), random.uniform(0.05, 0.3, 3)

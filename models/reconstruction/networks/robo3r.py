@@ -29,6 +29,7 @@ from ds_train.models.reconstruction.parts import PARTS
 from ds_train.registry import MODELS
 
 Outputs = dict[str, Tensor]
+"""The model's outputs by name: "local_points", "camera_poses", "scale" and the others that `forward` sets."""
 
 
 class Branch(nn.Module):
@@ -52,7 +53,8 @@ class Robo3R(nn.Module):
     """An image encoder, a transformer trunk that mixes the views, and branches with heads for each output.
 
     Every layer runs on every batch, whatever its views and labels, so that ZeRO-3's ranks gather the same
-    parameters in the same order. docs/reconstruction.md explains the arguments and the outputs.
+    parameters in the same order. Registers are extra tokens that stand for no patch, and `rope_base` sets
+    the frequencies of the rotary position embedding. docs/reconstruction.md lists the arguments and outputs.
     """
 
     image_mean: Tensor
@@ -87,6 +89,7 @@ class Robo3R(nn.Module):
         self.patch_size, self.num_heads, self.rope_base = patch_size, num_heads, rope_base
         self.joints, self.keypoints = state_dim if fuse_robot_state else 0, num_keypoints
         self.parts = PARTS if part_masks else ()
+        # These are ImageNet's statistics, with which DINOv2 was trained.
         self.register_buffer("image_mean", torch.tensor([0.485, 0.456, 0.406]).view(1, 3, 1, 1))
         self.register_buffer("image_std", torch.tensor([0.229, 0.224, 0.225]).view(1, 3, 1, 1))
         sizes = width, num_heads, mlp_ratio
