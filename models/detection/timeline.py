@@ -16,9 +16,11 @@ WIDTH, LEFT, RIGHT, TOP, BOTTOM = 1200, 200, 30, 44, 34
 ROW, BAR, STRIP = 64, 44, 6
 """The heights of a class's row, of a bar with score 1, and of the strip that marks a labelled action."""
 MAX_ROWS = 12
+"""At most this many classes are drawn."""
 MIN_RELATIVE_SCORE = 0.2
 """A class whose best score is below this share of the video's best gets no row."""
 INK, GRID = (32, 32, 32), (222, 222, 222)
+"""The RGB colours of text and of grid lines."""
 
 
 def timeline(title: str, span: tuple[float, float], found: Segments, truth: Segments | None = None) -> Tensor:
@@ -46,8 +48,11 @@ def timeline(title: str, span: tuple[float, float], found: Segments, truth: Segm
             shown = shown.removesuffix("...")[:-1] + "..."
         draw.text((x, y), shown, INK, font, anchor)
 
-    legend = "height: score from 0 to 1" + ", dark strip: label" * (truth is not None)
-    legend += f", {len(ranked) - len(rows)} more classes not shown" * (ranked != ranked[:MAX_ROWS])
+    legend = "height: score from 0 to 1"
+    if truth is not None:
+        legend += ", dark strip: label"
+    if hidden := len(ranked) - len(rows):
+        legend += f", {hidden} more classes not shown"
     write(12, TOP / 2, title, "lm", max_width=WIDTH / 2)
     write(WIDTH - RIGHT, TOP / 2, legend if rows else "no detections", "rm")
     for tick in _ticks(start, end):

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from ds_train.errors import UserError
 from ds_train.formats import ForeignFile, Format, ImportedModel, renamed
+from ds_train.models.common.state_dicts import model_state
 from ds_train.registry import FORMATS
 
+# Regular expressions for the original's tensor names, and their replacements, are applied in this order.
 _MEMORY = r"^(history_fn|transform_fn)\.downs\.(\d+)"
 _RENAMES = {
     r"^module\.": "",
@@ -57,8 +59,8 @@ class RVDCheckpoint(Format):
 
     def read(self, file: ForeignFile) -> ImportedModel | None:
         content = file.content
-        state = content["model"] if "model" in list(content) else content
-        if not isinstance(state, Mapping) or not any("history_fn.downs." in str(name) for name in state):
+        state = model_state(content)
+        if not any("history_fn.downs." in str(name) for name in state):
             return None
         imported = ImportedModel({"diffusion": translate_weights(state)})
         if state is not content and isinstance(content.get("ema"), Mapping):
@@ -102,7 +104,7 @@ def translate_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Translate the original's state dict to `RVD`'s."""
     weights = {}
     for name, tensor in renamed(state, _RENAMES).items():
-        if "attention." in name:  # Their 1x1 convolutions are linear layers here.
+        if "attention." in name:  # The original's 1x1 convolutions are linear layers here.
             tensor = tensor.flatten() if ".norm." in name or tensor.ndim == 1 else tensor.flatten(1)
         if "." in name:  # Names without a dot are the noise schedule, which is computed here.
             weights[name] = tensor

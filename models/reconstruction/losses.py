@@ -1,4 +1,4 @@
-"""Computes Robo3R's loss terms, which docs/reconstruction.md lists.
+"""Computes Robo3R's loss terms, for points, normals, masks, cameras, scale and keypoints.
 
 Every term is computed for every batch, and is 0 if the batch has no labels for it. Points and relative poses
 are predicted only up to scale, so they are compared after each sample is aligned with the truth.
@@ -26,7 +26,11 @@ EDGE_THRESHOLD = 0.03
 
 @dataclass(frozen=True)
 class Weights:
-    """The weight of each loss term, under the term's name."""
+    """The weight of each loss term, under the term's name.
+
+    `local_pts` and `normal` cover the whole scene. `trans` and `rot` compare relative poses of pairs of
+    views, and the `abs_` terms poses in the robot's frame. `fxfycxcy` is for the intrinsics.
+    """
 
     local_pts: NonNegativeFloat = 1.0
     robot_point: NonNegativeFloat = 1.0
@@ -75,13 +79,11 @@ def find_scales(predicted: Tensor, targets: Targets) -> Scales:
 
     def norm(points: Tensor) -> Tensor:
         mean = masked_mean(points.norm(dim=-1), targets.valid, (1, 2, 3))
-        return mean.where(targets.valid.flatten(1).any(1), 1)
+        return mean.where(targets.has_depth, 1)
 
     to_first_camera = geometry.matmul(geometry.inverse(targets.poses[:, :1]), targets.poses)
-    true_norm, predicted_norm = (
-        norm(geometry.transform_points(targets.points, to_first_camera)),
-        norm(predicted),
-    )
+    true_norm = norm(geometry.transform_points(targets.points, to_first_camera))
+    predicted_norm = norm(predicted)
     normalised = predicted / _per_sample(predicted_norm), targets.points / _per_sample(true_norm)
     return Scales(true_norm, predicted_norm, alignment_scale(*normalised, targets.valid))
 
@@ -157,7 +159,7 @@ def _camera_terms(outputs: Outputs, targets: Targets, scales: Scales) -> Terms:
     poses = geometry.scale_translations(outputs["camera_poses"], scales.alignment / scales.predicted_norm)
     true_poses = geometry.scale_translations(targets.poses, 1 / scales.true_norm)
     pairs, true_pairs = geometry.relative_poses(poses), geometry.relative_poses(true_poses)
-    has_scale, (height, width) = targets.valid.flatten(1).any(1), targets.valid.shape[2:]
+    has_scale, (height, width) = targets.has_depth, targets.valid.shape[2:]
     pixels_and_sides = zip(targets.intrinsics.unbind(-1), [width, height] * 2, strict=True)
     normalised_intrinsics = torch.stack([pixels / side for pixels, side in pixels_and_sides], dim=-1)
     return {

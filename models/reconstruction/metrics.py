@@ -10,7 +10,9 @@ from ds_train.models.reconstruction.targets import Targets
 from ds_train.task import Record
 
 POSE_ERRORS = ("abs_trans", "abs_rot", "trans", "rot")
+"""The errors of translation and rotation, in the robot's frame and between pairs of views."""
 THRESHOLDS = {"acc_001": 0.01, "acc_003": 0.03, "acc_005": 0.05}
+"""An accuracy is the share of errors below its threshold."""
 
 
 def score(outputs: Outputs, targets: Targets) -> list[Record]:
@@ -35,7 +37,7 @@ def score(outputs: Outputs, targets: Targets) -> list[Record]:
         always |= _error_and_accuracies("rot", angle_between(*pairs))
     return [
         {name: values[sample] for name, values in (need_depth | always if has_depth else always).items()}
-        for sample, has_depth in enumerate(targets.valid.flatten(1).any(1).tolist())
+        for sample, has_depth in enumerate(targets.has_depth.tolist())
     ]
 
 

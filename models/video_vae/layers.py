@@ -95,6 +95,7 @@ class LayerOptions:
     norm_type: Literal["layernorm", "groupnorm"]
     dropout: float
     attention: bool
+    """Whether the lowest resolution has an attention layer."""
     linear_in_time: bool
     """Whether time is upsampled by linear interpolation, and not by repeating frames."""
 
@@ -109,14 +110,14 @@ class Residual(nn.Module):
 
     checkpointable = True
 
-    def __init__(self, inputs: int, outputs: int, style: LayerOptions, conv: Conv = CausalConv) -> None:
+    def __init__(self, inputs: int, outputs: int, options: LayerOptions, conv: Conv = CausalConv) -> None:
         super().__init__()
-        self.norm1 = style.norm(inputs, per_frame=conv is FrameConv)
+        self.norm1 = options.norm(inputs, per_frame=conv is FrameConv)
         self.conv1 = conv(inputs, outputs)
-        self.norm2 = style.norm(outputs, per_frame=conv is FrameConv)
+        self.norm2 = options.norm(outputs, per_frame=conv is FrameConv)
         self.conv2 = conv(outputs, outputs)
         self.shortcut = nn.Linear(inputs, outputs) if inputs != outputs else None
-        self.dropout = style.dropout
+        self.dropout = options.dropout
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         # A chunk's convolutions cannot be recomputed, since each takes its past frames out of the stream.
@@ -136,9 +137,9 @@ class Attention(nn.Module):
 
     checkpointable = True
 
-    def __init__(self, channels: int, style: LayerOptions) -> None:
+    def __init__(self, channels: int, options: LayerOptions) -> None:
         super().__init__()
-        self.norm = style.norm(channels)
+        self.norm = options.norm(channels)
         self.query, self.key, self.value, self.out = (nn.Linear(channels, channels) for _ in range(4))
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
@@ -165,10 +166,10 @@ class CausalUpsample(nn.Module):
 
     checkpointable = True
 
-    def __init__(self, channels: int, style: LayerOptions) -> None:
+    def __init__(self, channels: int, options: LayerOptions) -> None:
         super().__init__()
         self.conv = CausalConv(channels, channels)
-        self.linear_in_time = style.linear_in_time
+        self.linear_in_time = options.linear_in_time
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         if not stream.first:
@@ -180,7 +181,7 @@ class CausalUpsample(nn.Module):
     def _double_time(self, x: Tensor, stream: Stream) -> Tensor:
         if not self.linear_in_time:
             return _repeat(x, axis=1)
-        # A chunk's last output frame depends on the next chunk, so it comes out with that one.
+        # A chunk's last output frame depends on the next chunk, so it is returned with that chunk.
         if (previous := stream.pop_cached(self)) is not None:
             x = torch.cat([previous, x], dim=1)
         stream.cache(self, x[:, -1:])

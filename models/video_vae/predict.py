@@ -23,11 +23,16 @@ from ds_train.data.index import open_recording
 from ds_train.data.media.recording import DEFAULT_FPS
 from ds_train.errors import UserError
 from ds_train.models.common.pixels import to_frames, to_model_input
-from ds_train.models.common.predict_io import convert_recordings, find_inputs, is_latent_file
+from ds_train.models.common.predict_io import (
+    convert_recordings,
+    find_inputs,
+    is_latent_file,
+    write_latent_file,
+)
 from ds_train.models.common.timestamps import frame_timestamps
 from ds_train.models.video_vae.adapter import Adapter
 from ds_train.models.video_vae.wfvae import SPATIAL_COMPRESSION, WFVAE
-from ds_train.storage.tensor_files import Layout, TensorFile, blocks, header
+from ds_train.storage.tensor_files import Layout, TensorFile
 from ds_train.storage.writing import atomic_write
 
 log = logging.getLogger(__name__)
@@ -50,6 +55,7 @@ class Encoded(NamedTuple):
 
     extent: Extent
     latent_frames: int
+    """The latent's length in time, over all chunks."""
     chunks: Iterator[Tensor]
     """The latent in the order of time, as tensors (1, Z, T, H, W)."""
 
@@ -72,6 +78,7 @@ class Codec:
         self.model, self.short_side, self.assume_bt709 = model, short_side, assume_bt709
         self.device = device
         self.side = getattr(model, "spatial_compression", SPATIAL_COMPRESSION)
+        """The side, in pixels, of the square that one position of a latent stands for."""
         self.frame_step = getattr(model, "frame_step", model.temporal_compression)
         self.chunk_frames = chunk_frames + -chunk_frames % self.frame_step
         self.in_one_pass = not isinstance(model, Adapter) and not model.can_chunk
@@ -146,16 +153,10 @@ class Codec:
         """Write a safetensors file. The latent is (T, Z, H, W), so that it streams a chunk at a time."""
         extent, latent_frames, chunks = encoded
         sides = (math.ceil(side / self.side) for side in (extent.height, extent.width))
-        layouts = {"latent": Layout((latent_frames, self.model.latent_dim, *sides), torch.float32)}
-        metadata = {name: str(getattr(extent, name)) for name in ("frames", "height", "width", "fps")}
-        if extent.times is not None:
-            layouts["times"] = Layout(extent.times.shape, torch.float64)
-        with path.open("wb") as file:
-            file.write(header(layouts, metadata))
-            if extent.times is not None:  # The header puts float64 tensors before float32 ones.
-                file.writelines(blocks(torch.from_numpy(extent.times)))
-            for chunk in chunks:
-                file.writelines(blocks(chunk[0].transpose(0, 1)))
+        layout = Layout((latent_frames, self.model.latent_dim, *sides), torch.float32)
+        parts = (chunk[0].transpose(0, 1) for chunk in chunks)
+        metadata = {name: getattr(extent, name) for name in ("frames", "height", "width", "fps")}
+        write_latent_file(path, "latent", layout, parts, extent.times, **metadata)
 
     def read(self, path: Path) -> Encoded:
         """Open and check a latent file."""

@@ -19,6 +19,7 @@ from ds_train.data.index import load_index
 from ds_train.data.media.recording import Recording
 from ds_train.data.order import evenly_spaced
 from ds_train.errors import Unreadable, UserError
+from ds_train.models.common.ranges import Fraction
 from ds_train.models.detection.data.augment import Augmentation
 from ds_train.models.detection.data.cutting import Share, Steps, Track
 from ds_train.models.detection.data.features import FeatureSteps, ResizeTool, find_features, read_features
@@ -40,7 +41,8 @@ FILES_CHECKED = 5
 class ActionFeatures(LabelledSet):
     """Labelled videos whose features were computed beforehand, as an array (rows, channels) per video.
 
-    If `data_path` names several folders, a video's files are joined by channel.
+    If `data_path` names several folders, a video's files are joined by channel. The videos in `video_path`
+    only supply durations that the annotations lack. `FeatureSteps` explains how rows become steps.
     """
 
     data_path: list[Path]
@@ -101,7 +103,8 @@ class ActionFeatures(LabelledSet):
         folder = Files(root, names, self.prefix if all_have_prefix else "")
         match_files(self.ann_file, videos, [folder])  # This raises if any video has no file.
         found = [MatchedVideo(video, [folder.find(video.name)]) for video in videos]
-        for video, recording in zip(videos, _recordings(self.ann_file, root, found, self.fps), strict=True):
+        recordings = _open_recordings(self.ann_file, root, found, self.fps)
+        for video, recording in zip(videos, recordings, strict=True):
             video.duration = video.duration or recording.info.duration
             video.frames = video.frames or video.duration * recording.info.fps
 
@@ -128,15 +131,16 @@ class ActionFeatures(LabelledSet):
             video, rows, _ = max(shapes, key=lambda shape: shape[1])
             frames = video.duration * video.fps
             raise UserError(
-                f"{self.data_path[0] / video.files[0]} has {rows} rows for {frames:.0f} frames, which is one "
+                f"{video.path} has {rows} rows for {frames:.0f} frames, which is one "
                 f"in {frames / rows:.3g}. Correct feature_stride={self.feature_stride:g}, or fps."
             )
 
     def _length_error(self, video: Video, rows: int) -> float:
         """Return how much longer `rows` of features last than the video. -1 to 1 is within tolerance."""
-        if self.resize_length and not self.fps:  # Then no stride is needed, and it may not be set.
+        if self.resize_length and not self.fps:  # Then the stride is not needed, and may be unset.
             return 0
         frames = video.duration * video.fps
+        # Allow 15% of the length, and about two rows more.
         tolerance = 0.15 * frames + 2 * (self.feature_stride + self.offset_frames)
         return (self.stepping().frames(rows) - frames) / tolerance
 
@@ -146,18 +150,22 @@ class ActionFeatures(LabelledSet):
     def track(self, video: Video) -> Track:
         if (features := self._read(video.files)).shape[1] != self.channels:
             reason = f"gives {features.shape[1]} channels, and the other files {self.channels}"
-            raise Unreadable(self.data_path[0] / video.files[0], reason)
+            raise Unreadable(video.path, reason)
         if self._length_error(video, len(features)) < -1 and not self.filter_gt:
             seconds = self.stepping().frames(len(features)) / video.fps
             reason = f"covers only {seconds:.4g} of its video's {video.duration:.4g} s"
-            raise Unreadable(self.data_path[0] / video.files[0], reason)
+            raise Unreadable(video.path, reason)
         return self.stepping().track(video.name, features, video.duration, video.fps)
 
 
 @DATASETS.register_module()
 @dataclass(kw_only=True, eq=False)
 class ActionVideos(LabelledSet):
-    """Labelled videos whose frames are decoded for each sample, for a detector with a backbone."""
+    """Labelled videos whose frames are decoded for each sample, for a detector with a backbone.
+
+    `crop_area`, `random_flip`, `rand_augment` and `color_jitter` augment the frames in training. A sample
+    that takes longer than `timeout` seconds to decode is unreadable.
+    """
 
     data_path: Path
     size: Sides = 160
@@ -166,7 +174,7 @@ class ActionVideos(LabelledSet):
     crop_area: tuple[Share, Share] | None = None
     random_flip: bool = False
     rand_augment: bool = False
-    color_jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
+    color_jitter: Fraction = 0.0
     assume_bt709: bool = True
     timeout: PositiveFloat = TIMEOUT_SECONDS
 
@@ -190,7 +198,7 @@ class ActionVideos(LabelledSet):
 
     def measure(self, found: list[MatchedVideo]) -> list[tuple[float, float]]:
         """Take durations and frame rates from the video files, whatever the annotations say about them."""
-        recordings = _recordings(self.ann_file, self.data_path, found, self.fps, self.timeout)
+        recordings = _open_recordings(self.ann_file, self.data_path, found, self.fps, self.timeout)
         self._recordings = {
             match.labelled.name: recording.assuming_bt709(self.assume_bt709)
             for match, recording in zip(found, recordings, strict=True)
@@ -201,7 +209,7 @@ class ActionVideos(LabelledSet):
         return self.stepping().track(video.name, self._recordings[video.name], video.fps, self._augmentation)
 
 
-def _recordings(
+def _open_recordings(
     ann_file: Path,
     root: Path,
     found: list[MatchedVideo],

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 
 _NUMBER = r"(?:\d[\d.,]*|[.,]\d+)"
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:[.,]\d+)?)(?:([ap])\.?m\.?)?")
+"""Matches m:ss or h:mm:ss. Its groups are the hours, minutes and seconds, and the "a" or "p" of AM or PM."""
 _UNITS = re.compile(
     rf"(?:({_NUMBER})h(?:ours?|rs?)?)?(?:({_NUMBER})m(?:in(?:utes?|s)?)?)?"
     rf"(?:({_NUMBER}(?:e[-+]?\d\d?)?)(?:s(?:ec(?:onds?|s)?)?)?)?"
 )
+"""Matches a time such as 1h2m3s or plain seconds. Its groups are the hours, minutes and seconds."""
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 """Matches a number such as 1,250, whose mark may be a decimal mark or a thousands separator."""
 MAX_LENGTH = 40
+"""A text of more characters is not taken for a time."""
 
 
 def _normalize(text: str) -> str:
@@ -53,7 +56,7 @@ def seconds(text: str, mark: str | None) -> float:
         return sign * round(hours * 3600 + minutes * 60 + rest, 9)
     parts = _UNITS.fullmatch(text)
     assert parts
-    counts, units = [_number(part, mark) for part in parts.groups("0")], (3600, 60, 1)
+    counts, units = [_parse_number(part, mark) for part in parts.groups("0")], (3600, 60, 1)
     if parts[1] and not parts[2] and parts[3] and parts.end(3) == len(text):  # The 30 of 1h30 means minutes.
         if counts[2] >= 60 or counts[0] % 1:
             raise ValueError(f"may end in minutes or in seconds. Write {text}m or {text}s")
@@ -61,13 +64,14 @@ def seconds(text: str, mark: str | None) -> float:
     return sign * sum(count * unit for count, unit in zip(counts, units, strict=True))
 
 
-def _number(text: str, mark: str | None) -> float:
+def _parse_number(text: str, mark: str | None) -> float:
     """Parse a number with a decimal point or comma. `mark` settles ambiguous ones such as 1,250."""
     if grouped := _GROUPED.fullmatch(text):
         if mark is None and grouped[1] == ",":
             as_decimal, as_thousands = text.replace(",", "."), text.replace(",", "")
             raise ValueError(f"may mean {as_decimal} or {as_thousands}. Write one of those")
         return float(text.replace(grouped[1], "." if grouped[1] == (mark or ".") else ""))
+    # A number such as 1,250.5 has both marks, and the last is the decimal mark.
     if both := re.fullmatch(r"(\d{1,3}([.,])\d{3})(?!\2)[.,](\d+)", text):
         return float(f"{both[1].replace(both[2], '')}.{both[3]}")
     if text.count(",") + text.count(".") > 1:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ds_train.models.common.norm import LayerNorm
@@ -23,7 +23,6 @@ def _odd(size: int) -> int:
 
 
 Kernel = Annotated[PositiveInt, AfterValidator(_odd)]
-Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,10 @@ class Conv(nn.Conv1d):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        dense = self.groups == self.stride[0] == 1
-        if dense and self.kernel_size == (1,):
+        is_dense = self.groups == self.stride[0] == 1
+        if is_dense and self.kernel_size == (1,):
             return F.linear(x.mT, self.weight.flatten(1), self.bias).mT
-        if dense and x.is_cpu:  # On a CPU, wide channels-last convolutions take twice as long.
+        if is_dense and x.is_cpu:  # On a CPU, wide channels-last convolutions take twice as long.
             return self._as_matmul(x)
         # Only 2D convolutions have channels-last kernels.
         stride, padding = (1, self.stride[0]), (0, self.kernel_size[0] // 2)
@@ -110,7 +109,7 @@ class BranchScale(nn.Module):
         self.drop = drop
 
     def forward(self, x: Tensor) -> Tensor:
-        return stochastic_depth(x * self.scale, self.drop * self.training)
+        return stochastic_depth(x * self.scale, self.drop if self.training else 0)
 
 
 def branch_scale(channels: int, drop: float) -> nn.Module:
@@ -119,7 +118,7 @@ def branch_scale(channels: int, drop: float) -> nn.Module:
 
 
 def stochastic_depth(x: Tensor, drop: float) -> Tensor:
-    """Zero whole samples with probability `drop`, and scale up the others to keep the mean."""
+    """Zero whole samples with probability `drop`, and scale up the kept samples to preserve the mean."""
     if not drop:
         return x
     kept = torch.rand(len(x), 1, 1, device=x.device) >= drop

@@ -19,8 +19,8 @@ class PostProcessing:
     """The config section `post_processing`, and the steps that it sets. The keys are OpenTAD's.
 
     With several classes, the best `pre_nms_topk` candidates that score above `pre_nms_thresh` are kept. `nms`
-    removes duplicates by non-maximum suppression. `external_cls` can label the segments with a video-level
-    classifier, and `save_dict` makes evaluation write the detections to a file.
+    removes duplicates by non-maximum suppression (NMS). `external_cls` can label the segments with a
+    video-level classifier, and `save_dict` makes evaluation write the detections to a file.
     """
 
     nms: NMS = NMS()
@@ -62,6 +62,6 @@ class PostProcessing:
         columns = segments[point, label], label, scores[point, label]
         return Segments(*(column.cpu().numpy() for column in columns))
 
-    def pool(self, parts: Sequence[Segments], *, windows: bool) -> Segments:
-        """Join the detections of one video's samples. If those are sliding `windows`, apply NMS to them."""
-        return self.nms(Segments.joined(parts)).rounded() if windows else Segments.joined(parts)
+    def pool(self, parts: Sequence[Segments], *, from_windows: bool) -> Segments:
+        """Join the detections of one video's samples. With `from_windows`, apply NMS across the samples."""
+        return self.nms(Segments.joined(parts)).rounded() if from_windows else Segments.joined(parts)

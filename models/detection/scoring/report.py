@@ -1,6 +1,7 @@
 """Joins the evaluation records of a held-out set by video, and reports its detections, mAP and recall.
 
-A detection is a temporal segment of a video, with a class and a score.
+A detection is a temporal segment of a video, with a class and a score. mAP is the mean average precision
+over the classes, at a threshold of tIoU: the intersection over union in time of a detection and an action.
 """
 
 import logging
@@ -38,7 +39,7 @@ def by_video(
     truth, detections = {}, {}
     for video, samples in grouped.items():
         parts = [Segments.of(*record["detections"]) for record in samples]
-        detections[video] = processing.pool(parts, windows=samples[0]["windows"] > 0)
+        detections[video] = processing.pool(parts, from_windows=samples[0]["windows"] > 0)
         # The first window's record lists all of the video's actions, and each other record those of its own
         # window. Starting with the fullest list keeps the actions in their order.
         fullest_first = sorted((record["actions"][:2] for record in samples), key=lambda part: -len(part[0]))

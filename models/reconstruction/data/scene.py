@@ -21,8 +21,11 @@ from ds_train.models.reconstruction.geometry import ROBOT_TO_CAMERA_AXES
 from ds_train.models.reconstruction.parts import MASK_CODES
 
 CAMERAS = "cam_param.npy"
+"""The file with an array (2, cameras, 4, 4): the cameras' intrinsic matrices, and then their poses."""
 SUFFIXES = {"rgb": ".jpg", "depth": ".png", "mask": ".png", "keypoint_2d": ".npy", "qpos": ".npy"}
+"""The subfolders of a scene, each with its files' usual suffix."""
 OPTIONAL = ("mask", "keypoint_2d", "qpos")
+"""The subfolders that a scene may lack."""
 DEPTH_UNIT = 10 / 65536
 """The default number of metres per step of a 16-bit depth file."""
 
@@ -39,9 +42,11 @@ class View:
     """The depth in the file's integer steps, and 0 where there is none."""
     mask: np.ndarray | None
     keypoints: np.ndarray | None
+    """(K, 2): the column and row of each."""
     intrinsics: np.ndarray
     """fx, fy, cx and cy."""
     pose: np.ndarray
+    """The matrix (4, 4) from camera to world coordinates."""
 
 
 def file_name(folder: str, *numbers: int) -> str:
@@ -74,7 +79,7 @@ class Scene:
         if folder not in self._listings:
             path, found = self.path / folder, dict[Numbers, Path]()
             with os_errors_explained(path):
-                names = os.listdir(path) if path.is_dir() else []  # noqa: PTH208 (it is much quicker)
+                names = os.listdir(path) if path.is_dir() else []  # noqa: PTH208 (listdir is much quicker)
             pattern = r"([0-9]+)\.\w+" if folder == "qpos" else r"([0-9]+)_([0-9]+)\.\w+"
             for name in names:
                 is_usable = name.lower().endswith(".npy") if SUFFIXES[folder] == ".npy" else is_picture(name)
@@ -173,30 +178,32 @@ class Scene:
                 f"is {image.width}x{image.height}, which does not fit the centre ({intrinsics[2]:g}, "
                 f"{intrinsics[3]:g}) in {CAMERAS}. Give the intrinsics in this picture's pixels",
             )
-        depth, mask = self._read_depth(self._file("depth", frame, camera), image), None
+        depth, mask = _read_depth(self._file("depth", frame, camera), image), None
         if self.has("mask"):
-            mask = self._read_mask(self._file("mask", frame, camera), image)
+            mask = _read_mask(self._file("mask", frame, camera), image)
             depth = depth * (mask > 0)
         return View(image, depth, mask, self.keypoints(frame, camera), intrinsics, pose)
 
-    def _read_depth(self, path: Path, image: Image.Image) -> np.ndarray:
-        with opened_picture(path) as stored:
-            _check_size(path, stored, image)
-            if not stored.mode.startswith("I"):
-                raise Unreadable(path, "is not a 16-bit grey picture")
-            steps = np.asarray(stored)
-        # Sensors use the largest value for "no reading", and renderers for "too far".
-        return steps * (steps < 2**16 - 1)
 
-    def _read_mask(self, path: Path, image: Image.Image) -> np.ndarray:
-        with opened_picture(path) as stored:
-            _check_size(path, stored, image)
-            mask = np.asarray(stored if stored.mode.startswith("I") else stored.convert("L"))
-        valid_codes = [0, *sorted(MASK_CODES.values())]
-        if (invalid := mask[~np.isin(mask, valid_codes)]).size:
-            reason = f"has the value {invalid[0]}, and a mask holds only {joined_with_or(valid_codes)}"
-            raise Unreadable(path, reason)
-        return mask.astype(np.uint8)
+def _read_depth(path: Path, image: Image.Image) -> np.ndarray:
+    with opened_picture(path) as stored:
+        _check_size(path, stored, image)
+        if not stored.mode.startswith("I"):
+            raise Unreadable(path, "is not a 16-bit grey picture")
+        steps = np.asarray(stored)
+    # Sensors use the largest value for "no reading", and renderers for "too far".
+    return steps * (steps < 2**16 - 1)
+
+
+def _read_mask(path: Path, image: Image.Image) -> np.ndarray:
+    with opened_picture(path) as stored:
+        _check_size(path, stored, image)
+        mask = np.asarray(stored if stored.mode.startswith("I") else stored.convert("L"))
+    valid_codes = [0, *sorted(MASK_CODES.values())]
+    if (invalid := mask[~np.isin(mask, valid_codes)]).size:
+        reason = f"has the value {invalid[0]}, and a mask holds only {joined_with_or(valid_codes)}"
+        raise Unreadable(path, reason)
+    return mask.astype(np.uint8)
 
 
 def _check_size(path: Path, stored: Image.Image, image: Image.Image) -> None:

@@ -11,7 +11,12 @@ from torch import Tensor, nn
 from ds_train.errors import UserError
 from ds_train.models.common.sizes import check_sides
 from ds_train.models.reconstruction.geometry import make_pose, nearest_rotation, transform_points
-from ds_train.models.reconstruction.networks.blocks import Block, prepend_zero_angles, rope_angles
+from ds_train.models.reconstruction.networks.blocks import (
+    Block,
+    learnt_tokens,
+    prepend_zero_angles,
+    rope_angles,
+)
 from ds_train.models.reconstruction.networks.encoders import ImageEncoder, StateEncoder
 from ds_train.models.reconstruction.networks.heads import (
     CameraHead,
@@ -24,6 +29,7 @@ from ds_train.models.reconstruction.parts import PARTS
 from ds_train.registry import MODELS
 
 Outputs = dict[str, Tensor]
+"""The model's outputs by name: "local_points", "camera_poses", "scale" and the others that `forward` sets."""
 
 
 class Branch(nn.Module):
@@ -47,7 +53,8 @@ class Robo3R(nn.Module):
     """An image encoder, a transformer trunk that mixes the views, and branches with heads for each output.
 
     Every layer runs on every batch, whatever its views and labels, so that ZeRO-3's ranks gather the same
-    parameters in the same order. docs/reconstruction.md explains the arguments and the outputs.
+    parameters in the same order. Registers are extra tokens that stand for no patch, and `rope_base` sets
+    the frequencies of the rotary position embedding. docs/reconstruction.md lists the arguments and outputs.
     """
 
     image_mean: Tensor
@@ -82,6 +89,7 @@ class Robo3R(nn.Module):
         self.patch_size, self.num_heads, self.rope_base = patch_size, num_heads, rope_base
         self.joints, self.keypoints = state_dim if fuse_robot_state else 0, num_keypoints
         self.parts = PARTS if part_masks else ()
+        # These are ImageNet's statistics, with which DINOv2 was trained.
         self.register_buffer("image_mean", torch.tensor([0.485, 0.456, 0.406]).view(1, 3, 1, 1))
         self.register_buffer("image_std", torch.tensor([0.229, 0.224, 0.225]).view(1, 3, 1, 1))
         sizes = width, num_heads, mlp_ratio
@@ -100,9 +108,9 @@ class Robo3R(nn.Module):
         )
         if self.joints:
             self.robot_qpos_encoder = StateEncoder([state_dim, *state_hidden, width])
-        self.register_token = nn.Parameter(1e-6 * torch.randn(1, 1, trunk_registers, width))
-        self.camera_token = nn.Parameter(1e-6 * torch.randn(1, 1, width))
-        self.scale_token = nn.Parameter(1e-6 * torch.randn(1, 1, width))
+        self.register_token = learnt_tokens(1, 1, trunk_registers, width)
+        self.camera_token = learnt_tokens(1, 1, width)
+        self.scale_token = learnt_tokens(1, 1, width)
         self.decoder = nn.ModuleList(Block(*sizes, gain=0.01, qk_norm=True) for _ in range(trunk_depth))
         self.point_decoder, self.point_head = branch(width), PointHead(width, patch_size)
         self.camera_decoder, self.camera_head = branch(camera_width), CameraHead(camera_width)
