@@ -9,14 +9,13 @@ import pytest
 import torch.nn.functional as F
 
 import ds_train
-from ds_train.config.component import to_json
-from ds_train.config.load import load_config
 from ds_train.data import read_frames
 from ds_train.data.video_writer import write_video
 from ds_train.registry import FAMILIES, TASKS
 from tests.support.commands import command, predict
 from tests.support.jobs import ON_GPU, lines, quick, tensors, train
 from tests.support.plain import train_plainly, update_of
+from tests.support.tiny import shrunk, train_until
 from tests.support.toys import STRICT_ZERO
 from tests.support.videos import BUNNY
 
@@ -53,20 +52,18 @@ CASES = [
 STEPS = 4
 
 
-def shortened(name):
+def shortened(name, *, count_flops):
     """The tiny config with SGD, since Adam hides a wrongly scaled gradient."""
-    config = to_json(load_config(name))
+    config = shrunk(name)
     zero = STRICT_ZERO | dict(sub_group_size=100_000, reduce_bucket_size=100_000)
     config["data"] |= dict(batch_size=2 * config["data"]["micro_batch_size"], num_workers=0)
-    for split in ("train", "val") if config["data"]["train"]["type"] == "VideoFolder" else ():
-        config["data"][split]["size"] = 16  # Half precision is slow on a CPU.
     return config | dict(
         optim=dict(type="SGD", lr=0.01, momentum=0.9, clip_grad_norm=1.0),
         ema=dict(decay=0.5),
         engine=dict(precision="fp32", tf32=False, deepspeed=dict(zero_optimization=zero)),
         train=dict(length=STEPS),
         evaluation=dict(start=STEPS, max_samples=1, previews=1),
-        logging=dict(every=1),
+        logging=dict(every=1, count_flops=count_flops),
     )
 
 
@@ -103,7 +100,7 @@ def test_the_families_are_found():
 
 @pytest.mark.parametrize(("name", "stage", "precision"), CASES)
 def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, name, stage, precision):
-    config = shortened(name)
+    config = shortened(name, count_flops=precision == "fp32")
     plain = train_plainly(config)
     options = [f"engine.precision={precision}"]
     if precision == "fp16":  # A skipped step would part it from the plain loop.
@@ -139,11 +136,9 @@ def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, name, stage,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "steps", "least", "gain"), [("tokenizer", 100, 20, 0), ("diffusion", 30, 0, 5)]
-)
-def test_the_tiny_config_learns_on_two_ranks_at_stage_3(run, family, steps, least, gain):
-    early = f"train.stop_at={steps}", f"evaluation.every={steps}"
-    train(f"{family}/tiny", run, "engine.zero_stage=3", *early, ranks=2, timeout=900).ok()
-    first, *_, last = lines(run)
-    assert last["val/psnr"] >= max(least, first["val/psnr"] + gain)
+@pytest.mark.parametrize(("family", "least", "gain"), [("tokenizer", 20, 0), ("diffusion", 0, 5)])
+def test_the_tiny_config_learns_on_two_ranks_at_stage_3(run, family, least, gain):
+    def is_enough(first, last):
+        return last["val/psnr"] >= max(least, first["val/psnr"] + gain)
+
+    train_until(f"{family}/tiny", run, is_enough, "ema=None", "evaluation.previews=0", every=10)

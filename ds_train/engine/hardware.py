@@ -50,6 +50,7 @@ def prepare_process(config: Config, ranks: Ranks) -> None:
 
     with without_garbage_collection():
         import deepspeed
+        from torch import _dynamo  # noqa: F401 (the first optimizer would import it anyway)
 
         from ds_train.engine.internals import disable_shared_memory_collectives
 

@@ -13,9 +13,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from ds_train.commands.plan import estimate
+from ds_train.commands.plan.activations import Activations
 from ds_train.commands.plan.command import _card_gib
 from ds_train.commands.plan.estimate import usable_bytes
-from ds_train.config.component import to_json
 from ds_train.config.lengths import Clock
 from ds_train.config.load import load_config
 from ds_train.data.loader import read_batch
@@ -28,6 +29,7 @@ from ds_train.training.setup import set_up
 from tests.support.commands import command
 from tests.support.cuda_autocast import cuda_autocast_rules
 from tests.support.jobs import Job, checkpoints, quick, run_main, write_config
+from tests.support.tiny import shrunk
 from tests.support.toys import regression
 
 TINY = [f"{family}/tiny" for family in ("video_vae", "tokenizer", "diffusion", "detection", "reconstruction")]
@@ -93,8 +95,11 @@ STATE_CASES = [
 
 
 @pytest.mark.parametrize(("name", "options"), quick(STATE_CASES, ("tokenizer/tiny", "engine.zero_stage=3")))
-def test_the_model_state_and_the_checkpoint_are_within_5_percent(run, tmp_path, planned, name, options):
-    config = to_json(load_config(name))
+def test_the_model_state_and_the_checkpoint_are_within_5_percent(
+    run, tmp_path, planned, monkeypatch, name, options
+):
+    monkeypatch.setattr(estimate, "measure_activations", lambda *_: None)  # The next test is about those.
+    config = shrunk(name)
     config["data"] |= dict(batch_size=4 * config["data"]["micro_batch_size"], num_workers=0, val=None)
     config["task"] |= dict(disc_start=0) if name == "video_vae/tiny" else {}
     config |= dict(train=dict(length=2 + 2 * (name == "video_vae/tiny")), evaluation={}, work_dir=str(run))
@@ -144,7 +149,8 @@ def saved_for_backward(task, net, batch, step, precision):
     ("name", "precision"),
     quick([(name, precision) for name in TINY for precision in ("fp32", "bf16")], ("tokenizer/tiny", "bf16")),
 )
-def test_the_activations_are_within_a_thousandth(planned, name, precision):
+def test_the_activations_are_within_a_thousandth(run, planned, name, precision):
+    name = str(write_config(shrunk(name), run))
     found = planned(name, "--cfg-options", f"engine.precision={precision}")
     for checkpointing in (False, True):
         config = load_config(name, [f"engine.activation_checkpointing={checkpointing}"])
@@ -206,7 +212,10 @@ def test_the_cheapest_setting_gets_dearer_as_the_card_shrinks(run, planned, caps
 
 
 @pytest.mark.slow
-def test_a_model_does_not_fit_if_its_shards_do_but_its_whole_weights_do_not(run, planned, capsys):
+def test_a_model_does_not_fit_if_its_shards_do_but_its_whole_weights_do_not(
+    run, planned, capsys, monkeypatch
+):
+    monkeypatch.setattr(estimate, "measure_activations", lambda *_: Activations(0, 0))
     config = regression(optim=dict(type="AdamW", lr=0.1), engine={})
     config["data"] |= dict(batch_size=64, micro_batch_size=1)
     config["task"] = dict(type="Deep", layers=400)

@@ -5,7 +5,8 @@ import torch
 
 import ds_train
 from ds_train.cli import main
-from tests.support.jobs import Job, lines, quick, train, write_config
+from tests.support.jobs import Job, quick, write_config
+from tests.support.tiny import evaluations, shrunk, train_until
 from tests.support.toys import regression
 
 UNSAVED = "State that is not saved: Faulty."
@@ -46,9 +47,9 @@ def test_a_faulty_task_fails_with_its_cause(run, fault):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["video_vae", "tokenizer", "diffusion", "detection", "reconstruction"])
-def test_every_family_is_safe_to_shard(family):
+def test_every_family_is_safe_to_shard(run, family):
     sooner = ["--cfg-options", "task.disc_start=0"] if family == "video_vae" else []
-    out = verify(f"{family}/tiny", "--steps=2", *sooner).ok().out
+    out = verify(write_config(shrunk(f"{family}/tiny"), run), "--steps=2", *sooner).ok().out
     assert out.count("the same") == 4 and out.endswith("is safe to shard.\n")
 
 
@@ -67,8 +68,8 @@ def test_a_pretrained_resnet_passes_and_fine_tunes(run):
         evaluation=dict(max_samples=31, micro_batch_size=16),
     )
     assert "is safe to shard" in verify(write_config(config, run), "--steps=2").ok().out
-    assert "loaded 120 of 122 tensors" in train(config, run, ranks=2).ok().out
-    assert lines(run)[0]["val/accuracy"] < 0.6 and lines(run)[-1]["val/accuracy"] > 0.9
+    result = train_until(config, run, lambda _, last: last["val/accuracy"] > 0.9, every=5)
+    assert "loaded 120 of 122 tensors" in result.out and evaluations(run)[0]["val/accuracy"] < 0.6
 
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file

@@ -11,7 +11,8 @@ import pytest
 from ds_train.signals import _is_alive
 from tests.support.jobs import ROOT, checkpoints, free_port, lines, tensors, write_config
 from tests.support.plain import assert_same_state, train_plainly
-from tests.support.shell import BIN, finish, start
+from tests.support.shell import BIN, finish, start, wait_for
+from tests.support.tiny import has_learnt
 from tests.support.toys import regression
 
 MAIN = ROOT / "ds_train/main.py"
@@ -108,12 +109,16 @@ def test_ranks_save_and_do_not_outlive_their_launcher(run, name, number):
 
 @pytest.mark.slow
 def test_the_tiny_config_learns_the_shipped_clip(run):
+    def is_enough(first, last):
+        return (
+            last["val/psnr"] >= max(18, first["val/psnr"] + 6)
+            and last["train/discriminator/logits_real"] > last["train/discriminator/logits_fake"] + 0.2
+            and last["train/generator/adaptive_weight"] > 0
+        )
+
     command = BIN / "deepspeed", "--master_port", free_port(), "--hostfile", "hostfile", MAIN
-    out, err, status = finish(
-        start(*command, ROOT / "ds_configs/video_vae/tiny.py", "--work-dir", run, cwd=run.parent), 900
-    )
-    assert status == 0, out + err
-    first, *_, last = lines(run)
-    assert last["val/psnr"] >= max(18, first["val/psnr"] + 6)
-    assert last["train/discriminator/logits_real"] > last["train/discriminator/logits_fake"] + 0.2
-    assert last["train/generator/adaptive_weight"] > 0 and "LPIPS is off" in out
+    options = "--work-dir", run, "--cfg-options", "evaluation.every=20"
+    job = start(*command, ROOT / "ds_configs/video_vae/tiny.py", *options, cwd=run.parent)
+    wait_for(lambda: has_learnt(run, is_enough), job, timeout=900)
+    out, err, status = finish(job)
+    assert status == 0 and "LPIPS is off" in out, out + err

@@ -82,12 +82,12 @@ class Job:
             self.processes.append(CONTEXT.Process(target=_rank, args=(target, arguments, own, self.output)))
             self.processes[-1].start()
 
-    def wait_until(self, condition, timeout=120):
+    def wait_until(self, condition, timeout=120, interval=0.002):
         deadline = time.monotonic() + timeout
         while not condition():
             if time.monotonic() > deadline or not any(process.is_alive() for process in self.processes):
                 raise AssertionError(f"the job never got there: {self.kill()}")
-            time.sleep(0.002)
+            time.sleep(interval)
 
     def finish(self, timeout=120):
         deadline = time.monotonic() + timeout

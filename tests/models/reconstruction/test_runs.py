@@ -18,6 +18,7 @@ from tests.support.commands import command, predict
 from tests.support.jobs import lines, of_kind, quick, results, tensors, train, write_config
 from tests.support.plain import train_plainly, update_of
 from tests.support.scenes import MODEL, SIZE, WEIGHTS, pi3_file, robo3r_file, scenes
+from tests.support.tiny import train_until
 from tests.support.toys import STRICT_ZERO
 
 LABELS = ["mask", "qpos", "keypoint_2d"]
@@ -35,7 +36,7 @@ def small(*roots, **sections):
         engine=dict(precision="fp32", deepspeed=dict(zero_optimization=zero)),
         train=dict(length=2),
         evaluation=dict(start=2, previews=0),
-        logging=dict(every=1),
+        logging=dict(every=1, count_flops=False),
     )
     return config | short | sections
 
@@ -71,11 +72,14 @@ def test_the_tiny_config_learns_on_two_ranks_at_stage_3(run):
     assert (
         sum(views_of_step(plan, step, 0, 2) != views_of_step(plan, step, 1, 2) for step in range(150)) > 100
     )
-    train("reconstruction/tiny", run, "engine.zero_stage=3", ranks=2, timeout=900).ok()
-    first, *_, last = lines(run)
-    assert all(last[name] <= first[name] / 3 for name in ("val/point_error", "val/scale_error"))
     constant = error_of_the_mean_map(plan.datasets["val"], plan.config.data.train.arguments["root"])
-    assert last["val/point_error"] < 0.9 * constant, "it must beat a model that ignores the pictures"
+
+    def is_enough(first, last):
+        """It must also beat a model that ignores the pictures."""
+        fell = all(last[name] <= first[name] / 3 for name in ("val/point_error", "val/scale_error"))
+        return fell and last["val/point_error"] < 0.9 * constant
+
+    train_until("reconstruction/tiny", run, is_enough, "evaluation.previews=1", every=15)
     previews = " ".join(path.name for path in (run / "previews").rglob("*.png"))
     assert all(kind in previews for kind in ("depth", "masks", "keypoints"))
 

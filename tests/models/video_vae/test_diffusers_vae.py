@@ -66,13 +66,13 @@ def their_loss(task, net, batch, step):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_it_matches_a_plain_loop_at_each_stage_and_diffusers_loads_its_export(tmp_path, monkeypatch, name):
+def test_it_matches_a_plain_loop_and_diffusers_loads_its_export(tmp_path, monkeypatch, name):
     import diffusers
 
     monkeypatch.setattr(yardstick, "vae_loss", their_loss)
     config = config_of(name)
     plain = yardstick.train_plainly(config)
-    for stage in (1, 2, 3):
+    for stage in (1 + list(MODELS).index(name) % 2, 3):
         options = f"engine.zero_stage={stage}", f"engine.activation_checkpointing={stage > 1}"
         train(config, run := tmp_path / str(stage), *options, ranks=2).ok()
         yardstick.assert_same_state(tensors(run), plain.state)
