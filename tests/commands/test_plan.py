@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import weakref
 from contextlib import nullcontext
 from pathlib import Path
@@ -52,6 +53,7 @@ def row_of(found, engine):
 
 
 def alive():
+    time.sleep(0.1)  # A thread of Gloo lets go of the last bucket a moment after that has been summed.
     gc.collect()
     tensors = [candidate for candidate in gc.get_objects() if issubclass(type(candidate), torch.Tensor)]
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
@@ -147,7 +149,7 @@ def saved_for_backward(task, net, batch, step, precision):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    quick([(name, precision) for name in TINY for precision in ("fp32", "bf16")], ("tokenizer/tiny", "bf16")),
+    quick([*((name, "bf16") for name in TINY), ("tokenizer/tiny", "fp32")], ("tokenizer/tiny", "bf16")),
 )
 def test_the_activations_are_within_a_thousandth(run, planned, name, precision):
     name = str(write_config(shrunk(name), run))

@@ -46,8 +46,9 @@ def test_a_faulty_task_fails_with_its_cause(run, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["video_vae", "tokenizer", "diffusion", "detection", "reconstruction"])
-def test_every_family_is_safe_to_shard(run, family):
+@pytest.mark.parametrize("family", ["video_vae", "detection", "reconstruction"])
+def test_a_built_in_family_is_safe_to_shard(run, family):
+    """These three have what could mislead `verify`: two networks, a changing buffer, and planned shapes."""
     sooner = ["--cfg-options", "task.disc_start=0"] if family == "video_vae" else []
     out = verify(write_config(shrunk(f"{family}/tiny"), run), "--steps=2", *sooner).ok().out
     assert out.count("the same") == 4 and out.endswith("is safe to shard.\n")

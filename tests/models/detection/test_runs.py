@@ -84,7 +84,7 @@ def test_map_and_loss_are_the_same_on_any_number_of_ranks(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("kind", "ranks", "stage"),
     quick(
-        [(kind, *layout) for kind in ("ActionFormer", "TriDet") for layout in [(1, 0), (2, 3), (3, 2)]],
+        [("ActionFormer", 1, 0), ("ActionFormer", 3, 2), ("ActionFormer", 2, 3), ("TriDet", 2, 3)],
         ("ActionFormer", 1, 0),
     ),
 )

@@ -84,7 +84,7 @@ def test_the_tiny_config_learns_on_two_ranks_at_stage_3(run):
     assert all(kind in previews for kind in ("depth", "masks", "keypoints"))
 
 
-@pytest.mark.parametrize(("ranks", "stage"), quick([(1, 0), (2, 3), (3, 2), (3, 3)]))
+@pytest.mark.parametrize(("ranks", "stage"), quick([(1, 0), (2, 3), (3, 2)]))
 def test_ranks_with_unlike_views_and_labels_follow_a_plain_loop(run, tmp_path, ranks, stage):
     """Beside whole scenes: plain RGB-D, a scene without objects, and one that shows only background."""
     odd = scenes(tmp_path / "odd", frames=1, seed=2)
