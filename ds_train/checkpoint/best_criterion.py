@@ -29,10 +29,10 @@ def held_out_digest(workload: Workload) -> str | None:
     return f"{stable_hash(len(dataset), *(digests or listing['names'])):x}"
 
 
-def defaulted_arguments(config: Config) -> set[str]:
-    """Return the arguments left at their defaults in the data set that `evaluation.best` is scored on."""
+def held_out_default_switches(config: Config) -> set[str]:
+    """Name the booleans left at their defaults in the data set that `evaluation.best` is scored on."""
     metric = config.evaluation.best
-    return getattr(config.data, _split_of(metric)).arguments_at_default() if metric else set()
+    return getattr(config.data, _split_of(metric)).default_switches() if metric else set()
 
 
 def _files_in_use(source: Path, dataset: Any, names: list[str]) -> list[Path]:
@@ -48,13 +48,13 @@ def compare_criteria(
     new: dict[str, Any],
     old_digest: str | None,
     new_digest: str | None,
-    defaulted: Set[str] = frozenset(),
+    switches: Set[str] = frozenset(),
 ) -> Literal["same", "other", "unknown"]:
     """Return whether two JSON configs choose the best checkpoint by the same metric on the same data.
 
     The digests are those of `held_out_digest`. `old_digest` is None if the run's record was missing, and the
     data is then compared at the old config's paths. In that case the answer is "unknown" if those paths are
-    gone, or if only `defaulted` arguments differ, since the data set's class may have changed a default.
+    gone, or if only these `switches` differ, since the data set's class may have flipped a default.
     """
     if (metric := new["evaluation"]["best"]) is None:
         return "same"
@@ -64,7 +64,7 @@ def compare_criteria(
     new_paths = _paths_in(after)
     changed = {key.partition(".")[0] for key in differing_keys(before, after)}
     if changed_settings := changed - {name for name, _ in new_paths}:
-        return "unknown" if not old_digest and changed_settings <= defaulted else "other"
+        return "unknown" if not old_digest and changed_settings <= switches else "other"
     if old_digest:
         return "same" if old_digest == new_digest else "other"
     if not changed:

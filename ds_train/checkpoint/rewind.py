@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint.best_criterion import compare_criteria, defaulted_arguments, held_out_digest
+from ds_train.checkpoint.best_criterion import compare_criteria, held_out_default_switches, held_out_digest
 from ds_train.checkpoint.folder import RunFolder, step_of
 from ds_train.checkpoint.manifest import Progress, read_manifest
 from ds_train.checkpoint.record import RunRecord, editing_record, read_record, text_digest
@@ -54,8 +54,8 @@ def rewind(
     outdated = [path for path in folder.checkpoints.newest_first() if step_of(path) > step]
     doubtful = []  # These best checkpoints may have been scored on other data. See `RunRecord.doubtful`.
     for path in folder.best.own_newest_first():
-        defaulted = defaulted_arguments(workload.config)
-        criterion = compare_criteria(read_manifest(path).config, config, old_digest, new_digest, defaulted)
+        switches = held_out_default_switches(workload.config)
+        criterion = compare_criteria(read_manifest(path).config, config, old_digest, new_digest, switches)
         if criterion == "other":
             log.info("%s was chosen by another metric or on other data, so the best is chosen anew.", path)
         if criterion == "other" or ((chosen or not progress) and step_of(path) > step):

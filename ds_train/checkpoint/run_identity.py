@@ -120,10 +120,7 @@ def clash_in_default_folder(folder: RunFolder, config_file: Path, config: Config
     stored = next(saved_configs, None) or _stored_config(folder) or {}
     datasets = {split: getattr(config.data, split) for split in ("train", "val", "test")}
     defaults = [
-        f"data.{split}.{name}"
-        for split, data in datasets.items()
-        if data
-        for name in data.arguments_at_default()
+        f"data.{split}.{name}" for split, data in datasets.items() if data for name in data.default_switches()
     ]
     changed = differing_keys(stored, to_json(config))
     keys = [key for key in changed if key not in defaults and not key.startswith(PER_JOB_SETTINGS)]

@@ -33,14 +33,11 @@ class Component:
         """Build the nested components, and then call the factory with them."""
         return self.call(_build_nested(self.arguments), **supplied)
 
-    def arguments_at_default(self) -> set[str]:
-        """Name the arguments that have the factory's default value."""
-        parameters = inspect.signature(self.factory).parameters
-        return {
-            name
-            for name, value in self.arguments.items()
-            if name in parameters and to_json(value) == to_json(parameters[name].default)
-        }
+    def default_switches(self) -> set[str]:
+        """Name the boolean arguments that have the factory's default value."""
+        parameters = inspect.signature(self.factory).parameters.items()
+        defaults = {name: spec.default for name, spec in parameters if isinstance(spec.default, bool)}
+        return {name for name in defaults if self.arguments.get(name) is defaults[name]}
 
     def call(self, arguments: dict[str, Any], **supplied: Any) -> Any:
         """Call the factory with built arguments, and with those of `supplied` that its signature names."""

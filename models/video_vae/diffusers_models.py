@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
-from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -22,8 +21,8 @@ TYPE = "DiffusersVAE"
 """The `type` of these models in a config."""
 CLASS_KEY = "_class_name"
 """The key under which diffusers stores the architecture. A `config` that has it is complete."""
-_PRETRAINED: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
-"""The `pretrained` argument of each model that `diffusers_vae` has built."""
+PRETRAINED = "ds_train_pretrained"
+"""The attribute in which `diffusers_vae` leaves its `pretrained` argument on each model that it builds."""
 
 
 @MODELS.register_module(name=TYPE)
@@ -52,7 +51,7 @@ def diffusers_vae(
     for module in model.modules():
         if re.search("Res(net|idual)Block", type(module).__name__):
             module.checkpointable = True
-    _PRETRAINED[model] = pretrained
+    setattr(model, PRETRAINED, pretrained)
     return model
 
 
@@ -125,7 +124,7 @@ class DiffusersFolder(Format):
 
 def is_diffusers_vae(model: nn.Module) -> bool:
     """Return whether `diffusers_vae` built this model."""
-    return model in _PRETRAINED
+    return hasattr(model, PRETRAINED)
 
 
 def pretrained_parts(model: nn.Module) -> list[Pretrained]:
@@ -136,5 +135,5 @@ def pretrained_parts(model: nn.Module) -> list[Pretrained]:
             raise UserError(f"it lacks {first_few(missing)}. Does `config` change the architecture?")
         return weights
 
-    source = _PRETRAINED.get(model)
+    source = getattr(model, PRETRAINED, None)
     return [Pretrained("task.model.pretrained", source, model, check_complete)] if source is not None else []

@@ -6,10 +6,11 @@ import shutil
 
 import pytest
 
-from ds_train.checkpoint.best_criterion import compare_criteria, held_out_digest
+from ds_train.checkpoint.best_criterion import compare_criteria, held_out_default_switches, held_out_digest
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.record import editing_record
 from ds_train.checkpoint.run_identity import check_run_folder
+from ds_train.config.component import to_json
 from ds_train.config.load import load_config
 from ds_train.errors import UserError
 from ds_train.training.setup import set_up
@@ -201,6 +202,16 @@ def test_a_released_runs_held_out_data_is_compared_where_it_still_is(tmp_path):
     assert verdict(videos(tmp_path / "copy")) == "same"
     assert verdict(videos(tmp_path / "other", first=9)) == "other"
     assert verdict((tmp_path / "val").rename(tmp_path / "moved")) == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("stored", "verdict"), [(dict(assume_bt709=False), "unknown"), (dict(stride=2), "other")]
+)
+def test_without_a_record_only_a_switch_may_have_changed_by_its_default(tmp_path, stored, verdict):
+    config = load_config(str(write_config(with_videos(videos(tmp_path / "val")), tmp_path / "job")))
+    old, new = to_json(config), to_json(config)
+    old["data"]["val"] |= stored
+    assert compare_criteria(old, new, None, "today's digest", held_out_default_switches(config)) == verdict
 
 
 def test_a_best_whose_data_is_unknown_is_set_aside_when_it_is_beaten(run):
