@@ -115,7 +115,7 @@ def clash_in_default_folder(folder: RunFolder, config_file: Path, config: Config
             return None
         return f"{folder.root} holds the run of {record.config_files[0]}, not of {config_file}. {way_out}"
     # Without a record, a changed setting counts as an edit, unless a config file of the same name is nearby.
-    # Arguments that a data set leaves at their defaults are ignored, since its class may have changed them.
+    # Switches that a data set leaves at their defaults are ignored, since its class may have flipped them.
     saved_configs = (content.config for _, content in folder.checkpoints.manifests())
     stored = next(saved_configs, None) or _stored_config(folder) or {}
     datasets = {split: getattr(config.data, split) for split in ("train", "val", "test")}
