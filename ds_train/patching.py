@@ -15,4 +15,7 @@ def patched(target: Any, **replacements: Any) -> Iterator[None]:
         yield
     finally:
         for name in replacements:
-            setattr(target, name, before[name]) if name in before else delattr(target, name)
+            if name in before:
+                setattr(target, name, before[name])
+            else:
+                delattr(target, name)

@@ -13,6 +13,7 @@ from ds_train.data import read_frames
 from ds_train.data.video_writer import write_video
 from ds_train.registry import FAMILIES, TASKS
 from tests.support.commands import command, predict
+from tests.support.folders import contents
 from tests.support.jobs import ON_GPU, lines, quick, tensors, train
 from tests.support.plain import train_plainly, update_of
 from tests.support.tiny import shrunk, train_until
@@ -89,10 +90,6 @@ def an_input(config, folder):
     return clip
 
 
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def test_the_families_are_found():
     assert {"detection", "diffusion", "reconstruction", "tokenizer", "video_vae"} <= set(NAMES)
     assert len({case.values[1:] for case in CASES}) == 4 * 4 - 2  # Stage 0 has no half-precision weights.
@@ -132,7 +129,8 @@ def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, name, stage,
     source = an_input(config, tmp_path)
     for model in (run, export):
         assert predict(model, source, tmp_path / f"from_{model.name}") == 0
-    assert contents(tmp_path / "from_run") == contents(tmp_path / "from_export") != {}
+    predicted = contents(tmp_path / "from_run")
+    assert predicted == contents(tmp_path / "from_export") and any(predicted.values())
 
 
 @pytest.mark.slow

@@ -53,8 +53,8 @@ def rewind(
     old_digest = (read_record(folder.root) or RunRecord()).held_out
     outdated = [path for path in folder.checkpoints.newest_first() if step_of(path) > step]
     doubtful = []  # These best checkpoints may have been scored on other data. See `RunRecord.doubtful`.
+    switches = held_out_default_switches(workload.config)
     for path in folder.best.own_newest_first():
-        switches = held_out_default_switches(workload.config)
         criterion = compare_criteria(read_manifest(path).config, config, old_digest, new_digest, switches)
         if criterion == "other":
             log.info("%s was chosen by another metric or on other data, so the best is chosen anew.", path)

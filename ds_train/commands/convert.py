@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from ds_train.config.load import load_task_section
 from ds_train.registry import FORMATS
 from ds_train.storage.module_state import unsharded_state
 from ds_train.weights.export import check_folder_is_empty, write_export
-from ds_train.weights.loading import load_network, open_with_config
+from ds_train.weights.loading import load_network, with_config
 from ds_train.weights.overlay import overlay_sources
 from ds_train.weights.sources import open_model
 from ds_train.weights.stored import StoredTensor
@@ -35,9 +36,8 @@ def convert(
     With several sources, the tensors of each replace those of the sources before it.
     """
     check_folder_is_empty(destination)
-    stored = open_with_config(
-        lambda: overlay_sources([open_model(source) for source in sources], net, ema=ema), config
-    )
+    given = None if config is None else load_task_section(config)
+    stored = with_config(overlay_sources([open_model(source) for source in sources], net, ema=ema), given)
     name = stored.net_key(net)
     weights, is_ema = stored.weights(name, ema=ema), ema and name in stored.ema
     if "task" not in stored.config:

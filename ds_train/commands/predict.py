@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from ds_train.config.load import load_task_section
 from ds_train.config.overrides import override
 from ds_train.config.schema import Precision
 from ds_train.config.validate import validate_options
@@ -16,7 +17,7 @@ from ds_train.storage.ownership import check_output, outputs_of
 from ds_train.storage.staging import staged_output
 from ds_train.task import Task
 from ds_train.weights.filling import check_holds_main, load_helpers, load_nets, move_to
-from ds_train.weights.loading import build_stored_task, open_with_config, task_component
+from ds_train.weights.loading import build_stored_task, task_component, with_config
 from ds_train.weights.sources import open_model
 
 MEMORY_ADVICE = (
@@ -43,7 +44,8 @@ def predict(
     inputs = [source, Path(model), *(Path(option.partition("=")[2]) for option in options)]
     with outputs_of("predict", inputs):
         _check_destination(destination, source, Path(model).expanduser())
-    stored = open_with_config(lambda: open_model(model), config)
+    given_config = None if config is None else load_task_section(config)
+    stored = with_config(open_model(model), given_config)
     component = task_component(stored)
     task = build_stored_task(stored, component, getattr(component.factory, "unused_in_predict", ()))
     if type(task).predict is Task.predict:

@@ -4,14 +4,14 @@ import dataclasses
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 from torch import nn
 
 from ds_train.config.changes import with_moved_paths
 from ds_train.config.component import Component, build_task
-from ds_train.config.load import errors_prefixed_with, load_task_section
+from ds_train.config.load import errors_prefixed_with
 from ds_train.config.validate import validate
 from ds_train.data.order import seeded, stable_hash
 from ds_train.errors import UserError, suggest
@@ -24,16 +24,14 @@ from ds_train.weights.stored import UNNAMED, StoredModel, predict_options_of
 log = logging.getLogger(__name__)
 
 
-def open_with_config(open_files: Callable[[], StoredModel], config: str | None) -> StoredModel:
-    """Open a stored model, and complete it with the config file that the user gave as `--config`, if any.
+def with_config(stored: StoredModel, given: dict[str, Any] | None) -> StoredModel:
+    """Complete a stored model with the user's `--config`, as `load_task_section` returns it, if there is one.
 
-    The config is loaded first, since the modules that it imports may register a format. It supplies the
-    architecture if the stored one is missing or a guess, and else the new paths of files that have moved.
+    It supplies the architecture if the stored one is missing or a guess, and else the new paths of files that
+    have moved. Load it before the model is opened, since the modules that it imports may register a format.
     """
-    if config is None:
-        return open_files()
-    given = load_task_section(config)
-    stored = open_files()
+    if given is None:
+        return stored
     known = {} if stored.assumed else stored.config
     moved = {"task": with_moved_paths(known["task"], given["task"])} if "task" in known else {}
     task_class = TASKS.find(given["task"]["type"])
