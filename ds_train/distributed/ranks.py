@@ -4,7 +4,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,13 +14,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ds_train.distributed.exchange import HostExchange
 from ds_train.distributed.failure import end_together
+from ds_train.distributed.lifeline import lifelines
 from ds_train.distributed.watchdog import exit_if_stuck, heartbeat, watching
 from ds_train.errors import UserError
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 NEVER_SECONDS = 7 * 24 * 3600
 """The timeout that torch gets in place of none: a week."""
+MAX_MESSAGE_BYTES = 4096
+"""A value that is longer as JSON travels through the process group, which is faster for much data."""
+
+_exchange: HostExchange | None = None
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,8 @@ class Ranks:
     """This process's place among the processes, or ranks, of a job.
 
     `barrier`, `gather_ints`, `mean` and `gather` are collectives: all ranks must call them in the same order,
-    or the job hangs. With a single rank they need no process group.
+    or the job hangs. With a single rank they need no process group. Short values never wait for the GPU (see
+    exchange.py), so these may be called in the middle of a step.
     """
 
     rank: int = 0
@@ -70,37 +78,41 @@ class Ranks:
         if self.size == 1 or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # The host's own name need not resolve.
         store = dist.HashStore() if self.size == 1 else next(dist.rendezvous("env://"))[0]
+        # The watchdog should time out first, since its report says more than torch's.
+        timeout = timedelta(seconds=min(hang_timeout or math.inf, NEVER_SECONDS) + 120)
+        store.set_timeout(timeout)
         with exit_if_stuck(hang_timeout):
             dist.init_process_group(
                 BACKENDS[device.type],
                 store=store,
                 rank=self.rank,
                 world_size=self.size,
-                # The watchdog should time out first, since its report says more than torch's.
-                timeout=timedelta(seconds=min(hang_timeout or math.inf, NEVER_SECONDS) + 120),
+                timeout=timeout,
                 device_id=device if BACKENDS[device.type] == "nccl" else None,
             )
-        with end_together(store, self.rank, self.size), watching(store, self.rank, self.size, hang_timeout):
+        global _exchange
+        _exchange = HostExchange(store, self.rank, self.size)
+        with (
+            end_together(store, self.rank, self.size),
+            lifelines(store, self.rank, self.size),
+            watching(store, self.rank, self.size, hang_timeout),
+        ):
             yield
             self.barrier()
-        self.barrier()  # Rank 0 hosts the store, so it must wait until no rank is polling it.
+        dist.barrier()  # Rank 0 hosts the store, so it must wait until no rank is using it.
         dist.destroy_process_group()
 
     def barrier(self) -> None:
-        """Wait until all ranks have come here."""
-        self.gather_ints(0)
+        """Wait until the hosts of all ranks have come here."""
+        self.gather(None)
 
     def gather_ints(self, number: int) -> list[int]:
         """Exchange one integer, and return those of all ranks in rank order."""
-        heartbeat()
-        if self.size == 1:
-            return [number]
-        return self._stack(torch.tensor([int(number)], device=self.device)).flatten().tolist()
+        return self.gather(int(number))
 
-    def mean(self, values: torch.Tensor | list[float]) -> float:
+    def mean(self, values: Sequence[float]) -> float:
         """Return the mean of equally many values from every rank."""
-        values = torch.as_tensor(values, dtype=torch.float64)
-        return (values if self.size == 1 else self._stack(values.to(self.device))).mean().item()
+        return statistics.fmean(self.gather(statistics.fmean(values)))
 
     def gather(self, value: Any) -> list[Any]:
         """Exchange one value, and return those of all ranks in rank order.
@@ -108,19 +120,23 @@ class Ranks:
         Values travel as JSON, because torch's own gather would pickle them. So tensors and tuples come back
         as lists, and the keys of a dict as strings.
         """
-        data = json.dumps(value, default=lambda array: array.tolist()).encode()
+        text = json.dumps(value, default=lambda array: array.tolist())
         heartbeat()
         if self.size == 1:
-            return [json.loads(data)]
-        padded = bytearray(data.ljust(max(self.gather_ints(len(data)))))
-        rows = self._stack(torch.frombuffer(padded, dtype=torch.uint8).to(self.device))
-        return [json.loads(row.tobytes()) for row in rows.cpu().numpy()]
+            return [json.loads(text)]
+        assert _exchange is not None, "the ranks have not connected"
+        # In place of a long text, a rank announces its length.
+        messages = _exchange.all_gather(text if len(text) <= MAX_MESSAGE_BYTES else f"#{len(text)}")
+        if lengths := [int(message[1:]) for message in messages if message.startswith("#")]:
+            messages = self._gather_on_device(text.ljust(max(lengths)))
+        return [json.loads(message) for message in messages]
 
-    def _stack(self, tensor: torch.Tensor) -> torch.Tensor:
-        """All-gather a tensor of shape (N,) into one of shape (ranks, N)."""
-        rows = tensor.new_empty(self.size, len(tensor))
-        dist.all_gather(list(rows), tensor)
-        return rows
+    def _gather_on_device(self, text: str) -> list[str]:
+        """All-gather ASCII texts of equal length through the process group."""
+        row = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8).to(self.device)
+        rows = row.new_empty(self.size, len(row))
+        dist.all_gather(list(rows), row)
+        return [row.tobytes().decode() for row in rows.cpu().numpy()]
 
 
 def _set_variables_from_slurm() -> None:

@@ -26,6 +26,9 @@ def prepare_torch(config: Config, ranks: Ranks) -> None:
     if engine.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS needs this to be deterministic.
         torch.use_deterministic_algorithms(True)
+        # That would also fill every `torch.empty`, which costs a pass over memory and matters only to code
+        # that reads what it has not written.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     # Attention's fast path reads weights differently in evaluation than in training, which ZeRO-3's
     # prefetching cannot follow.
     torch.backends.mha.set_fastpath_enabled(False)

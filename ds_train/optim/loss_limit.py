@@ -33,7 +33,7 @@ class LossLimit:
         self.weights.append(weight)
         if len(self.weights) < self.accumulation:
             return False
-        weighted_loss = self.ranks.mean(torch.stack(self.weighted_losses))
+        weighted_loss = self.ranks.mean(torch.stack(self.weighted_losses).tolist())
         mean_weight = self.ranks.mean(self.weights)
         mean = weighted_loss / mean_weight if mean_weight else math.nan
         self.weighted_losses, self.weights = [], []
