@@ -113,6 +113,12 @@ def check_settings(engine: Engine, *, cuda: bool) -> None:
     for name, model in sections.items():
         _check_section(model, user.get(name, {}), f"engine.deepspeed.{name}")
 
+    if lookup(user, "zero_optimization.zero_quantized_gradients") and (
+        lookup(user, "zero_optimization.reduce_scatter") is False
+    ):
+        raise UserError("engine.deepspeed: zero_quantized_gradients needs reduce_scatter to stay on.")
+    if any(lookup(user, f"zero_optimization.{name}") for name in _ZERO_PLUS_PLUS):
+        log.warning("ZeRO++ rounds what the ranks send, so the result depends on the number of GPUs.")
     if engine.comm_dtype == "fp16" and engine.precision != "fp16":
         log.warning(
             "engine.comm_dtype='fp16' has no loss scaling here: small gradients become zero, and those "
@@ -124,6 +130,22 @@ def check_settings(engine: Engine, *, cuda: bool) -> None:
         log.warning("The JSON's scheduler has no effect. The learning rate follows optim.schedule.")
     if lookup(user, "zero_optimization.overlap_comm") and engine.zero_stage < 2:
         log.warning("The JSON's overlap_comm has no effect below stage 2, where a step reduces only once.")
+
+
+def check_layout(engine: Engine, ranks: int, gpus_per_node: int) -> None:
+    """Raise `UserError` if the groups that ZeRO++ forms do not tile a job of this many ranks."""
+    zero = explicit_settings(engine.deepspeed or {}).get("zero_optimization", {})
+    group_size = zero.get("zero_hpz_partition_size", 1)
+    if engine.zero_stage == 3 and ranks > group_size > 1 and ranks % group_size:
+        raise UserError(
+            f"engine.deepspeed.zero_optimization.zero_hpz_partition_size={group_size} does not divide the "
+            f"job's {ranks} ranks. Set it to the number of ranks on each node."
+        )
+    if zero.get("zero_quantized_gradients") and ranks > gpus_per_node and ranks % gpus_per_node:
+        raise UserError(
+            f"engine.deepspeed.zero_optimization.zero_quantized_gradients needs whole nodes, but {ranks} "
+            f"ranks do not fill nodes of {gpus_per_node} GPUs. Turn it off, or hide the GPUs that are unused."
+        )
 
 
 def _refusals(user: dict[str, Any], engine: Engine, cuda: bool) -> dict[str, str]:
@@ -138,6 +160,11 @@ def _refusals(user: dict[str, Any], engine: Engine, cuda: bool) -> dict[str, str
         refused["torch_autocast.enabled"] = "with float16 it erases the update; use engine.precision='fp16'"
     if engine.zero_stage < 2:
         refused["data_types.grad_accum_dtype"] = "it needs engine.zero_stage=2 or 3"
+    if engine.precision != "fp16" or engine.comm_dtype not in (None, "fp16"):
+        refused["zero_optimization.zero_quantized_gradients"] = (
+            "its kernels read any gradient as fp16, which needs a loss scale. Turn it off, or use "
+            "engine.precision='fp16' with no other engine.comm_dtype, as the preset zero3_plus_plus_fp16 does"
+        )
     if not cuda:
         refused |= {f"zero_optimization.{name}": "ZeRO++ needs GPUs" for name in _ZERO_PLUS_PLUS}
     return refused

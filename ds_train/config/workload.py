@@ -14,6 +14,8 @@ from ds_train.errors import UserError
 from ds_train.task import Batch, Task
 
 FIRST_SAMPLE = MicroBatch((Draw(sample=0, seed=0),), seed=0)
+STEPS_SEARCHED = 1000
+"""This many steps at each end of the run are searched for a step that updates each network."""
 
 
 @dataclass(frozen=True)
@@ -62,3 +64,12 @@ def check_batch(task: Task, split: str, batch: Batch) -> None:
     task.check(batch, training=split == "train")
     if split != "train" and type(task).evaluate is Task.evaluate:
         raise UserError(f"{type(task).__name__} has no `evaluate`. Add one, or drop this set.")
+
+
+def latest_steps(task: Task, length: int) -> dict[str, int]:
+    """Return the latest step that updates each network, searching only the two ends of the run.
+
+    Trials use a late step because a loss may gain terms in the course of a run, as a GAN's does.
+    """
+    steps = *range(min(max(length, 1), STEPS_SEARCHED)), *range(max(0, length - STEPS_SEARCHED), length)
+    return {task.active_net(step): step for step in steps}

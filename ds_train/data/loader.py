@@ -1,7 +1,7 @@
 """Reads the micro-batches that order.py plans, in worker processes, and copies them to the device."""
 
 import dataclasses
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -88,11 +88,7 @@ class _BatchReader(Dataset):
 def load_batches(
     dataset: Samples, order: Iterable[MicroBatch], *, workers: int, device: torch.device
 ) -> Generator[tuple[MicroBatch, Batch], None, None]:
-    """Yield each micro-batch of `order` together with its batch on `device`.
-
-    On CUDA the copy has its own stream, so that it overlaps with the computation on the previous batch.
-    """
-    is_cuda = device.type == "cuda"
+    """Yield each micro-batch of `order` together with its batch on `device`."""
     loader = DataLoader(
         _BatchReader(dataset),
         sampler=order,
@@ -100,25 +96,34 @@ def load_batches(
         collate_fn=lambda item: item,  # `read_batch` has already collated the batch.
         num_workers=workers,
         prefetch_factor=4 if workers else None,
-        pin_memory=is_cuda,
+        pin_memory=device.type == "cuda",
         worker_init_fn=die_with_parent,
         multiprocessing_context="fork" if workers else None,
     )
     with children_ignore_stop_signals():
         batches = iter(loader)
-    copy_stream = torch.cuda.Stream(device) if is_cuda else None
-    for micro_batch, batch in batches:
+    for micro_batch, batch in batches if device.type == "cpu" else _uploaded(batches, device):
         if isinstance(batch, RunError):
             raise batch
-        yield micro_batch, batch if copy_stream is None else _upload(batch, copy_stream)
+        yield micro_batch, batch
 
 
-def _upload(batch: Batch, copy_stream: torch.cuda.Stream) -> Batch:
-    """Copy a batch to the GPU on `copy_stream`, and make the current stream wait for the copy."""
-    with torch.cuda.stream(copy_stream):
-        batch = map_tensors(lambda tensor: tensor.to(copy_stream.device, non_blocking=True), batch)
-    compute_stream = torch.cuda.current_stream(copy_stream.device)
-    compute_stream.wait_stream(copy_stream)
-    for tensor in tensors_in(batch):
-        tensor.record_stream(compute_stream)
-    return batch
+def _uploaded(
+    batches: Iterator[tuple[MicroBatch, Batch]], device: torch.device
+) -> Iterator[tuple[MicroBatch, Batch]]:
+    """Yield the batches on the GPU. The next one is copied on its own stream while this one is in use."""
+    copy_stream, compute_stream = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+
+    def start_upload() -> tuple[MicroBatch, Batch] | None:
+        if (item := next(batches, None)) is None:
+            return None
+        with torch.cuda.stream(copy_stream):
+            return item[0], map_tensors(lambda tensor: tensor.to(device, non_blocking=True), item[1])
+
+    following = start_upload()
+    while current := following:
+        compute_stream.wait_stream(copy_stream)  # This comes first, or it would wait for the next copy too.
+        for tensor in tensors_in(current[1]):
+            tensor.record_stream(compute_stream)
+        following = start_upload()
+        yield current

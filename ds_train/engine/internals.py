@@ -12,14 +12,20 @@ DeepSpeed calls the forward pass's weights "fp16" or "bit16" whatever their dtyp
 ZeRO-3's hooks, and is the main user of the functions from `intercept_hooks` on.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime.comm import coalesced_collectives
+from deepspeed.runtime.zero import stage3
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
-from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+from deepspeed.runtime.zero.partition_parameters import MultipleAllGatherHandles, ZeroParamStatus
+from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator, iter_params
+from deepspeed.runtime.zero.utils import is_quantized_partition
+from deepspeed.runtime.zero.weight_quantizer import ZeROWeightQuantizer
 from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 
@@ -226,10 +232,26 @@ def filter_block_hooks(engine: Any, is_wanted: Callable[[nn.Module], bool]) -> N
         )
 
 
-def gather_now(weights: Iterable[Any]) -> None:
-    """Gather these weights. All ranks must call this with the same weights in the same order."""
-    for weight in weights:
-        weight.all_gather()
+def take_over_persistent_gathers(engine: Any) -> list[Any]:
+    """Return the small weights that stay gathered, and stop ZeRO-3 from gathering them after each step."""
+    weights, engine.optimizer.persistent_parameters = engine.optimizer.persistent_parameters, []
+    return weights
+
+
+def shard_of(weight: Any) -> Tensor:
+    """Return this rank's flat, padded shard of a weight at ZeRO-3. It may be offloaded to the CPU."""
+    return weight.ds_tensor
+
+
+def is_stored_quantised(weight: Any) -> bool:
+    """Return whether ZeRO++ stores this frozen weight's shard as integers with scales."""
+    return is_quantized_partition(weight.ds_tensor)
+
+
+def set_gathered(weight: Any, shards: Tensor) -> None:
+    """Make a weight whole from the shards of all ranks, (ranks, shard), as a gather by ZeRO-3 would."""
+    weight.data = shards.view(-1)[: weight.ds_numel].view(weight.ds_shape)
+    weight.ds_status = ZeroParamStatus.AVAILABLE
 
 
 def pin(weights: Iterable[Any]) -> None:
@@ -249,8 +271,35 @@ def unpin(engine: Any, modules: Collection[nn.Module]) -> None:
                 weight.partition()
 
 
+def new_trace(engine: Any) -> Any:
+    """Return an empty trace: ZeRO-3's record of the order of modules in a pass, by which it prefetches."""
+    hooks = engine.optimizer.parameter_offload
+    return PartitionedParameterCoordinator(
+        prefetch_bucket_sz=hooks._prefetch_bucket_sz,
+        max_reuse_distance_in_numel=hooks._max_reuse_distance_in_numel,
+        max_available_parameters_in_numel=hooks._max_available_parameters_in_numel,
+        allgather_stream=hooks._DeepSpeedZeRoOffload__allgather_stream,
+        inflight_param_registry=hooks._DeepSpeedZeRoOffload__inflight_param_registry,
+        timers=hooks.timers,
+        zero_quantized_weights=hooks.zero_quantized_weights,
+        zero_quantized_nontrainable_weights=hooks.zero_quantized_nontrainable_weights,
+    )
+
+
+def begin_trace(engine: Any, trace: Any) -> None:
+    """Make ZeRO-3 follow this trace from its start, or record it if it is empty. All ranks must call this.
+
+    It takes the place of DeepSpeed's own hook, which runs only for the engine whose forward is called.
+    """
+    hooks = engine.optimizer.parameter_offload
+    hooks.fwd_pre_hook.remove()
+    hooks.release_backward_leftovers()
+    hooks.param_coordinator = trace
+    trace.reset_step()
+
+
 def forget_trace(engine: Any) -> None:
-    """Discard ZeRO-3's record of the order of modules. It prefetches nothing until it has a new one."""
+    """Discard the current trace. ZeRO-3 prefetches nothing until it has recorded it again."""
     if not (coordinator := engine.optimizer.parameter_offload.get_param_coordinator()).is_invalid_trace():
         coordinator._invalidate_trace()
 
@@ -276,3 +325,38 @@ def reduce_deferred(engine: Any, weights: list[Any], missing_gradient: Tensor | 
             weight.grad = missing_gradient.to(weight).expand_as(weight).clone()
         engine.optimizer.reduce_ready_partitions_and_remove_grads(weight)
     engine.optimizer.independent_gradient_partition_epilogue()
+
+
+def quantise_gathers_only_of(weights: Collection[Any], is_quantisable: Callable[[Any], bool]) -> None:
+    """Make ZeRO++ send those of these weights that are not `is_quantisable` as they are."""
+
+    def split(gather: Callable[..., Any], bucket: list[Any], quantize: bool = False) -> Any:
+        parts: dict[bool, list[Any]] = {False: [], True: []}
+        for weight in bucket:
+            parts[quantize and is_quantisable(weight)].append(weight)
+        return MultipleAllGatherHandles([gather(part, quantize=flag) for flag, part in parts.items() if part])
+
+    for weight in weights:
+        weight.all_gather_coalesced = functools.partial(split, weight.all_gather_coalesced)
+
+
+def quantise_reductions_only_of(is_quantisable: Callable[[Tensor], bool]) -> None:
+    """Make ZeRO++ reduce the gradients that are not `is_quantisable` as they are, in all engines."""
+
+    def reduce(gradients: list[Tensor], groups: Any) -> list[Tensor]:
+        plain = [gradient for gradient in gradients if not is_quantisable(gradient)]
+        plain_shards = iter(coalesced_collectives.reduce_scatter_coalesced(plain) if plain else [])
+        return [
+            # Quantising turns NaN into a number. Adding this zero keeps it, so that the step is skipped.
+            coalesced_collectives.all_to_all_quant_reduce([gradient], groups)[0] + 0 * gradient.amax()
+            if is_quantisable(gradient)
+            else next(plain_shards)
+            for gradient in gradients
+        ]
+
+    stage3.all_to_all_quant_reduce = reduce
+
+
+def replace_quantiser_kernels(kernels: Any) -> None:
+    """Make ZeRO++ call this object instead of compiling its CUDA kernels."""
+    ZeROWeightQuantizer.backend_module = coalesced_collectives.quantizer_module = kernels

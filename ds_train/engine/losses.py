@@ -1,6 +1,11 @@
-"""Checks the `Loss` that a task returns, and splits it into the scalar to train on and the values to log."""
+"""Checks the `Loss` that a task returns, and splits it into the scalar to train on and the values to log.
+
+Nothing here reads a value from the GPU between a forward and a backward pass, which would leave it idle.
+"""
 
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -16,8 +21,8 @@ class LoggedLoss:
 
     terms: dict[str, Tensor]
     """Scalars on the device, the loss itself among them as "loss"."""
-    weight: float
-    """How much this micro-batch counts in the step's mean loss."""
+    weight: float | Tensor
+    """How much this micro-batch counts in the step's mean loss. A tensor is read only by `read_weights`."""
 
 
 def unpack_loss(loss: Loss, device: torch.device) -> tuple[Tensor, LoggedLoss]:
@@ -26,16 +31,48 @@ def unpack_loss(loss: Loss, device: torch.device) -> tuple[Tensor, LoggedLoss]:
         raise UserError(
             f"The task's loss returned a {type(loss).__name__}. Return ds_train.task.Loss(value)."
         )
-    weight = float(_scalar("weight", loss.weight).item() if isinstance(loss.weight, Tensor) else loss.weight)
-    if not 0 <= weight < math.inf:
-        raise UserError(f"The task's loss has the weight {weight}. It must be a finite number of 0 or more.")
-    value = _scalar("value", loss.value).to(device, torch.float32)
-    if weight == 0 and not value.isfinite():  # The mean of no items is NaN, but counts for nothing.
-        value = torch.zeros_like(value)
+    value = _on(device, _scalar("value", loss.value)).float()
+    # The mean of no items is NaN, but counts for nothing.
+    weight: float | Tensor
+    if isinstance(loss.weight, Tensor):
+        weight = _on(device, _scalar("weight", loss.weight).detach()).to(torch.float64, copy=True)
+        value = torch.where((weight == 0) & ~value.isfinite(), 0, value)
+    elif (weight := _checked(float(loss.weight))) == 0:
+        value = torch.where(value.isfinite(), value, 0)
     terms = {"loss": value, **loss.terms}
     # They are cloned because the mean from one of torch's losses holds on to the memory of all its elements.
     terms = {name: _scalar(name, term).detach().clone() for name, term in terms.items()}
-    return value, LoggedLoss(terms if weight else {"loss": terms["loss"]}, weight)
+    return value, LoggedLoss(terms, weight)
+
+
+def read_weights(weights: list[float | Tensor]) -> list[float]:
+    """Return the weights of a step's micro-batches as numbers, with at most one read from the device."""
+    tensors = [weight for weight in weights if isinstance(weight, Tensor)]
+    values = iter(torch.stack(tensors).tolist() if tensors else [])
+    return [_checked(next(values)) if isinstance(weight, Tensor) else weight for weight in weights]
+
+
+@contextmanager
+def gradients_zeroed_if(condition: Tensor, parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Replace the gradients of the backward pass inside this block by zero, if the scalar `condition` holds.
+
+    A micro-batch of weight zero needs this: its loss may be 0 / 0, and zero times that gradient is still NaN.
+    """
+    with ExitStack() as hooks:
+        for parameter in parameters:
+            hooks.enter_context(parameter.register_hook(lambda gradient: gradient.masked_fill(condition, 0)))
+        yield
+
+
+def _checked(weight: float) -> float:
+    if not 0 <= weight < math.inf:
+        raise UserError(f"The task's loss has the weight {weight}. It must be a finite number of 0 or more.")
+    return weight
+
+
+def _on(device: torch.device, scalar: Tensor) -> Tensor:
+    """Move a scalar to the device. An upload waits for the GPU unless it is `non_blocking`."""
+    return scalar.to(device, non_blocking=scalar.is_cpu)
 
 
 def _scalar(name: str, value: Tensor | float) -> Tensor:

@@ -8,6 +8,7 @@ The optimizer updates "masters": flat fp32 tensors with this rank's pieces of th
 weights of the forward pass are refreshed. distributed/shards.py explains stages and masters.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -19,15 +20,16 @@ from torch import Tensor, nn
 
 from ds_train.checkpoint.manifest import LateGroup
 from ds_train.config.deepspeed_json import lookup
-from ds_train.config.deepspeed_settings import derive_settings
+from ds_train.config.deepspeed_settings import check_layout, derive_settings
 from ds_train.config.schema import HALF_WEIGHTS, Config
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.shards import even_share
 from ds_train.engine import internals, precision
 from ds_train.engine.blocks import modules_marked, prepare_blocks
 from ds_train.engine.branches import BranchGuard
-from ds_train.engine.losses import LoggedLoss, unpack_loss
+from ds_train.engine.losses import LoggedLoss, gradients_zeroed_if, read_weights, unpack_loss
 from ds_train.engine.nested_backward import BackwardGuard, without_reentrant_checkpoints
+from ds_train.engine.zero3 import quantised
 from ds_train.engine.zero3.gathering import Gathering
 from ds_train.engine.zero3.lockstep import Lockstep
 from ds_train.optim.ema import MovingAverage
@@ -51,6 +53,8 @@ class Update:
     """The factor by which fp16 training multiplied the loss. It is 1 in other precisions."""
     grad_norm: Tensor
     """The norm before clipping. It stays on the device until it is logged."""
+    weights: list[float]
+    """The `Loss.weight` of each of this rank's micro-batches."""
     mean_weight: float
     """The mean `Loss.weight` of the step's micro-batches on all ranks."""
     excess_loss: float | None
@@ -91,14 +95,14 @@ class Network:
         self.stage, self.precision = config.engine.zero_stage, config.engine.precision
         self.ranks, self.device = ranks, ranks.device
         self.accumulation = config.data.accumulation(ranks.size)
-        self.loss_limit = LossLimit(optim.max_loss, self.accumulation, ranks)
+        self.loss_limit = None if optim.max_loss is None else LossLimit(optim.max_loss, self.accumulation)
         self.group_rates = [group["lr"] * group["lr_mult"] for group in self.optimizer.param_groups]
         self.base_rate = self.optimizer.param_groups[0]["lr"]
         self.updates = 0
         """The number of steps that were applied, which drives the schedule and the EMA."""
         self.skipped = 0
         self.skipped_in_a_row = 0
-        self.loss_weights: list[float] = []
+        self.loss_weights: list[float | Tensor] = []
         """The `Loss.weight` of each of this step's micro-batches so far."""
 
         parameters = dict(self.module.named_parameters())
@@ -120,6 +124,7 @@ class Network:
         self.engine = self._start_engine(config, ranks)
         if self.gathering:
             self.gathering.attach(self.engine)
+            quantised.limit_to_what_kernels_take(self.engine, ranks.size)
         names: dict[Tensor, str] = {weight: name for name, weight in self.trained.items()}
         self.shards = internals.find_shards(self.engine, names, ranks.rank)
         if half:  # DeepSpeed made its masters from the rounded weights, so the fp32 values are put back.
@@ -150,8 +155,9 @@ class Network:
         return Gathering(self.name, self.module, leaf_blocks)
 
     def _start_engine(self, config: Config, ranks: Ranks) -> Any:
-        count, cuda = sum(weight.numel() for weight in self.trained.values()), self.device.type == "cuda"
+        count, cuda = sum(weight.numel() for weight in self.trained.values()), self.device.type != "cpu"
         settings = derive_settings(config, self.name, parameters=count, ranks=ranks.size, cuda=cuda)
+        check_layout(config.engine, ranks.size, deepspeed.get_accelerator().device_count())
         model = _EngineModule(self.module)
         engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)[0]
         internals.merge_masters(engine, ranks.rank)
@@ -212,7 +218,7 @@ class Network:
                 self.branch_guard.train(forward, backward)
         return logged[0]
 
-    def _backward(self, loss: Tensor, weight: float) -> Tensor:
+    def _backward(self, loss: Tensor, weight: float | Tensor) -> Tensor:
         """Backpropagate the weighted loss, and return the factor that it was multiplied by.
 
         The factor is NaN if the step must be skipped. A NaN gradient makes all ranks skip, and is the only
@@ -220,11 +226,16 @@ class Network:
         """
         self.loss_weights.append(weight)
         # An infinite loss may have a finite gradient, which would not make the step skip.
-        factor = torch.where(loss.isfinite(), weight, torch.nan)
-        if self.loss_limit.exceeded_by(loss.detach(), weight):
-            factor = factor * torch.nan
+        factor = torch.where(loss.isfinite(), weight, torch.nan).float()
+        if self.loss_limit:
+            factor = torch.where(self.loss_limit.exceeded_by(loss.detach(), weight), torch.nan, factor)
         loss = loss * factor / self.accumulation
-        with internals.module_stack_restored(), self.backward_guard.backward_from(loss):
+        may_be_weightless = isinstance(weight, Tensor) or weight == 0
+        with (
+            internals.module_stack_restored(),
+            self.backward_guard.backward_from(loss),
+            gradients_zeroed_if(factor == 0, self.trained.values()) if may_be_weightless else nullcontext(),
+        ):
             self.engine.backward(loss, scale_wrt_gas=False)
         return factor
 
@@ -237,16 +248,20 @@ class Network:
         self.branch_guard.fill_gradients()
         # The gradients are those of the mean of weight * loss, so dividing by the mean weight gives those of
         # the weighted mean. If all weights are zero, so are the gradients, and 1 avoids dividing by zero.
-        self._mean_weight, self.loss_weights = self.ranks.mean(self.loss_weights) or 1.0, []
+        weights, self.loss_weights = read_weights(self.loss_weights), []
+        self._mean_weight = self.ranks.mean(weights) or 1.0
         with internals.gradients_divided_by(self.engine, self._mean_weight) if self.stage else nullcontext():
             self.engine.step()
-        if self.loss_limit.excess is not None:  # The NaN came from optim.max_loss, so it was no overflow.
-            internals.restore_loss_scaler(self.engine, scaler_state)
+        if self.gathering:
+            self.gathering.gather_persistent()
         if self.stage == 0:
             applied, norm = self._finite, self._norm
         else:
             applied = self.engine.was_step_applied()
             norm = torch.as_tensor(self.engine.get_global_grad_norm() if applied else torch.nan)
+        excess_loss = self.loss_limit.excess() if self.loss_limit and not applied else None
+        if excess_loss is not None:  # The NaN came from optim.max_loss, so it was no overflow.
+            internals.restore_loss_scaler(self.engine, scaler_state)
         if applied:
             self.updates += 1
             self.skipped_in_a_row = 0
@@ -256,7 +271,7 @@ class Network:
             self.skipped += 1
             self.skipped_in_a_row += 1
         lr, scale = self.base_rate * lr_factor, scaler_state.get("cur_scale", 1.0)
-        return Update(applied, lr, scale, norm, self._mean_weight, self.loss_limit.excess)
+        return Update(applied, lr, scale, norm, weights, self._mean_weight, excess_loss)
 
     def _check_and_clip_gradients(self) -> None:
         """Measure and clip the gradients at stage 0, or drop them if they are not finite.
@@ -269,7 +284,7 @@ class Network:
         if self._mean_weight != 1:
             torch._foreach_div_(gradients, self._mean_weight)
         self._norm = nn.utils.get_total_norm(gradients)
-        self._finite = bool(self._norm.isfinite())
+        self._finite = math.isfinite(self._norm.item())
         if not self._finite:
             self.module.zero_grad()  # This skips the step: optimizers ignore parameters without a gradient.
         elif self.clip_grad_norm:

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from ds_train.config.schema import Precision
 
-_COMPUTE_DTYPES = {"bf16": torch.bfloat16, "bf16-true": torch.bfloat16, "fp16": torch.float16}
+COMPUTE_DTYPES = {"bf16": torch.bfloat16, "bf16-true": torch.bfloat16, "fp16": torch.float16}
 
 
 def autocast(precision: Precision, device: torch.device) -> torch.autocast:
@@ -22,7 +22,7 @@ def autocast(precision: Precision, device: torch.device) -> torch.autocast:
     With half-precision weights, autocast casts fp32 inputs to match them. Its cache is off, since that would
     keep ZeRO-3's gathered weights alive.
     """
-    dtype = _COMPUTE_DTYPES.get(precision)
+    dtype = COMPUTE_DTYPES.get(precision)
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 

@@ -91,8 +91,8 @@ class Loop:
             update, losses = self.trainer.update(net, self.step, micro_batches)
         prefix, skipped = f"train/{net}/", self.trainer.networks[net].skipped
         self.averages.set_latest(prefix, lr=update.lr, loss_scale=update.loss_scale, skipped=skipped)
-        for loss in losses if update.applied else []:
-            self.averages.add(prefix, loss.terms, loss.weight / update.mean_weight)
+        for loss, weight in zip(losses, update.weights, strict=True) if update.applied else []:
+            self.averages.add(prefix, loss.terms, weight / update.mean_weight)
             self.averages.add(prefix, {"grad_norm": update.grad_norm})
         self.step, self.reported = self.step + 1, False
         # The time limit applies only after a step, so that every job makes progress.

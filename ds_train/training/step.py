@@ -160,8 +160,8 @@ class Trainer:
     ) -> None:
         """Log why the step was skipped and on which samples, or raise `RunError` after too many in a row."""
         local = []  # For each micro-batch: the indices of its samples, and the terms of its loss.
-        for micro_batch, loss in results:
-            terms = {name: float(term) for name, term in loss.terms.items()}
+        for (micro_batch, loss), weight in zip(results, update.weights, strict=True):
+            terms = {name: float(term) for name, term in loss.terms.items() if weight or name == "loss"}
             local.append(([draw.sample for draw in micro_batch.draws], terms))
         losses = [entry for share in self.ranks.gather(local) for entry in share]
         bad_terms = list(dict.fromkeys(name for _, terms in losses for name in _non_finite_names(terms)))

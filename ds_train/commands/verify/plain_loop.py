@@ -17,7 +17,7 @@ from ds_train.data.loader import read_batch
 from ds_train.data.order import seed_host
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine.extra_state import StepExtraState
-from ds_train.engine.losses import unpack_loss
+from ds_train.engine.losses import read_weights, unpack_loss
 from ds_train.storage.module_state import as_stored, saved_buffers
 from ds_train.task import Task
 from ds_train.training.setup import set_up
@@ -60,9 +60,9 @@ def train_plainly(config: Config, folder: Path) -> None:
             seed_host(micro_batch.seed)
             with observer.watching(step):
                 loss, measured = unpack_loss(task.loss(net, batch, step), torch.device("cpu"))
-            if loss.requires_grad:
-                (loss * measured.weight).backward()
-            loss_weights.append(measured.weight)
+            loss_weights += read_weights([measured.weight])
+            if loss.requires_grad and loss_weights[-1]:
+                (loss * loss_weights[-1]).backward()
             buffers_after.append(_copy_buffers(task))
             _set_buffers(task, buffers_before)
             extra_state.end_micro_batch()

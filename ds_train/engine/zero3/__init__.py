@@ -4,7 +4,9 @@ At ZeRO-3 each rank stores only a shard of every weight. DeepSpeed's hooks gathe
 ranks just before it runs, and release them afterwards. So all ranks must call the same modules in the same
 order, in the forward and in the backward pass.
 
-    lockstep.py      runs each micro-batch, using the other two files
+    lockstep.py      runs each micro-batch, using the next two files
     call_order.py    detects ranks that call different modules
     gathering.py     keeps weights gathered where the hooks would release them too soon
+    bucketed.py      gathers many weights in a few collectives
+    quantised.py     limits ZeRO++ to the tensors that its kernels can take
 """

@@ -14,6 +14,7 @@ blocks and those marked `data_dependent` are leaves.
 
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ds_train.engine import internals
+from ds_train.engine.zero3.bucketed import gather_in_buckets
 from ds_train.errors import UserError
 
 
@@ -66,6 +68,10 @@ class Gathering:
     def attach(self, engine: Any) -> None:
         """Add the hooks that must follow DeepSpeed's, and intercept its own."""
         self.engine = engine
+        self.persistent = internals.take_over_persistent_gathers(engine)
+        """The small weights, which stay gathered from one optimizer step to the next."""
+        self.traces: dict[str, Any] = defaultdict(functools.partial(internals.new_trace, engine))
+        """The order of this network's modules in each kind of pass, by which ZeRO-3 prefetches weights."""
         for submodule in self.module_names:
             submodule.register_forward_hook(_unbox_output)
         internals.intercept_hooks(engine, self._before_backward, self._may_release)
@@ -73,6 +79,19 @@ class Gathering:
             internals.filter_block_hooks(engine, self._reduces_on_leaving)
         for weight, name in self.weight_names.items():
             internals.notify_before_direct_gather(weight, functools.partial(self._announce_read, name))
+
+    def begin_pass(self, kind: str) -> None:
+        """Prepare for a forward pass. All ranks must call this, also if it trains another network.
+
+        DeepSpeed keeps one trace, and discards it when a pass differs. A GAN's two kinds of step would then
+        never prefetch, so each kind has its own.
+        """
+        internals.begin_trace(self.engine, self.traces[kind])
+        self.in_forward = True
+
+    def gather_persistent(self) -> None:
+        """Gather the small weights again after an optimizer step. All ranks must call this."""
+        gather_in_buckets(self.persistent)
 
     def hold(self, module: nn.Module) -> None:
         """Keep the module's weights gathered until `release`."""
@@ -86,7 +105,7 @@ class Gathering:
         The rest of the micro-batch then needs no collective, so the ranks may take different paths.
         """
         internals.forget_trace(self.engine)
-        internals.gather_now(self.weight_names)
+        gather_in_buckets(self.weight_names)
         for module in self.module_names:
             self.hold(module)
         self._defer(self.weight_names)

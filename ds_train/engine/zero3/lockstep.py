@@ -76,7 +76,7 @@ class Lockstep:
         self.order.begin(kind)
         self.is_checking, self.holds_all = True, False
         for gathering in self.gatherings:
-            gathering.in_forward = True
+            gathering.begin_pass(kind)
         yield
         self._before_gather(END, True)
         self.is_checking = False
