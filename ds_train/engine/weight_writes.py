@@ -49,9 +49,8 @@ class WriteAudit:
                 hooks.enter_context(module.register_forward_hook(self._leave, prepend=True, always_call=True))
             result = work()
         self._leave()
-        flags = torch.stack([flag for _, flag in self.changes]).tolist() if self.changes else []
-        changed = (name for (name, _), has_changed in zip(self.changes, flags, strict=True) if has_changed)
-        if written := list(dict.fromkeys(changed)):
+        if self.changes and torch.stack([flag for _, flag in self.changes]).any():
+            written = list(dict.fromkeys(name for name, has_changed in self.changes if has_changed))
             raise UserError(
                 f"The task writes to the parameter {first_few(written)}, which the other ranks and "
                 "checkpoints would miss. Make it a buffer or, to limit a trained weight, clamp a copy of it "

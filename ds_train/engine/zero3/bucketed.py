@@ -25,7 +25,7 @@ def gather_in_buckets(weights: Iterable[Tensor]) -> None:
         if ranks == 1:  # A weight can share the memory of its only shard.
             wholes = [shard.to(bucket[0].device) for shard in shards]
         else:
-            local = torch.cat(shards).to(bucket[0].device)
+            local = torch.cat(shards).to(bucket[0].device, non_blocking=True)
             gathered = local.new_empty(ranks, len(local))
             dist.all_gather_into_tensor(gathered.view(-1).view(torch.uint8), local.view(torch.uint8))
             wholes = [local.new_empty(ranks, len(shard)) for shard in shards]
