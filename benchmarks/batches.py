@@ -37,12 +37,11 @@ def scenes(samples: int, views: int, height: int, width: int) -> Batch:
     return torch.utils.data.default_collate([sample] * samples)
 
 
-@DATASETS.register_module()
-class MadeUp:
-    """A data set that repeats one sample, which the function named `maker` makes with the sizes `sides`."""
+class Repeated:
+    """A data set that repeats one sample, which is given as a batch."""
 
-    def __init__(self, maker: Literal["clips", "features", "scenes"], sides: list[int]) -> None:
-        self.batch = {make.__name__: make for make in (clips, features, scenes)}[maker](1, *sides)
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
 
     def __len__(self) -> int:
         return 10_000
@@ -55,3 +54,11 @@ class MadeUp:
         return {
             key: tensor.expand(len(samples), *tensor.shape[1:]).clone() for key, tensor in self.batch.items()
         }
+
+
+@DATASETS.register_module()
+class MadeUp(Repeated):
+    """Repeats the sample that the function named `maker` makes with the sizes `sides`."""
+
+    def __init__(self, maker: Literal["clips", "features", "scenes"], sides: list[int]) -> None:
+        super().__init__({make.__name__: make for make in (clips, features, scenes)}[maker](1, *sides))

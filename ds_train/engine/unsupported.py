@@ -88,6 +88,13 @@ def _problem_with_extra_state(owner: nn.Module) -> str | None:
     return None
 
 
+def _address(tensor: Tensor) -> int:
+    """Return where the tensor's memory starts. For one without values, its storage stands in for that."""
+    if (storage := tensor.untyped_storage()).device.type == "meta":
+        return hash((storage._cdata, tensor.storage_offset()))
+    return tensor.data_ptr()
+
+
 def _shared_weight_problems(task: Task, engine: Engine) -> Iterator[str]:
     """Yield messages for parameters that share memory in a way that training would break.
 
@@ -98,7 +105,7 @@ def _shared_weight_problems(task: Task, engine: Engine) -> Iterator[str]:
     for net, module in {**task.nets, **task.helpers}.items():
         for name, parameter in module.named_parameters():
             if parameter.numel() and parameter.layout == torch.strided:
-                by_address[parameter.data_ptr()].append((net, f"{net}.{name}", parameter))
+                by_address[_address(parameter)].append((net, f"{net}.{name}", parameter))
     frozen_may_be_shared = engine.zero_stage < 3 and engine.precision not in HALF_WEIGHTS
     between_nets, within_net = list[str](), list[str]()
     for sharers in by_address.values():

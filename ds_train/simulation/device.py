@@ -69,7 +69,7 @@ class SimulatedGpu(TorchDispatchMode):
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(patched(torch, **makers))
             stack.enter_context(patched(Tensor, **tensor_methods))
-            stack.enter_context(patched(FakeTensor, tolist=tensor_methods["tolist"]))
+            stack.enter_context(patched(FakeTensor, tolist=tensor_methods["tolist"], numpy=_refuse_numpy))
             stack.enter_context(patched(nn.Module, _apply=_apply_by_swapping))
             stack.enter_context(self._without_a_driver() if self.device.type == "cuda" else nullcontext())
             stack.enter_context(self)
@@ -155,7 +155,7 @@ class SimulatedGpu(TorchDispatchMode):
         return result
 
     def _holds(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, FakeTensor) if self.device.type == "cuda" else tensor.is_meta
+        return (tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device) == self.device
 
     def _without_values(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.device.type == "meta" and op.overloadpacket in _PRODUCTS:
@@ -201,7 +201,7 @@ class SimulatedGpu(TorchDispatchMode):
             tensor = torch.empty_strided(
                 values.shape, values.stride(), dtype=values.dtype, device=self.device
             )
-        if values.numel() <= MAX_KNOWN_ELEMENTS and not isinstance(values, nn.Parameter):
+        if values.numel() <= MAX_KNOWN_ELEMENTS and not isinstance(values, FakeTensor):
             self.known[tensor] = values
         return tensor
 
@@ -243,6 +243,10 @@ _PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.
 
 def _new_tensor(like: Tensor, data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
     return torch.tensor(data, dtype=dtype or like.dtype, device=device or like.device)
+
+
+def _refuse_numpy(_tensor: Tensor, **_: Any) -> None:
+    raise MixedDevicesError("A tensor on the GPU is converted to NumPy. Call .cpu() first.")
 
 
 def _mixes_devices(op: Any, tensors: list[Tensor], is_on_gpu: Callable[[Tensor], bool]) -> bool:

@@ -35,8 +35,9 @@ def simulate_steps(
 ) -> dict[str, StepCounts]:
     """Take some steps from the end of the run, and return the counts of each network's last one.
 
-    Late steps are taken because a loss may gain terms during a run, as a GAN's does. An error of the task or
-    the engine propagates. This moves the task to the simulated GPU, so it cannot be used again.
+    A step has one micro-batch on each rank. Late steps are taken because a loss may gain terms during a run,
+    as a GAN's does. An error of the task or the engine propagates. This moves the task to the simulated GPU,
+    so it cannot be used again.
     """
     prepare_process(dataclasses.replace(config, engine=type(config.engine)()), Ranks())
 
@@ -45,7 +46,7 @@ def simulate_steps(
 
     counts = {}
     with tempfile.TemporaryDirectory() as folder, simulated_cluster(ranks) as (rank, gpu):
-        setup = finish_setup(_training_only(config, Path(folder)), task, {}, {"train": dataset}, cuda=False)
+        setup = finish_setup(_training_only(config, ranks, Path(folder)), task, {}, {"train": dataset}, cuda=False)
         loop = Loop(setup, None, rank, Stop(StopListener(), rank, Path(folder, "STOP")))
         count = steps_per_net * len(task.nets)
         loop.step = max(0, loop.length - 1 - count)  # The very last step is audited and logged.
@@ -58,11 +59,12 @@ def simulate_steps(
     return counts
 
 
-def _training_only(config: Config, folder: Path) -> Config:
+def _training_only(config: Config, ranks: int, folder: Path) -> Config:
     """Return the config without what is no part of a step, and without what a simulation cannot do."""
+    batch_size = ranks * config.data.micro_batch_size
     return dataclasses.replace(
         config,
-        data=dataclasses.replace(config.data, num_workers=0),
+        data=dataclasses.replace(config.data, num_workers=0, batch_size=batch_size),
         engine=dataclasses.replace(config.engine, compile=False, sync_batch_norm=False),
         evaluation=dataclasses.replace(config.evaluation, best=None),
         train=dataclasses.replace(config.train, stop_at=None, time_limit=None),

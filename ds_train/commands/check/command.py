@@ -1,7 +1,8 @@
 """`ds-train check` lists every problem that would keep a job from starting, in one message.
 
 It checks the config, the run folder, the task and each data set separately, so that one fault does not hide
-another. If they all pass, it runs the first steps on the CPU (see trial.py).
+another. If they all pass, it runs the first steps on the CPU (trial.py), and then on simulated GPUs
+(gpu_trial.py).
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ import torch
 
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.run_identity import check_run_folder, clash_in_default_folder
+from ds_train.commands.check.gpu_trial import try_on_simulated_gpus
 from ds_train.commands.check.trial import try_job
 from ds_train.commands.plan.command import format_bytes, max_checkpoints_on_disk
 from ds_train.commands.plan.state import checkpoint_bytes, count_nets
@@ -116,10 +118,11 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
 
 
 def _try_start(name: str, options: Sequence[str], setup: Setup, ranks: int) -> None:
-    """Check that an existing run would resume, and then run the job's first steps on the CPU."""
+    """Check that an existing run would resume, and then try the job's first steps."""
     if resumption := resume_from(setup, RunFolder(setup.config.work_dir), None, Ranks()):
         load_unstored_weights(setup, resumption)
     try_job(name, options, setup, ranks, resumption)
+    try_on_simulated_gpus(name, options, ranks)
 
 
 def _section(values: dict[str, Any], name: str) -> dict[str, Any]:

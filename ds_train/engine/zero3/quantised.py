@@ -34,7 +34,7 @@ def _is_quantisable_weight(weight: Tensor) -> bool:
 
 
 def _is_quantisable_gradient(ranks: int, gradient: Tensor) -> bool:
-    """Return whether the groups into which DeepSpeed cuts this gradient tile it, and divide over the ranks."""
+    """Return whether DeepSpeed's groups tile this gradient, and divide over the ranks."""
     if gradient.ndim < 2:
         return False
     groups = max(*gradient.shape[:2], ranks)
