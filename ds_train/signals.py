@@ -30,7 +30,10 @@ STOP_REASONS = (
 REQUEUE_STATUS = os.EX_TEMPFAIL
 """The status with which a job asks for a requeue."""
 RESTARTED = "DS_TRAIN_RESTARTED"
-"""A launcher sets this variable on a restart, to the seconds of `train.time_limit` that are used up."""
+"""A launcher sets this variable on a restart, to the seconds of `train.time_limit` that are used up.
+
+torchrun does not, so its ranks set it themselves, with `StopListener.note_restart`.
+"""
 ECHO_SECONDS = 1
 """A second Ctrl-C within this time is only the launcher passing on the first."""
 PR_SET_PDEATHSIG = 1
@@ -66,6 +69,14 @@ class StopListener:
         self.signal: str | None = None
         self.launchers = _launchers()
         on_stop_signals(self._note)
+
+    def note_restart(self) -> None:
+        """Do for torchrun what other launchers do: set `RESTARTED`, and count time from its own start."""
+        process = psutil.Process()
+        torchrun = self.launchers[-1] if self.launchers else process.parent()
+        earlier_attempts = process.create_time() - torchrun.create_time()
+        self.spent, self.started = self.spent + earlier_attempts, self.started - earlier_attempts
+        os.environ[RESTARTED] = str(self.spent)
 
     def _note(self, number: int) -> None:
         self.signal = signal.Signals(number).name
@@ -111,7 +122,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-class _Terminal(io.FileIO):
+class _LastingOutput(io.FileIO):
     def write(self, data: Any, /) -> int:
         try:
             return super().write(data)
@@ -126,6 +137,12 @@ def _ignore_closed_terminal() -> None:
         is_own = stream is not None and stream is getattr(sys, f"__{name}__")
         # Not `isatty`: a restarted rank may inherit a terminal that has closed, which denies being one.
         if is_own and stat.S_ISCHR(os.fstat(stream.fileno()).st_mode):
-            stream.flush()
-            lasting = io.BufferedWriter(_Terminal(stream.fileno(), "w", closefd=False))
-            setattr(sys, name, io.TextIOWrapper(lasting, stream.encoding, stream.errors, line_buffering=True))
+            ignore_failed_writes(name)
+
+
+def ignore_failed_writes(name: str) -> None:
+    """Make `sys.stdout` or `sys.stderr`, by its name, drop what it cannot write instead of raising."""
+    stream = getattr(sys, name)
+    stream.flush()
+    lasting = io.BufferedWriter(_LastingOutput(stream.fileno(), "w", closefd=False))
+    setattr(sys, name, io.TextIOWrapper(lasting, stream.encoding, stream.errors, line_buffering=True))

@@ -5,6 +5,8 @@ import json
 import os
 import signal
 import struct
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -12,7 +14,9 @@ import torch
 from PIL import Image
 
 from ds_train.data import probe
-from tests.support.jobs import lines, results, start, tensors, train
+from ds_train.signals import _is_alive
+from tests.support.jobs import Job, lines, results, start, tensors, train
+from tests.support.shell import BIN, wait_for
 from tests.support.toys import gan, regression
 
 BOTH = "logging.wandb=True", "logging.wandb.project=my project", "logging.tensorboard=True"
@@ -84,6 +88,74 @@ def test_both_hold_one_run_with_its_scalars_previews_and_config_across_a_resume(
         io.BytesIO(videos[-1].encoded_image_string)
     ).n_frames == 5
     assert b"VideoVAE" in events.Tensors("config")[-1].tensor_proto.string_val[0]
+
+
+def shown_by_wandb(run, key):
+    """Return the (step, value) pairs that W&B's own reader finds in all folders of the current W&B run."""
+    shown = []
+    for job in sorted((run / "wandb").glob(f"offline-run-*-{(run / 'wandb/run_id').read_text()}*")):
+        command = [BIN / "wandb", "leet", "history", job, "--keys", f"step,{key}"]
+        history = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        shown += [(row["step"], row[key]) for row in history.get("rows") or []]
+    return shown
+
+
+@pytest.mark.slow
+def test_wandb_shows_each_step_once_after_a_crash_and_after_a_rewind(run, offline):
+    config, key = regression(checkpoint=dict(every=2, keep=None)), "train/main/loss"
+
+    def job(*options, **settings):
+        return train(config, run, "logging.wandb=True", *options, environment=offline, **settings)
+
+    doomed = start(
+        config, run, "logging.wandb=True", "task.mishap=hang", "task.steps=[3]", environment=offline
+    )
+    log = run / "train.log"
+    doomed.wait_until(lambda: log.exists() and "wandb: offline" in log.read_text(), interval=0.1)
+    doomed.wait_until(lambda: (run / "metrics.jsonl").exists() and len(lines(run)) == 3, interval=0.1)
+    (feeder,) = psutil.Process(doomed.processes[0].pid).children()
+    doomed.kill()
+    wait_for(lambda: not _is_alive(feeder))
+    assert [step for step, _ in shown_by_wandb(run, key)] == [1, 2, 3], "one more than its checkpoint has"
+    job().ok()
+    assert len({folder.name.split("-")[3] for folder in run.glob("wandb/offline-run-*")}) == 1
+    assert (before := shown_by_wandb(run, key)) == [(line["step"], line[key]) for line in lines(run)]
+
+    out = job("optim.lr=0.5", flags=["--resume", run / "checkpoints/step_00000002"]).ok().out
+    assert before != shown_by_wandb(run, key) == [(line["step"], line[key]) for line in lines(run)]
+    assert "Step 3 differs from what W&B holds" in out
+
+
+def feed_wandb(run, *jobs):
+    """Run a feeder for each job: its first step, its history of losses, and how it ends."""
+    from ds_train.monitor.dashboards import feeder, wandb_writer
+
+    for first_step, losses, ending in jobs:
+        history = [json.dumps({"step": step, "train/loss": loss}) for step, loss in enumerate(losses, 1)]
+        (run / "metrics.jsonl").write_text("\n".join(history) + "\n")
+        (run / "stdin").write_text("\n" * (ending == "stop"))
+        sys.stdin = (run / "stdin").open()
+        if ending == "kill":  # Its feeder is killed too, before W&B has written anything out.
+            wandb_writer.Writer.close = lambda *_, **__: os._exit(0)
+        feeder.feed("wandb", run, first_step)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "feeders",
+    [
+        [[(0, [9, 8, 7], "stop"), (2, [9, 8], "stop")]],
+        [[(0, [9, 8], "stop"), (3, [9, 6, 5], "stop")]],
+        [[(0, [9, 8], "kill")], [(3, [9, 8, 7], "stop")]],
+    ],
+    ids=["a rewind that ends early", "a rewind while W&B was off", "a killed feeder"],
+)
+def test_wandb_shows_the_runs_history_after(run, offline, feeders):
+    run.mkdir()
+    (run / "config.json").write_text(json.dumps({"logging": {"wandb": {}}}))
+    for jobs in feeders:
+        Job(feed_wandb, run, *jobs, environment=offline).finish().ok()
+    assert shown_by_wandb(run, "train/loss") == list(enumerate(feeders[-1][-1][1], 1))
 
 
 def test_tensorboard_catches_up_when_turned_on_and_forgets_what_a_rewind_drops(run):

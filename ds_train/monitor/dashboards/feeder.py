@@ -17,6 +17,7 @@ import av
 
 from ds_train.monitor.history import MetricsLine, read_lines
 from ds_train.monitor.preview_files import Preview, previews_at
+from ds_train.signals import ignore_failed_writes
 
 USER_MESSAGE_PREFIX = "> "
 """A line of the feeder's output that starts with this is shown to the user. Other lines are only logged."""
@@ -27,7 +28,8 @@ class Dashboard(Protocol):
     """What the `Writer` class in each <name>_writer.py provides."""
 
     def write(self, line: MetricsLine, previews: list[Preview]) -> None: ...
-    def close(self) -> None: ...
+    def close(self, *, job_failed: bool) -> None:
+        """Deliver all that was written. `job_failed` says that the job has crashed or was killed."""
 
 
 def feed(name: str, run: Path, first_step: int) -> None:
@@ -50,14 +52,14 @@ def feed(name: str, run: Path, first_step: int) -> None:
             for line, end in read_lines(run / "metrics.jsonl", offset):
                 offset = end
                 if line.step >= first_step:
-                    _send(dashboard, line, run)
+                    send(dashboard, line, run)
                     next_step = line.step + 1
-        dashboard.close()
+        dashboard.close(job_failed=not sys.stdin.readline())
         next_step_file.truncate(0)  # The lines count as delivered only once the dashboard has closed.
         print(next_step, file=next_step_file)
 
 
-def _send(dashboard: Dashboard, line: MetricsLine, run: Path) -> None:
+def send(dashboard: Dashboard, line: MetricsLine, run: Path) -> None:
     """Send one line, with its step's previews if it has evaluation results. Bad previews are left out."""
     has_evaluation = any(not key.startswith(("train/", "perf/")) for key in line.metrics)
     try:
@@ -68,4 +70,6 @@ def _send(dashboard: Dashboard, line: MetricsLine, run: Path) -> None:
 
 
 if __name__ == "__main__":
+    for stream in ("stdout", "stderr"):  # The job reads them, and the work must be finished after its death.
+        ignore_failed_writes(stream)
     feed(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

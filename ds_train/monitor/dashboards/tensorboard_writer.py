@@ -41,7 +41,7 @@ class Writer:
         values += [Summary.Value(tag=preview.tag, image=_image(preview)) for preview in previews]
         self._add(line.step, summary=Summary(value=values))
 
-    def close(self) -> None:
+    def close(self, *, job_failed: bool) -> None:
         self.file.close()
 
 
