@@ -36,7 +36,14 @@ done
 # SLURM 22.05 would show it those of other jobs too.
 # The ranks end each other. Killing them at the first failure would hide its status behind theirs.
 layout=(--kill-on-bad-exit=0 --wait=150 --export=ALL)
-ranks_per_node=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+gpus=${SLURM_GPUS_ON_NODE:-1}
+# One task on each node is how jobs ask for a launcher that starts a rank for each GPU.
+if ((gpus > 1 && (${SLURM_NTASKS_PER_NODE:-0} == 1 || ${SLURM_NTASKS:-0} == SLURM_JOB_NUM_NODES))); then
+  echo "The job has one task and $gpus GPUs per node. Each GPU gets a rank, and they share the task's cores."
+  [[ ${SLURM_GPUS_PER_TASK-} ]] && layout+=(--gpus-per-task=1)
+  unset SLURM_NTASKS SLURM_NTASKS_PER_NODE SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK
+fi
+ranks_per_node=${SLURM_NTASKS_PER_NODE:-$gpus}
 if [[ ${SLURM_NTASKS-} && -z ${SLURM_NTASKS_PER_NODE-} ]]; then
   layout+=(--ntasks="$SLURM_NTASKS")
 else

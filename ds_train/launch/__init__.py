@@ -1,7 +1,7 @@
 """Starts the ranks of `ds-train train` on one machine or several, and restarts them after a crash.
 
-A job that `deepspeed`, `torchrun` or `srun` starts uses none of this. It exists for the flags of
-`ds-train train` that those launchers cannot serve:
+A job whose ranks `deepspeed`, `torchrun` or `srun` starts uses none of this. It exists for the flags
+of `ds-train train` that those launchers cannot serve:
 
 - torchrun restarts after any status but 0, so it would repeat a config error (2) or a request for a requeue
   (75), and it reports both as 1. Its rendezvous store lives on one node, and the job ends with that node.

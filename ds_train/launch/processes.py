@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from ds_train.distributed import slurm
 from ds_train.errors import UserError
 from ds_train.launch.addresses import loopback_job
 from ds_train.launch.job import Job
@@ -90,6 +91,14 @@ class LocalRanks:
         if None not in codes:
             return codes[0]
         return None if elsewhere in (0, REQUEUE_STATUS) else elsewhere
+
+
+def run_as_srun_task(job: Job, count: int) -> int:
+    """Run `count` ranks of a job in which srun has started one such launcher on each node."""
+    variables = slurm.task_variables()
+    first, size = int(variables["RANK"]) * count, len(slurm.tasks_per_node()) * count
+    variables["WORLD_SIZE"] = str(size)
+    return LocalRanks(job).run(range(first, first + count), variables, itertools.repeat(None))
 
 
 def run_locally(job: Job, count: int) -> int:

@@ -110,3 +110,21 @@ def test_a_job_keeps_to_its_gpus_survives_a_crash_and_requeues_itself(slurm, tmp
     job = slurm("sbatch", *resources, SCRIPTS / "slurm.sh", "job.json", "--cfg-options", "optim.lrr=1")
     wait_for(lambda: not slurm("squeue", "-hj", job))
     assert "ExitCode=2:0" in slurm("scontrol", "show", "job", job)
+
+
+def test_a_nodes_only_task_becomes_a_rank_for_each_gpu(slurm, tmp_path):
+    """In place of ds-train, each task prints what SLURM has given it."""
+    (spy := tmp_path / "ds-train").write_text('#!/bin/sh\necho "task $SLURM_PROCID $CUDA_VISIBLE_DEVICES"\n')
+    spy.chmod(0o755)
+    for resources, gpus in {
+        "--ntasks-per-node=1 --gpus-per-node=3 --cpus-per-task=6": ["0,1,2"] * 3,
+        "--ntasks=1 --gpus=2": ["0,1"] * 2,
+        "--ntasks=1 --gpus-per-task=2": ["0", "1"],
+        "--ntasks-per-node=2 --gpus-per-node=3": ["0,1,2"] * 2,
+    }.items():
+        flags = "--parsable", "--output=out-%j", f"--export=ALL,PATH={tmp_path}:{os.environ['PATH']}"
+        job = slurm("sbatch", *flags, *resources.split(), SCRIPTS / "slurm.sh", "job.json")
+        wait_for(lambda job=job: not slurm("squeue", "-hj", job))
+        out = (tmp_path / f"out-{job}").read_text()
+        tasks = sorted(line for line in out.splitlines() if line.startswith("task"))
+        assert tasks == [f"task {rank} {shown}" for rank, shown in enumerate(gpus)], resources + out

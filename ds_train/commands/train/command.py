@@ -5,12 +5,13 @@ from pathlib import Path
 
 from ds_train.commands.train import rank
 from ds_train.commands.train.rank import whole_number
+from ds_train.distributed import slurm
 from ds_train.errors import UserError
 from ds_train.launch.addresses import find_own_node
 from ds_train.launch.hostfile import read_hostfile
 from ds_train.launch.job import Job
 from ds_train.launch.node import Node
-from ds_train.launch.processes import run_locally
+from ds_train.launch.processes import run_as_srun_task, run_locally
 from ds_train.launch.remote import run_over_ssh
 
 
@@ -48,9 +49,11 @@ def train(arguments: argparse.Namespace) -> int:
     if arguments.hostfile is None:
         if without_ssh:
             raise UserError("--no-ssh and --node-rank need --hostfile, which names all nodes of the job.")
-        ranks = _gpu_count() if arguments.nproc is None else arguments.nproc
-        if not ranks:
+        if arguments.nproc == 0:
             raise UserError("--nproc must be 1 or more.")
+        if slurm.is_srun_task() and sum(slurm.tasks_per_node()) > 1:
+            return _train_with_other_tasks(arguments, job)
+        ranks = arguments.nproc or _gpu_count()
         return run_locally(job, ranks) if ranks > 1 or job.restarts else rank.train(arguments)
     hosts = read_hostfile(arguments.hostfile)
     if not 0 < job.port < 2**16 - len(hosts):
@@ -63,6 +66,22 @@ def train(arguments: argparse.Namespace) -> int:
     if node_rank >= len(hosts):
         raise UserError(f"--node-rank counts from 0, and {arguments.hostfile} has {len(hosts)} hosts.")
     return Node(job, hosts, node_rank).run()
+
+
+def _train_with_other_tasks(arguments: argparse.Namespace, job: Job) -> int:
+    """Take part in the one job that all of srun's tasks form. A node's only task starts all its ranks."""
+    if job.restarts:
+        raise UserError(
+            "--restarts cannot restart the tasks of srun together. Submit scripts/slurm.sh, which can."
+        )
+    tasks = max(slurm.tasks_per_node())
+    ranks = arguments.nproc or (_gpu_count() if tasks == 1 else 1)
+    if ranks > 1 and tasks > 1:
+        raise UserError(
+            f"--nproc {ranks} would start that many ranks in each of a node's {tasks} tasks. Leave it out, "
+            "or give srun --ntasks-per-node=1."
+        )
+    return run_as_srun_task(job, ranks) if ranks > 1 else rank.train(arguments)
 
 
 def _gpu_count() -> int:
