@@ -32,6 +32,7 @@ from ds_train.data.media.video import Video
 from ds_train.data.notices import warn_once
 from ds_train.data.progress import with_progress
 from ds_train.errors import Unreadable
+from ds_train.heartbeat import heartbeat
 from ds_train.storage.cache import cache_folder
 from ds_train.storage.workers import TIMEOUT_SECONDS, WorkerDied, in_parallel
 
@@ -41,6 +42,7 @@ VERSION = 2
 """Increase this when an entry's fields or their meaning change. Caches of other versions are ignored."""
 KINDS: dict[str, type[Recording]] = {kind.__name__: kind for kind in (Video, FrameFolder, FrameArray)}
 PROCESS_START = time.time()
+LOCK_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,13 +91,22 @@ def load_index(
     """
     base, identity = base_of(root), f"{root.resolve()!a} {VERSION} {av.__version__}"
     path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.index"
-    versions = {name: _version_on_disk(base / name) for name in names}
+    versions = {}
+    for name in names:
+        versions[name] = _version_on_disk(base / name)
+        heartbeat()
+
+    def touch() -> None:
+        """Show those who wait for the lock that the work goes on, even within one long recording."""
+        with suppress(OSError):
+            os.utime(path)
+
     if _stale_names(entries := _read_journal(path), versions):
         with ExitStack() as stack:
             journal = _lock_and_open_journal(path, stack)
             entries = _read_journal(path)
             if stale := _stale_names(entries, versions):
-                work = in_parallel(lambda name: _examine(base / name), stale, jobs, patience)
+                work = in_parallel(lambda name: _examine(base / name), stale, jobs, patience, touch)
                 stack.enter_context(closing(work))
                 for name, result in with_progress(work, len(stale), f"Indexing {root}"):
                     if isinstance(result, WorkerDied):
@@ -192,13 +203,24 @@ def _lock_and_open_journal(path: Path, stack: ExitStack) -> BinaryIO | None:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = stack.enter_context(path.with_suffix(".lock").open("ab"))
         with suppress(OSError):  # Where the file system has no locks, each process does the work itself.
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+            _wait_for_lock(lock, path)
         journal = stack.enter_context(path.open("ab", buffering=0))
         journal.write(b"\n")  # A killed process may have left half a line.
     except OSError as error:
         _warn_unwritable(path, error)
         return None
     return journal
+
+
+def _wait_for_lock(lock: BinaryIO, journal: Path) -> None:
+    """Take the lock. Its holder may belong to another job, so a change to the journal counts as progress."""
+    version = _version_on_disk(journal)
+    while True:
+        with suppress(BlockingIOError, PermissionError):
+            return fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(LOCK_POLL_SECONDS)
+        if version != (version := _version_on_disk(journal)):
+            heartbeat()
 
 
 def _append(journal: BinaryIO | None, entry: Entry, path: Path) -> BinaryIO | None:

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,16 +12,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
+from ds_train.distributed import slurm
 from ds_train.distributed.exchange import HostExchange
 from ds_train.distributed.failure import end_together
 from ds_train.distributed.lifeline import lifelines
-from ds_train.distributed.watchdog import exit_if_stuck, heartbeat, watching
+from ds_train.distributed.rendezvous import NEVER, Rendezvous
+from ds_train.distributed.watchdog import watching
 from ds_train.errors import UserError
+from ds_train.heartbeat import heartbeat
+from ds_train.patching import patched
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
-NEVER_SECONDS = 7 * 24 * 3600
-"""The timeout that torch gets in place of none: a week."""
+WATCHDOG_LEAD = timedelta(minutes=2)
+"""torch waits this much longer than `train.hang_timeout`, since the watchdog's report says more."""
 MAX_MESSAGE_BYTES = 4096
 """A value that is longer as JSON travels through the process group, which is faster for much data."""
 
@@ -49,8 +53,8 @@ class Ranks:
     @classmethod
     def from_environment(cls) -> "Ranks":
         """Read the variables that deepspeed, torchrun or srun set. Without a launcher there is one rank."""
-        if "RANK" not in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ:
-            _set_variables_from_slurm()
+        if slurm.is_srun_task():
+            os.environ.update(slurm.task_variables())
         size = int(os.environ.get("WORLD_SIZE", 1))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
         return cls(int(os.environ.get("RANK", 0)), size, int(os.environ.get("LOCAL_RANK", 0)), local_size)
@@ -64,43 +68,57 @@ class Ranks:
         """This rank's GPU, or the CPU if there is none or DS_ACCELERATOR asks for it."""
         if os.environ.get("DS_ACCELERATOR") == "cpu" or not (gpus := torch.cuda.device_count()):
             return torch.device("cpu")
-        if "SLURM_STEP_ID" in os.environ:  # SLURM may show each task only its own GPU.
+        # SLURM may show each task only its own GPU. placement.py refuses tasks that end up with the same.
+        if "SLURM_STEP_ID" in os.environ:
             return torch.device("cuda", self.local_rank % gpus)
         if self.local_size > gpus:
             raise UserError(f"This node has {self.local_size} ranks for {gpus} GPUs. Start one rank per GPU.")
         return torch.device("cuda", self.local_rank)
 
     @contextmanager
-    def process_group(self, hang_timeout: float | None = None) -> Iterator[None]:
-        """Create the process group for this block, in which an error or a hang on one rank ends them all."""
+    def connected(self, hang_timeout: float | None) -> Iterator[bool]:
+        """Connect the ranks for this block, in which an error or a hang on one rank ends them all.
+
+        It yields whether torchrun has restarted the job. The block must call `create_process_group`, and can
+        exchange only short values before that.
+        """
+        global _exchange
+        rendezvous = Rendezvous(self.rank, self.size)
+        store = rendezvous.join(hang_timeout)
+        _exchange = HostExchange(store, self.rank, self.size)
+        with (
+            _default_timeouts(hang_timeout),
+            end_together(store, self.rank, self.size),
+            watching(store, self.rank, self.size, hang_timeout),
+            lifelines(store, self.rank, self.size),
+        ):
+            yield any(self.gather(rendezvous.is_restart))
+            self.barrier()
+        dist.barrier()  # Rank 0 hosts the store, so it must wait until no rank is using it.
+        dist.destroy_process_group()
+
+    def create_process_group(self) -> None:
+        """Create torch's default process group, inside `connected`. All ranks must call this."""
+        assert _exchange is not None, "the ranks have not connected"
+        self.barrier()  # A rank may wait here for as long as another makes progress, which torch would not.
         device = self.device
         os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else self.local_rank)
         if self.size == 1 or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # The host's own name need not resolve.
-        store = dist.HashStore() if self.size == 1 else next(dist.rendezvous("env://"))[0]
-        # The watchdog should time out first, since its report says more than torch's.
-        timeout = timedelta(seconds=min(hang_timeout or math.inf, NEVER_SECONDS) + 120)
-        store.set_timeout(timeout)
-        with exit_if_stuck(hang_timeout):
-            dist.init_process_group(
-                BACKENDS[device.type],
-                store=store,
-                rank=self.rank,
-                world_size=self.size,
-                timeout=timeout,
-                device_id=device if BACKENDS[device.type] == "nccl" else None,
-            )
-        global _exchange
-        _exchange = HostExchange(store, self.rank, self.size)
-        with (
-            end_together(store, self.rank, self.size),
-            lifelines(store, self.rank, self.size),
-            watching(store, self.rank, self.size, hang_timeout),
-        ):
+        dist.init_process_group(
+            BACKENDS[device.type],
+            store=_exchange.store,
+            rank=self.rank,
+            world_size=self.size,
+            device_id=device if BACKENDS[device.type] == "nccl" else None,
+        )
+
+    @contextmanager
+    def process_group(self, hang_timeout: float | None = None) -> Iterator[None]:
+        """Connect the ranks and create the process group, for a block that has nothing to do in between."""
+        with self.connected(hang_timeout):
+            self.create_process_group()
             yield
-            self.barrier()
-        dist.barrier()  # Rank 0 hosts the store, so it must wait until no rank is using it.
-        dist.destroy_process_group()
 
     def barrier(self) -> None:
         """Wait until the hosts of all ranks have come here."""
@@ -139,19 +157,15 @@ class Ranks:
         return [row.tobytes().decode() for row in rows.cpu().numpy()]
 
 
-def _set_variables_from_slurm() -> None:
-    """Derive torch.distributed's environment variables from SLURM's, since srun does not set them."""
-    slurm = os.environ
-    # Of "gpu[03-05,9],other", the first host is "gpu03".
-    first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", slurm["SLURM_STEP_NODELIST"]).split(",")[0]
-    defaults = {
-        "RANK": slurm["SLURM_PROCID"],
-        "WORLD_SIZE": slurm["SLURM_STEP_NUM_TASKS"],
-        "LOCAL_RANK": slurm["SLURM_LOCALID"],
-        # Of "8(x2),4", the first node's count is "8".
-        "LOCAL_WORLD_SIZE": re.split(r"\D", slurm.get("SLURM_STEP_TASKS_PER_NODE", "1"))[0],
-        "MASTER_ADDR": first_host,
-        "MASTER_PORT": str(20000 + int(slurm["SLURM_JOB_ID"]) % 10000),  # It varies with the job.
-    }
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
+@contextmanager
+def _default_timeouts(hang_timeout: float | None) -> Iterator[None]:
+    """Make every process group that is created in this block outwait `train.hang_timeout`.
+
+    A new group does not inherit the default group's timeout, and DeepSpeed names none for the groups that it
+    trains on. They get one of these two constants, which for NCCL is ten minutes.
+    """
+    timeout = timedelta(seconds=min(hang_timeout or math.inf, NEVER.total_seconds())) + WATCHDOG_LEAD
+    # A thread of NCCL's backend also aborts the process if a call to CUDA blocks its watchdog for this long.
+    os.environ.setdefault("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", str(math.ceil(timeout.total_seconds())))
+    with patched(distributed_c10d, default_pg_timeout=timeout, default_pg_nccl_timeout=timeout):
+        yield

@@ -1,8 +1,9 @@
 """Ends a job that has stopped making progress, and shows the stack of each rank.
 
-A rank has stalled when it has not called `heartbeat` for `train.hang_timeout` seconds. It then says so in the
-store, which is torch.distributed's key-value server, and every rank writes its stack there. When one rank
-hangs, all others soon wait for it in the same collective, so the report puts the rarest stack first.
+The job has stalled when no rank has called `heartbeat` for `train.hang_timeout` seconds, so a rank may wait
+for as long as another one works. The rank that notices says so in the store, which is torch.distributed's
+key-value server, and every rank writes its stack there. When one rank hangs, all others soon wait for it in
+the same collective, so the report puts the rarest stack first.
 """
 
 import faulthandler
@@ -14,7 +15,7 @@ import sys
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from threading import Event, Thread, main_thread
 
@@ -22,6 +23,8 @@ import torch.distributed as dist
 
 from ds_train.distributed.failure import POLL_SECONDS, end_now, fail
 from ds_train.errors import RunError, first_few
+from ds_train.heartbeat import heartbeat as heartbeat
+from ds_train.heartbeat import heartbeat_count
 
 ANSWER_SECONDS = 5
 """How long the report waits for the stacks of the other ranks."""
@@ -29,81 +32,106 @@ LAST_RESORT_SECONDS = 30
 """How long after the timeout faulthandler ends a process that has not ended itself."""
 STALLED = "ds_train/stalled"
 """The key in the store that says that a rank has stalled. Each stack goes under `STALLED/<rank>`."""
+PROGRESS = "ds_train/progress"
+"""The key in the store for a number that grows while any rank makes progress."""
 
-_quiet_seconds = 0.0
-
-
-def heartbeat() -> None:
-    """Restart the hang timer. A rank calls this after each micro-batch, and when it enters an exchange."""
-    global _quiet_seconds
-    _quiet_seconds = 0.0
+_is_timed = False
+_progress_of_job = 0
+"""The value of `PROGRESS` that this rank read last."""
 
 
 @contextmanager
-def exit_if_stuck(timeout: float | None) -> Iterator[None]:
-    """Print this rank's stack and exit if the block takes longer than `timeout` seconds.
+def exit_if_stuck(timeout: float | None, explain: Callable[[], str] | None = None) -> Iterator[None]:
+    """Print this process's stack and exit if, inside this block, it has no heartbeat for `timeout` seconds.
 
-    This guards the work before the ranks have connected, when no joint report is possible.
+    This guards work for which no joint report is possible, and does nothing inside `watching`. `explain`
+    returns a sentence for the report.
     """
-    if timeout:
-        faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
-    try:
+    if timeout is None or _is_timed:
         yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+        return
+
+    def give_up() -> None:
+        cause = f"{explain()} " if explain else ""
+        end_now(f"{_headline(timeout)}\n{cause}This process is at:\n{_main_stack()}", 1)
+
+    with _timer(timeout, give_up):
+        yield
 
 
 @contextmanager
 def watching(store: dist.Store, rank: int, size: int, timeout: float | None) -> Iterator[None]:
-    """End the job with a report if, inside this block, a rank has no heartbeat for `timeout` seconds."""
+    """End the job with a report if, inside this block, no rank has a heartbeat for `timeout` seconds."""
     if timeout is None:
         yield
         return
     faulthandler.register(signal.SIGUSR2, sys.__stderr__ or 2)  # Loader workers inherit this handler.
     finished, stalled = Event(), Event()
+
+    def give_up() -> None:
+        """Ask for the joint report, and exit alone if it does not end the job soon."""
+        stalled.set()
+        time.sleep(3 * ANSWER_SECONDS)
+        end_now(f"{_headline(timeout)}\nRank 0 does not answer. Rank {rank} is at:\n{_main_stack()}", 1)
+
     reporter = Thread(
         target=_share_stack, args=(store.clone(), rank, size, timeout, stalled, finished), daemon=True
     )
     reporter.start()
-    timer = Thread(target=_time_silence, args=(rank, timeout, stalled, finished), daemon=True)
+    try:
+        with _timer(timeout, give_up):
+            yield
+    finally:
+        finished.set()
+        # A thread that returns from a call to the store while Python exits would abort the process.
+        reporter.join(ANSWER_SECONDS)
+
+
+@contextmanager
+def _timer(timeout: float, give_up: Callable[[], None]) -> Iterator[None]:
+    """Have a thread call `give_up` if this block goes `timeout` seconds without progress."""
+    global _is_timed
+    _is_timed, finished = True, Event()
+    timer = Thread(target=_enforce_hang_timeout, args=(timeout, give_up, finished), daemon=True)
     timer.start()
     try:
         yield
     finally:
         finished.set()
         timer.join()
-        # A thread that returns from a call to the store while Python exits would abort the process.
-        reporter.join(ANSWER_SECONDS)
         faulthandler.cancel_dump_traceback_later()
+        _is_timed = False
 
 
-def _time_silence(rank: int, timeout: float, stalled: Event, finished: Event) -> None:
-    """Set `stalled` after `timeout` seconds without a heartbeat, and exit if no report ends the job soon.
+def _enforce_hang_timeout(timeout: float, give_up: Callable[[], None], finished: Event) -> None:
+    """Call `give_up` after `timeout` seconds without a heartbeat here or news of one elsewhere.
 
     This thread never uses the store, which blocks if rank 0 is the one that is frozen.
     """
-    global _quiet_seconds
-    heartbeat()
-    while _quiet_seconds < timeout:
+    quiet_seconds, progress = 0.0, (heartbeat_count(), _progress_of_job)
+    while quiet_seconds < timeout:
         # faulthandler's timer is the last resort: it needs no GIL (Python's interpreter lock), which the main
         # thread may never release.
         faulthandler.dump_traceback_later(timeout + LAST_RESORT_SECONDS, exit=True, file=sys.__stderr__ or 2)
         if finished.wait(POLL_SECONDS):
             return
-        _quiet_seconds += POLL_SECONDS
-    stalled.set()
-    time.sleep(3 * ANSWER_SECONDS)
-    end_now(f"{_headline(timeout)}\nRank 0 does not answer. Rank {rank} is at:\n{_main_stack()}", 1)
+        before, progress = progress, (heartbeat_count(), _progress_of_job)
+        quiet_seconds = quiet_seconds + POLL_SECONDS if progress == before else 0
+    give_up()
 
 
 def _share_stack(
     store: dist.Store, rank: int, size: int, timeout: float, stalled: Event, finished: Event
 ) -> None:
-    """Wait for any rank to stall, then write this rank's stack to the store. The first to do so reports."""
+    """Share heartbeats until the job stalls, and then this rank's stack. The first rank to do so reports."""
+    global _progress_of_job
     with suppress(dist.DistError):  # `end_together` reports a lost store.
+        shared = heartbeat_count()
         while not (stalled.is_set() or store.check([STALLED])):
             if finished.wait(POLL_SECONDS):
                 return
+            before, shared = shared, heartbeat_count()
+            _progress_of_job = store.add(PROGRESS, shared - before)
         stack = _main_stack()
         if "dataloader.py" in stack:  # This rank waits for data, so its workers print their stacks too.
             for worker in multiprocessing.active_children():

@@ -14,11 +14,11 @@ from ds_train.importing import without_garbage_collection
 from ds_train.monitor.devices import find_card
 
 
-def prepare_torch(config: Config, ranks: Ranks) -> None:
+def prepare_torch(config: Config, ranks: Ranks, cores: int | None = None) -> None:
     """Set torch's allocator, determinism, TF32, threads and device from the config.
 
     TF32 is a faster, less exact mode of fp32 matrix products on GPUs. Call this before CUDA is first used,
-    since CUDA reads the environment only once.
+    since CUDA reads the environment only once. `cores` is this rank's share, by default all that it may use.
     """
     engine = config.engine
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
@@ -36,7 +36,7 @@ def prepare_torch(config: Config, ranks: Ranks) -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = engine.tf32
     if "OMP_NUM_THREADS" not in os.environ:
         # Threads that have to share a core slow each other many times over.
-        cores = len(os.sched_getaffinity(0)) // ranks.local_size
+        cores = len(os.sched_getaffinity(0)) if cores is None else cores
         torch.set_num_threads(max(1, cores - config.data.num_workers))
     if ranks.device.type == "cuda":
         torch.cuda.set_device(ranks.device)
@@ -46,9 +46,9 @@ def prepare_torch(config: Config, ranks: Ranks) -> None:
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
 
 
-def prepare_process(config: Config, ranks: Ranks) -> None:
+def prepare_process(config: Config, ranks: Ranks, cores: int | None = None) -> None:
     """Prepare torch, and import DeepSpeed with its logging silenced."""
-    prepare_torch(config, ranks)
+    prepare_torch(config, ranks, cores)
     os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
 
     with without_garbage_collection():

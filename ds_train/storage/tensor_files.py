@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from ds_train.errors import UserError
+from ds_train.heartbeat import heartbeat
 from ds_train.storage.json_text import parse_json_object
 
 DTYPES = {
@@ -89,6 +90,7 @@ def header(layouts: Mapping[str, Layout], metadata: Mapping[str, str]) -> bytes:
 def blocks(tensor: Tensor) -> Iterator[memoryview]:
     """Yield a tensor's bytes in blocks, so that only one block at a time is copied from the device."""
     for block in tensor.detach().contiguous().view(-1).split(BLOCK_BYTES // tensor.element_size()):
+        heartbeat()
         if len(block):
             yield block.cpu().view(torch.uint8).numpy().data
 
@@ -137,6 +139,7 @@ class TensorFile:
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(self._starts[name] + first * flat.element_size())
             bytes_read = file.readinto(flat.view(torch.uint8).numpy().data) if len(flat) else 0
+        heartbeat()
         if bytes_read != flat.nbytes:
             raise UserError(
                 f"{self.path} changed while it was being read. Did a running job prune it? Try again."

@@ -4,6 +4,7 @@ Each worker has a watchdog timer, which kills it unless it calls `report_alive` 
 """
 
 import json
+import mmap
 import multiprocessing
 import os
 import signal
@@ -16,6 +17,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar, cast
 
+from ds_train.heartbeat import heartbeat
 from ds_train.signals import STOP_SIGNALS, die_with_parent
 
 Item = TypeVar("Item")
@@ -24,8 +26,12 @@ Result = TypeVar("Result")
 TIMEOUT_SECONDS = 60.0
 """How long work may go without progress before it is given up, by default."""
 MAX_JOBS = 32
+POLL_SECONDS = 0.25
 
-_watchdog_seconds = 0.0  # It is set only in the worker processes of `in_parallel`.
+# These are set only in the worker processes of `in_parallel`.
+_watchdog_seconds = 0.0
+_alive_flag: mmap.mmap | None = None
+"""A byte that the parent shares with its workers. They set it, and the parent clears it."""
 
 
 @dataclass(frozen=True)
@@ -50,35 +56,48 @@ def children_ignore_stop_signals() -> Iterator[None]:
 
 
 def report_alive() -> None:
-    """Restart this worker's watchdog timer. Outside a worker of `in_parallel` it does nothing.
+    """Restart this worker's watchdog timer, if it is a worker of `in_parallel`, and the job's hang timer.
 
     Long work calls this as it goes. The timer's signal kills a process even while it is stuck in C code.
     """
-    if _watchdog_seconds:
+    heartbeat()
+    if _alive_flag is not None:
+        _alive_flag[0] = 1
         signal.setitimer(signal.ITIMER_REAL, _watchdog_seconds)
 
 
 def in_parallel(
-    work: Callable[[Item], Any], items: Sequence[Item], jobs: int | None, patience: float = TIMEOUT_SECONDS
+    work: Callable[[Item], Any],
+    items: Sequence[Item],
+    jobs: int | None,
+    patience: float = TIMEOUT_SECONDS,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> Generator[tuple[Item, Any], None, None]:
     """Yield each item with the result of `work(item)`, in any order, from up to `jobs` forked workers.
 
     Results pass through JSON, so tuples come back as lists. If a worker crashes, or makes no progress for
-    `patience` seconds, its item's result is a `WorkerDied` and a new worker takes over.
+    `patience` seconds, its item's result is a `WorkerDied` and a new worker takes over. While any worker
+    makes progress, this process has heartbeats and calls `on_progress`.
     """
     jobs = jobs or min(MAX_JOBS, len(os.sched_getaffinity(0)))
     waiting = list(reversed(range(len(items))))
     processes: dict[Connection, BaseProcess] = {}
     busy: dict[Connection, int] = {}
+    alive_flag = mmap.mmap(-1, 1)
     try:
         while waiting or busy:
             while waiting and len(busy) < jobs:
                 if (pipe := next((idle for idle in processes if idle not in busy), None)) is None:
-                    pipe, process = _start_worker(lambda number: work(items[number]), patience)
+                    pipe, process = _start_worker(lambda number: work(items[number]), patience, alive_flag)
                     processes[pipe] = process
                 busy[pipe] = waiting.pop()
                 pipe.send_bytes(b"%d" % busy[pipe])
-            for pipe in cast(list[Connection], wait(list(busy))):
+            ready = cast(list[Connection], wait(list(busy), POLL_SECONDS))
+            if alive_flag[0]:
+                alive_flag[0] = 0
+                heartbeat()
+                on_progress()
+            for pipe in ready:
                 try:
                     result = json.loads(pipe.recv_bytes())
                 except (EOFError, ConnectionError):
@@ -90,21 +109,23 @@ def in_parallel(
             process.join(timeout=1)
 
 
-def _start_worker(work: Callable[[int], Any], patience: float) -> tuple[Connection, BaseProcess]:
+def _start_worker(
+    work: Callable[[int], Any], patience: float, alive_flag: mmap.mmap
+) -> tuple[Connection, BaseProcess]:
     """Fork a worker, and return the parent's end of its pipe and the process."""
     parent_end, child_end = multiprocessing.Pipe()
     process = multiprocessing.get_context("fork").Process(
-        target=_serve, args=(work, child_end, patience), daemon=True
+        target=_serve, args=(work, child_end, patience, alive_flag), daemon=True
     )
     with children_ignore_stop_signals(), child_end:
         process.start()
     return parent_end, process
 
 
-def _serve(work: Callable[[int], Any], pipe: Connection, patience: float) -> None:
+def _serve(work: Callable[[int], Any], pipe: Connection, patience: float, alive_flag: mmap.mmap) -> None:
     """Run a worker's loop: receive an item's number, do the work, and send the result as JSON."""
-    global _watchdog_seconds
-    _watchdog_seconds = patience
+    global _watchdog_seconds, _alive_flag
+    _watchdog_seconds, _alive_flag = patience, alive_flag
     die_with_parent()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     while True:

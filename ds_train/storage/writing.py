@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ds_train.errors import UserError
+from ds_train.heartbeat import heartbeat
 from ds_train.storage.ownership import issue_receipt, make_way
 
 log = logging.getLogger(__name__)
@@ -109,6 +110,7 @@ def _lock(descriptor: int, deadline: float) -> None:
     while time.monotonic() < deadline:
         with suppress(BlockingIOError, PermissionError):
             return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        heartbeat()  # This wait has its own end.
         time.sleep(1)
     return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 

@@ -3,8 +3,8 @@
 A run is all the training that goes into one folder. A job is one launch, which starts the run or resumes it.
 Every rank of a job calls `run_job`, which does this:
 
-    1. Build the task, the data sets and the optimizers (setup.py).
-    2. Connect to the other ranks, lock the run folder, and check that all have the same config and data.
+    1. Connect to the other ranks, and build the task, the data sets and the optimizers (setup.py).
+    2. Create the process group, lock the run folder, and check that all ranks have the same config and data.
     3. Choose a checkpoint to resume from, and return if there is nothing left to do.
     4. Train (loop.py).
 """
@@ -24,12 +24,15 @@ from ds_train.checkpoint.rewind import effective_resume_path, first_unreported_s
 from ds_train.checkpoint.run_identity import check_run_folder, clash_in_default_folder
 from ds_train.config.files import find_config
 from ds_train.config.load import errors_prefixed_with, load_config, uses_default_work_dir
+from ds_train.config.schema import Config
+from ds_train.distributed.activity import activity_as_heartbeat
 from ds_train.distributed.agreement import (
     check_same_config,
     check_same_data,
     check_same_fixed_weights,
     check_shared_folder,
 )
+from ds_train.distributed.placement import check_gpus, share_of_cores
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.stop import Stop
 from ds_train.engine.hardware import prepare_process
@@ -71,17 +74,24 @@ def run_job(
     if run_id is not None:
         config = dataclasses.replace(config, work_dir=config.work_dir / f"id{run_id}")
     folder = RunFolder(config.work_dir)
-    check_run_folder(folder, config_file)
-    resume = effective_resume_path(folder, resume)
-    with errors_prefixed_with(name):
-        prepare_process(config, ranks)
-        setup = set_up(config, cuda=ranks.device.type == "cuda")
-        if not (checkpoint_candidates(resume) if resume else folder.checkpoints.newest_first()):
-            setup = dataclasses.replace(setup, origin=load_initial_weights(setup.task, config.init_from))
+    timeout = config.train.hang_timeout
+    with (
+        ExitStack() as resources,
+        ranks.connected(timeout) as restarted_by_torchrun,
+        ExitStack() as starting,
+        _disk_errors_explained(),
+    ):
+        starting.enter_context(activity_as_heartbeat(timeout))
+        if restarted_by_torchrun:
+            listener.note_restart()
+        check_run_folder(folder, config_file)
+        resume = effective_resume_path(folder, resume)
+        with errors_prefixed_with(name):
+            setup = _prepare(config, folder, resume, ranks)
 
-    from ds_train.training.loop import Loop  # It imports DeepSpeed, which `prepare_process` must precede.
+        from ds_train.training.loop import Loop  # It imports DeepSpeed, which `_prepare` must precede.
 
-    with ExitStack() as resources, ranks.process_group(config.train.hang_timeout), _disk_errors_explained():
+        ranks.create_process_group()
         resources.enter_context(outputs_of("train", set_aside=folder.set_aside))
 
         def refuse_other_run() -> None:
@@ -123,6 +133,7 @@ def run_job(
         check_same_fixed_weights(setup, ranks, resumption.nets if resumption else [])
         stop = Stop(listener, ranks, folder.stop_file)
         loop = Loop(setup, resumption, ranks, stop)
+        starting.close()
         starting_point = loop.step, loop.reported
         if resumption and stop.requested_on_any_rank():
             log.info("This job takes no step and changes nothing, since it is asked to stop.")
@@ -144,6 +155,16 @@ def run_job(
         # exempt, since earlier attempts used some of its time.
         made_progress = (loop.step, loop.reported) != starting_point
         return stop.reason in OUT_OF_TIME and (made_progress or listener.spent > 0)
+
+
+def _prepare(config: Config, folder: RunFolder, resume: Path | None, ranks: Ranks) -> Setup:
+    """Prepare this process, build the run's parts, and load the initial weights of a new run."""
+    prepare_process(config, ranks, share_of_cores(ranks))
+    check_gpus(ranks)
+    setup = set_up(config, cuda=ranks.device.type == "cuda")
+    if checkpoint_candidates(resume) if resume else folder.checkpoints.newest_first():
+        return setup
+    return dataclasses.replace(setup, origin=load_initial_weights(setup.task, config.init_from))
 
 
 def _why_idle(setup: Setup, progress: Progress) -> str | None:

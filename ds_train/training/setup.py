@@ -20,12 +20,14 @@ from ds_train.config.workload import Workload, build_datasets, check_batches
 from ds_train.data.loader import Samples, micro_batch_shapes_of
 from ds_train.data.order import TrainingOrder, seed_host, stable_hash
 from ds_train.data.overlap import check_disjoint
+from ds_train.distributed.activity import activity_as_heartbeat
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.watchdog import exit_if_stuck
 from ds_train.engine.batch_norm import synchronise_batch_norm
 from ds_train.engine.blocks import modules_marked
 from ds_train.engine.unsupported import uninitialised_tensor_errors, unsupported_traits
 from ds_train.errors import UserError, suggest
+from ds_train.heartbeat import heartbeat
 from ds_train.optim.groups import parameter_groups, unmatched_rule_errors
 from ds_train.optim.setup import NetSetup, set_up_net
 from ds_train.storage.fingerprints import InitialWeights
@@ -41,7 +43,7 @@ NO_METRICS_HINT = "It needs data.val and a task with metrics. Without them, set 
 
 @dataclass(frozen=True)
 class Setup(Workload):
-    """Everything that the loop needs, and that can be built before the ranks connect."""
+    """Everything that the loop needs, and that can be built without a process group."""
 
     order: TrainingOrder
     clock: Clock
@@ -56,12 +58,15 @@ class Setup(Workload):
 def set_up(config: Config, *, cuda: bool) -> Setup:
     """Build the data sets, the task and the optimizers of a config, or raise `UserError` if it is unfit."""
     check_settings(config.engine, cuda=cuda)
-    datasets = build_datasets(config, ("train", "val", "test"))
-    seed_host(stable_hash(config.seed, "task"))
-    task, arguments = build_task(config.task)
-    with exit_if_stuck(config.train.hang_timeout):
+    with exit_if_stuck(config.train.hang_timeout), activity_as_heartbeat(config.train.hang_timeout):
+        datasets = build_datasets(config, ("train", "val", "test"))
+        heartbeat()
+        seed_host(stable_hash(config.seed, "task"))
+        task, arguments = build_task(config.task)
+        heartbeat()
         check_batches(task, datasets)
-    return finish_setup(config, task, arguments, datasets, cuda=cuda)
+        heartbeat()
+        return finish_setup(config, task, arguments, datasets, cuda=cuda)
 
 
 def finish_setup(

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ds_train.signals import _is_alive
-from tests.support.jobs import ROOT, checkpoints, free_port, lines, tensors, write_config
+from tests.support.jobs import ROOT, checkpoints, free_port, lines, tensors, train, write_config
 from tests.support.plain import assert_same_state, train_plainly
 from tests.support.shell import BIN, finish, start, wait_for
 from tests.support.tiny import has_learnt
@@ -49,6 +49,31 @@ def test_each_launcher_gives_the_same_result(tmp_path, name):
     )
     assert status == 0, out + err
     assert_same_state(tensors(tmp_path / "My Run"), train_plainly(regression(seed=3)).state)
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_a_job_from_its_own_checkpoint_and_with_the_time_that_is_left(run, tmp_path):
+    train(regression(), first := tmp_path / "first", "train.stop_at=1").ok()
+    (tmp_path / "probe.py").write_text(
+        "import os, time\nfrom tests.support.toys import Regression\n"
+        "def befalls(self, batch, step, befalls=Regression.befalls):\n"
+        "    with open('steps', 'a') as file:\n"
+        "        print(time.time(), os.getenv('DS_TRAIN_RESTARTED', 0), file=file)\n"
+        "    return befalls(self, batch, step)\n"
+        "Regression.befalls = befalls"
+    )
+    config = write_config(regression(custom_imports=["probe"], checkpoint=dict(every=1)), run)
+    options = "--cfg-options", "task.mishap=crash once", "task.steps=[3]"
+    torchrun, *flags = launcher("torchrun")
+    command = torchrun, "--max-restarts", 1, *flags, config, "--work-dir", run, "--resume", first, *options
+    job = start(*command, cwd=tmp_path)
+    began = time.time()
+    out, err, status = finish(job)
+    assert status == 0 and f"Resuming from {run / 'checkpoints/step_00000003'}" in out, out + err
+    assert_same_state(tensors(run), train_plainly(regression()).state)
+    steps = [tuple(map(float, line.split())) for line in (tmp_path / "steps").read_text().splitlines()]
+    crash, (last, spent) = max(when for when, spent in steps if not spent), steps[-1]
+    assert crash - began < spent < last - began
 
 
 @pytest.mark.slow
