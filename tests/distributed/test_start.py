@@ -15,8 +15,8 @@ HEADLINE = "no progress for 2 seconds, which is train.hang_timeout"
 
 
 def with_code(run, code):
-    """Return a config whose job first runs this code."""
-    imports = "import os, time\nfrom tests.support.toys import *\n"
+    """Return a config whose job first runs this code, in the test's folder."""
+    imports = f"import os, time\nfrom tests.support.toys import *\nos.chdir({str(run.parent)!r})\n"
     (run.parent / "added.py").write_text(imports + code)
     return regression(custom_imports=["added"], train=dict(length=1, hang_timeout=2))
 
@@ -27,7 +27,9 @@ def loss(self, *arguments, loss=Regression.loss):
     backends = [group._get_backend(torch.device("cpu")) for group in c10d._world.pg_map]
     timeouts = [backend.options._timeout for backend in backends] + [c10d._get_default_timeout("nccl")]
     seconds = [timeout.total_seconds() for timeout in timeouts]
-    print("timeouts", os.getenv("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", 480), *seconds, flush=True)
+    if os.environ["RANK"] == "1":
+        with open("timeouts", "w") as file:
+            print(os.getenv("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", 480), *seconds, file=file)
     return loss(self, *arguments)
 Regression.loss = loss
 """
@@ -36,8 +38,8 @@ Regression.loss = loss
 @pytest.mark.parametrize(("setting", "seconds"), quick([("2h", 7200), (None, 7 * 86400)], ("2h", 7200)))
 def test_all_process_groups_outwait_the_timeout(run, setting, seconds):
     hpz = "engine.zero_stage=3", "engine.deepspeed.zero_optimization.zero_hpz_partition_size=2"
-    out = train(with_code(run, GROUPS), run, *hpz, f"train.hang_timeout={setting}", ranks=2).ok().out
-    timeouts = next(line for line in out.splitlines() if line.startswith("timeouts")).split()[1:]
+    train(with_code(run, GROUPS), run, *hpz, f"train.hang_timeout={setting}", ranks=2).ok()
+    timeouts = (run.parent / "timeouts").read_text().split()
     assert len(timeouts) >= 5, "NCCL's two settings, the default group, DeepSpeed's clone and hpZ's group"
     assert set(map(float, timeouts)) == {seconds + 120}
 
@@ -85,7 +87,6 @@ def test_a_rank_that_never_comes_is_named(run, present, absent):
 )
 def test_a_rank_waits_for_as_long_as_another_makes_progress(run, work):
     code = f"""
-os.chdir({str(run.parent)!r})
 kept = []
 def survey_data(self, *arguments, survey=Regression.survey_data, **settings):
     for _ in range(28 * int(os.environ["RANK"])):

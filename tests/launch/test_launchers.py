@@ -38,9 +38,9 @@ def launcher(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["python", "deepspeed", "ds-train", "torchrun"])
+@pytest.mark.parametrize("name", ["python", "deepspeed", "ds-train"])
 def test_each_launcher_gives_the_same_result(tmp_path, name):
-    """From a folder whose own modules are named like ours."""
+    """From a folder whose own modules are named like ours. The next test covers torchrun."""
     for module in ("config", "data", "models"):
         (tmp_path / f"{module}.py").write_text("import tests.support.toys\n")
     config = write_config(regression(custom_imports=["config", "data", "models"]), tmp_path / "job")
