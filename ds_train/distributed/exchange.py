@@ -23,7 +23,7 @@ class HostExchange:
         """Send one line of text, and return those of all ranks in rank order. All ranks must call this."""
         self.round += 1
         messages, complete = _keys(self.round)
-        self.store.append(messages, f"{self.rank} {message}\n")
+        self.store.append(messages, f"{self.rank} {message}\n")  # type: ignore[attr-defined]
         place = self.store.add(ARRIVALS, 1) % self.size
         if place == 0:
             self.store.set(complete, "")

@@ -10,6 +10,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore  # Importing it registers the backend.
@@ -20,7 +21,7 @@ from ds_train.engine import internals
 from ds_train.engine.zero3.call_order import CallOrder
 from ds_train.optim.whole_matrices import WholeMatrices
 from ds_train.patching import patched
-from ds_train.simulation.device import SimulatedGpu
+from ds_train.simulation.device import SimulatedGpu, in_common_dtype
 
 GPUS_PER_NODE = 8
 
@@ -55,14 +56,14 @@ def simulated_cluster(size: int) -> Iterator[tuple[Ranks, SimulatedGpu]]:
         patched(CallOrder, _wait_for_all_to_depart=lambda *_: None),  # The others always depart with it.
         # Muon's exchange depends on which pieces the other ranks hold, which an echo cannot say.
         patched(WholeMatrices, apply=lambda _self, _function, _masters, pieces, _dtype: pieces),
-        _autocast_accepting_meta(),
+        _autocast_on_meta(),
     ):
         yield SimulatedRanks(size=size, local_size=min(size, GPUS_PER_NODE)), gpu
 
 
 @contextmanager
-def _autocast_accepting_meta() -> Iterator[None]:
-    """Let autocast be asked for on the meta device, where it has no effect, by answering for the CPU."""
+def _autocast_on_meta() -> Iterator[None]:
+    """Stand in for autocast, which the meta device lacks. Inputs of different dtypes are made to agree."""
 
     def for_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -71,8 +72,17 @@ def _autocast_accepting_meta() -> Iterator[None]:
 
         return call
 
+    def casting(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: function(*in_common_dtype(args), **kwargs)
+
     queries = {name: for_cpu(getattr(torch, name)) for name in ("get_autocast_dtype", "is_autocast_enabled")}
-    with patched(torch, **queries), patched(torch.autocast, __init__=for_cpu(torch.autocast.__init__)):
+    convolutions = [f"{kind}{axes}d" for kind in ("conv", "conv_transpose") for axes in (1, 2, 3)]
+    layers = {name: casting(getattr(F, name)) for name in (*convolutions, "scaled_dot_product_attention")}
+    with (
+        patched(torch, **queries),
+        patched(torch.autocast, __init__=for_cpu(torch.autocast.__init__)),
+        patched(F, **layers),
+    ):
         yield
 
 

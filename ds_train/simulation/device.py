@@ -10,7 +10,7 @@ import logging
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -159,7 +159,7 @@ class SimulatedGpu(TorchDispatchMode):
 
     def _without_values(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.device.type == "meta" and op.overloadpacket in _PRODUCTS:
-            args = _in_common_dtype(args)
+            args = in_common_dtype(args)
         with self.fakes:
             return op(*args, **kwargs)
 
@@ -238,7 +238,7 @@ class SimulatedGpu(TorchDispatchMode):
 
 
 _tolist = Tensor.tolist
-_PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution, aten.convolution_backward
+_PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm
 
 
 def _new_tensor(like: Tensor, data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
@@ -255,10 +255,12 @@ def _mixes_devices(op: Any, tensors: list[Tensor], is_on_gpu: Callable[[Tensor],
     return not takes_both and any(tensor.ndim and not is_on_gpu(tensor) for tensor in tensors)
 
 
-def _in_common_dtype(args: Iterable[Any]) -> list[Any]:
-    """Cast the tensors to the widest of their dtypes. This stands in for autocast, which "meta" lacks."""
-    dtype = functools.reduce(torch.promote_types, [arg.dtype for arg in args if isinstance(arg, Tensor)])
-    return [arg.to(dtype) if isinstance(arg, Tensor) else arg for arg in args]
+def in_common_dtype(args: Sequence[Any]) -> list[Any]:
+    """Cast the float tensors to their widest dtype. This stands in for autocast, which "meta" lacks."""
+    floats = [isinstance(arg, Tensor) and arg.is_floating_point() for arg in args]
+    dtypes = [arg.dtype for arg, is_float in zip(args, floats, strict=True) if is_float]
+    dtype = functools.reduce(torch.promote_types, dtypes, torch.bool)
+    return [arg.to(dtype) if is_float else arg for arg, is_float in zip(args, floats, strict=True)]
 
 
 def _apply_by_swapping(module: nn.Module, function: Callable[[Tensor], Tensor], *_: Any) -> nn.Module:

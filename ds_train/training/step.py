@@ -19,7 +19,7 @@ from ds_train.config.component import to_json
 from ds_train.data.loader import describe
 from ds_train.data.order import MicroBatch, seed_host
 from ds_train.distributed.ranks import Ranks
-from ds_train.distributed.watchdog import heartbeat
+from ds_train.heartbeat import heartbeat
 from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.buffers import StepBuffers
 from ds_train.engine.extra_state import StepExtraState
