@@ -13,6 +13,8 @@ The other members of `Task` are optional hooks. ds-train also looks for these on
 On any `nn.Module`:
     checkpointable = True       makes the module a unit of activation checkpointing and compilation
     always_checkpointed = True  checkpoints such a module's activations whatever the config says
+    recompute_cheap_ops = True  says that it recomputes results to save memory, unless this is False. The
+                                engine overwrites it with `engine.recompute_cheap_ops`
     data_dependent = True       says that its input decides which children run, so ZeRO-3 gathers it whole
 
 On a data set, beside `__len__` and `__getitem__`:

@@ -124,6 +124,8 @@ class Engine:
     precision: Precision = "bf16"
     tf32: bool = True
     activation_checkpointing: bool = False
+    recompute_cheap_ops: bool = True
+    """False makes a model keep the results that it would, by its own choice, recompute to save memory."""
     sync_batch_norm: bool = False
     comm_dtype: Literal["fp32", "bf16", "fp16"] | None = None
     """The type in which gradients travel between ranks. None is the weights' type."""

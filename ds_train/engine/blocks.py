@@ -1,7 +1,8 @@
 """Applies activation checkpointing and `torch.compile` to the blocks that a model marks.
 
 A block is a module with `checkpointable = True`. Activation checkpointing saves memory by discarding what a
-block computes in the forward pass, and running the block again in the backward pass.
+block computes in the forward pass, and running the block again in the backward pass. A module may also
+recompute some results on its own. Its attribute `recompute_cheap_ops`, which is set here, tells it whether to.
 """
 
 import functools
@@ -26,12 +27,19 @@ def modules_marked(module: nn.Module, mark: str) -> list[nn.Module]:
     return list(dict.fromkeys(block for child in module.children() for block in modules_marked(child, mark)))
 
 
+def recomputing_modules(module: nn.Module) -> list[nn.Module]:
+    """Return the modules, at any depth, that `engine.recompute_cheap_ops` governs."""
+    return [layer for layer in module.modules() if hasattr(layer, "recompute_cheap_ops")]
+
+
 def prepare_blocks(module: nn.Module, engine: Engine) -> None:
     """Compile and checkpoint the module's blocks as the config asks. Without blocks it is compiled whole.
 
     This replaces each block's `forward` and wraps no module. So parameter names stay the same, and ZeRO-3's
     hooks on a block stay outside the compiled or recomputed code.
     """
+    for layer in recomputing_modules(module):
+        layer.recompute_cheap_ops = engine.recompute_cheap_ops
     blocks = modules_marked(module, "checkpointable")
     if engine.compile:
         # All blocks of a class share one code object, which each new shape compiles again.

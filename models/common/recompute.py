@@ -24,11 +24,14 @@ def recomputed(method: Method) -> Method:
 
     The backward pass runs the method again. The method should end with its only matrix product or
     convolution: the second run stops once it has that operation's inputs, so the costly part is not repeated.
+
+    Give the module's class `recompute_cheap_ops = True`, so that the config's key of that name can turn this
+    off. A module without that attribute always recomputes.
     """
 
     @functools.wraps(method)
     def run(module: nn.Module, *arguments: Any) -> Any:
-        if not (module.training and torch.is_grad_enabled()):
+        if not (module.training and torch.is_grad_enabled() and getattr(module, "recompute_cheap_ops", True)):
             return method(module, *arguments)
         if torch.compiler.is_compiling():
             return checkpoint(method, module, *arguments, use_reentrant=False)

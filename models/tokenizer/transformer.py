@@ -102,6 +102,8 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     """A gated feed-forward layer (SwiGLU), followed by the residual connection and norm."""
 
+    recompute_cheap_ops = True
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.gate, self.value = nn.Linear(width, hidden), nn.Linear(width, hidden)

@@ -109,6 +109,7 @@ class Residual(nn.Module):
     """A residual block that applies norm, SiLU and a convolution twice."""
 
     checkpointable = True
+    recompute_cheap_ops = True
 
     def __init__(self, inputs: int, outputs: int, options: LayerOptions, conv: Conv = CausalConv) -> None:
         super().__init__()

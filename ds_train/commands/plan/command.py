@@ -1,7 +1,7 @@
 """`ds-train plan` prints a table of the memory that each engine setting needs, and recommends one.
 
-A setting is a ZeRO stage, activation checkpointing on or off, and an offload. The "cheapest" setting is the
-one that usually costs the least training time, among those that fit the GPU.
+A setting is a ZeRO stage, an offload, and whether blocks and cheap operations are recomputed. The "cheapest"
+setting is the one that usually costs the least training time, among those that fit the GPU.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from ds_train.monitor.devices import CARDS, find_card
 
 log = logging.getLogger(__name__)
 
-ENGINE_KEYS = ("zero_stage", "activation_checkpointing", "offload")
+ENGINE_KEYS = ("zero_stage", "activation_checkpointing", "recompute_cheap_ops", "offload")
 MEMORY_COLUMNS = ("weights", "gradients", "optimizer", "ema", "activations", "temporary", "total", "host")
 
 
@@ -84,7 +84,7 @@ def _table(config: Config, estimate: Estimate, ranks: int, gib: float | None) ->
     cells = [["", "ZeRO", "recompute", "offload", *MEMORY_COLUMNS, *(["fits"] if gib else [])]]
     yes = "?" if estimate.activations_error else "yes"  # Without the activations, only "no" is certain.
     for row in estimate.rows:
-        recompute = "yes" if row.activation_checkpointing else "no"
+        recompute = _recomputed_parts(row, estimate.has_cheap_ops)
         mark = "*" if _is_configured(row, config) else ""
         counts = [getattr(row, column) for column in MEMORY_COLUMNS]
         amounts = ["?" if count is None else f"{count / scale:.1f}" for count in counts]
@@ -97,7 +97,15 @@ def _table(config: Config, estimate: Estimate, ranks: int, gib: float | None) ->
         f"Parameters of {nets}.\n{unit} per GPU of {ranks}, in {config.engine.precision}, "
         f"with micro_batch_size={config.data.micro_batch_size}. * is the config's setting."
     )
-    return "\n".join([heading, "", *lines, ""])
+    legend = '"blocks" is engine.activation_checkpointing'
+    legend += ', and "ops" is engine.recompute_cheap_ops.' if estimate.has_cheap_ops else "."
+    return "\n".join([heading, "", *lines, "", f"Under recompute, {legend}"])
+
+
+def _recomputed_parts(row: Row, has_cheap_ops: bool) -> str:
+    """Name what a setting recomputes in the backward pass."""
+    parts = {"blocks": row.activation_checkpointing, "ops": has_cheap_ops and row.recompute_cheap_ops}
+    return "+".join(part for part, is_recomputed in parts.items() if is_recomputed) or "no"
 
 
 def _advice(estimate: Estimate, cheapest: Row | None, gib: float | None) -> str:
@@ -106,7 +114,8 @@ def _advice(estimate: Estimate, cheapest: Row | None, gib: float | None) -> str:
         return "Name a card, as in --card H100 or --card 24, for the cheapest setting that fits it."
     card = f"{gib:g} GiB, of which {format_bytes(max(0, usable_bytes(gib)))} is usable"
     if cheapest:
-        options = " ".join(f"engine.{key}={getattr(cheapest, key)}" for key in ENGINE_KEYS)
+        keys = [key for key in ENGINE_KEYS if estimate.has_cheap_ops or key != "recompute_cheap_ops"]
+        options = " ".join(f"engine.{key}={getattr(cheapest, key)}" for key in keys)
         return f"The cheapest that fits {card}:\n  --cfg-options {options}"
     least = min(estimate.rows, key=lambda row: row.total)
     if least.fits(gib):

@@ -1,4 +1,4 @@
-"""Estimates one GPU's memory for each combination of ZeRO stage, activation checkpointing and offload.
+"""Estimates one GPU's memory for each combination of ZeRO stage, recomputation and offload.
 
 It adds the model state, which state.py calculates, to the activations, which activations.py measures.
 """
@@ -23,6 +23,7 @@ from ds_train.config.component import build_task
 from ds_train.config.schema import Config, Engine
 from ds_train.config.workload import build_datasets, check_batches
 from ds_train.data.loader import Samples
+from ds_train.engine.blocks import recomputing_modules
 from ds_train.engine.unsupported import uninitialised_tensor_errors
 from ds_train.errors import UserError
 from ds_train.task import Task
@@ -38,6 +39,7 @@ class Row:
 
     zero_stage: int
     activation_checkpointing: bool
+    recompute_cheap_ops: bool
     offload: str | None
     weights: int
     gradients: int
@@ -65,7 +67,10 @@ class Estimate:
 
     nets: list[NetCounts]
     rows: list[Row]
-    """The settings, by their usual cost in time. Offload costs most, then recomputing, then each stage."""
+    """The settings, by their usual cost in time. Offload costs most, then activation checkpointing, then
+    recomputing cheap operations, then each stage."""
+    has_cheap_ops: bool
+    """Whether `engine.recompute_cheap_ops` matters to this task. If not, all rows have the config's value."""
     checkpoint_bytes: int
     activations_error: str | None
     """Why the activations could not be measured, if they could not."""
@@ -93,18 +98,29 @@ def build_task_without_weights(config: Config) -> tuple[Task, list[NetCounts], M
 def estimate_memory(config: Config, ranks: int) -> Estimate:
     """Estimate the memory of every engine setting for a job on this many GPUs."""
     task, nets, _ = build_task_without_weights(config)
-    activations, activations_error = dict[bool, Activations](), None
+    has_cheap_ops = any(map(recomputing_modules, [*task.nets.values(), *task.helpers.values()]))
+    engines = list(_engine_variants(config.engine, has_cheap_ops))
+    activations, activations_error = dict[tuple[bool, bool], Activations](), None
     try:
         datasets = build_datasets(config, ("train",))
         check_batches(task, datasets)
-        activations = {flag: measure_activations(config, datasets["train"], flag) for flag in (False, True)}
+        configs = {_recomputation(engine): dataclasses.replace(config, engine=engine) for engine in engines}
+        activations = {
+            key: measure_activations(variant, datasets["train"], variant.engine.activation_checkpointing)
+            for key, variant in configs.items()
+        }
     except UserError as error:
         activations_error = str(error)
     rows = []
-    for engine in _engine_variants(config.engine):
+    for engine in engines:
         state = state_bytes(dataclasses.replace(config, engine=engine), nets, helper_bytes(task), ranks)
-        rows.append(_row(engine, state, activations.get(engine.activation_checkpointing)))
-    return Estimate(nets, rows, checkpoint_bytes(config, nets, ranks), activations_error)
+        rows.append(_row(engine, state, activations.get(_recomputation(engine))))
+    return Estimate(nets, rows, has_cheap_ops, checkpoint_bytes(config, nets, ranks), activations_error)
+
+
+def _recomputation(engine: Engine) -> tuple[bool, bool]:
+    """Return the part of a setting that the activations depend on."""
+    return engine.activation_checkpointing, engine.recompute_cheap_ops
 
 
 def measure_activations(config: Config, dataset: Samples, checkpointing: bool) -> Activations:
@@ -119,13 +135,16 @@ def measure_activations(config: Config, dataset: Samples, checkpointing: bool) -
         ) from None
 
 
-def _engine_variants(engine: Engine) -> Iterator[Engine]:
-    """Yield each valid combination of offload, activation checkpointing and ZeRO stage, cheapest first."""
+def _engine_variants(engine: Engine, has_cheap_ops: bool) -> Iterator[Engine]:
+    """Yield each valid combination of offload, recomputation and ZeRO stage, cheapest first."""
     offloads = dict.fromkeys([None, "optimizer", engine.offload, "all"])
-    for offload, checkpointing, stage in itertools.product(offloads, (False, True), range(4)):
+    switches = (False, True) if has_cheap_ops else (engine.recompute_cheap_ops,)
+    for offload, checkpointing, cheap_ops, stage in itertools.product(
+        offloads, (False, True), switches, range(4)
+    ):
         with suppress(UserError):  # `Engine` refuses the combinations that do not work.
             changes = {"zero_stage": stage, "activation_checkpointing": checkpointing, "offload": offload}
-            yield dataclasses.replace(engine, **changes)
+            yield dataclasses.replace(engine, recompute_cheap_ops=cheap_ops, **changes)
 
 
 def _row(engine: Engine, state: StateBytes, activations: Activations | None) -> Row:
@@ -135,6 +154,7 @@ def _row(engine: Engine, state: StateBytes, activations: Activations | None) -> 
     return Row(
         engine.zero_stage,
         engine.activation_checkpointing,
+        engine.recompute_cheap_ops,
         engine.offload,
         *resident,
         activations=saved if activations else None,

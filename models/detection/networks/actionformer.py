@@ -83,6 +83,8 @@ def local_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rea
 class Attention(nn.Module):
     """Self-attention whose queries, keys and values each start with a depthwise convolution of `stride`."""
 
+    recompute_cheap_ops = True
+
     def __init__(self, width: int, heads: int, window: int, stride: int, dropout: float) -> None:
         super().__init__()
         self.heads, self.reach, self.dropout = heads, window // 2, nn.Dropout(dropout)

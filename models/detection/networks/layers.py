@@ -59,7 +59,11 @@ class Conv(nn.Conv1d):
 
     @recomputed
     def _as_matmul(self, x: Tensor) -> Tensor:
-        """Compute the convolution as one matrix product, over shifted copies of the input."""
+        """Compute the convolution as one matrix product, over shifted copies of the input.
+
+        The copies are recomputed whatever the config says. So this saves what a GPU's convolution saves,
+        which `ds-train plan` relies on.
+        """
         kernel, steps = self.kernel_size[0], x.shape[2]
         padded = F.pad(x.mT, (0, 0, kernel // 2, kernel // 2))
         windows = torch.cat([padded[:, lag : lag + steps] for lag in range(kernel)], dim=2)

@@ -73,7 +73,8 @@ class Block(nn.Module):
     """A pre-norm transformer block, followed by an adapter if it is given one."""
 
     checkpointable = True
-    always_checkpointed = False
+    recompute_cheap_ops = True
+    with_cp = False
 
     def __init__(self, attention: Attention, width: int, hidden: int, eps: float, drop_path: float) -> None:
         super().__init__()
@@ -81,6 +82,11 @@ class Block(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
         self.drop_path = drop_path
         self.adapter: Adapter | None = None
+
+    @property
+    def always_checkpointed(self) -> bool:
+        """Follow `with_cp` unless the engine's switch is off. Only the switch may change when a run resumes."""
+        return self.with_cp and self.recompute_cheap_ops
 
     def forward(self, x: Tensor, patches: int) -> Tensor:
         drop = self.drop_path if self.training else 0
@@ -94,7 +100,8 @@ class VisionTransformerAdapter(nn.Module):
     """A frozen VideoMAE with a trainable adapter after each block, or after those in `adapter_index`.
 
     A chunk has `num_frames` frames, and a sample `total_frames`. `img_size` is the frame size of the position
-    embeddings, which are resized for any other. `with_cp` turns on activation checkpointing.
+    embeddings, which are resized for any other. `with_cp` turns on activation checkpointing for the blocks,
+    unless `engine.recompute_cheap_ops` is False.
     """
 
     def __init__(
@@ -142,7 +149,7 @@ class VisionTransformerAdapter(nn.Module):
         # The adapters are added afterwards, and so stay trainable.
         self.requires_grad_(False)
         for number, block in enumerate(blocks):
-            block.always_checkpointed = with_cp
+            block.with_cp = with_cp
             if number in adapted:
                 hidden = max(1, int(embed_dims * adapter_mlp_ratio))
                 block.adapter = Adapter(embed_dims, hidden, total_frames // tubelet_size)
