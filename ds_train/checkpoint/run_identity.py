@@ -28,6 +28,8 @@ METRICS_START = b'{"step": '
 PER_JOB_SETTINGS = (
     "work_dir",
     "engine.zero_stage",
+    "engine.activation_checkpointing",
+    "engine.recompute_cheap_ops",
     "logging.",
     "train.stop_at",
     "train.time_limit",

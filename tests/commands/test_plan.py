@@ -48,7 +48,7 @@ def planned(capsys):
 
 
 def row_of(found, engine):
-    keys = "zero_stage", "activation_checkpointing", "offload"
+    keys = "zero_stage", "activation_checkpointing", "recompute_cheap_ops", "offload"
     return next(row for row in found["settings"] if all(row[key] == getattr(engine, key) for key in keys))
 
 
@@ -100,7 +100,7 @@ STATE_CASES = [
 def test_the_model_state_and_the_checkpoint_are_within_5_percent(
     run, tmp_path, planned, monkeypatch, name, options
 ):
-    monkeypatch.setattr(estimate, "measure_activations", lambda *_: None)  # The next test is about those.
+    monkeypatch.setattr(estimate, "_measure_setting", lambda *_: None)  # The next test is about those.
     config = shrunk(name)
     config["data"] |= dict(batch_size=4 * config["data"]["micro_batch_size"], num_workers=0, val=None)
     config["task"] |= dict(disc_start=0) if name == "video_vae/tiny" else {}
@@ -152,10 +152,13 @@ def saved_for_backward(task, net, batch, step, precision):
     quick([*((name, "bf16") for name in TINY), ("tokenizer/tiny", "fp32")], ("tokenizer/tiny", "bf16")),
 )
 def test_the_activations_are_within_a_thousandth(run, planned, name, precision):
-    name = str(write_config(shrunk(name), run))
+    family, name = name.partition("/")[0], str(write_config(shrunk(name), run))
     found = planned(name, "--cfg-options", f"engine.precision={precision}")
-    for checkpointing in (False, True):
-        config = load_config(name, [f"engine.activation_checkpointing={checkpointing}"])
+    recomputing = {(row["activation_checkpointing"], row["recompute_cheap_ops"]) for row in found["settings"]}
+    assert len(recomputing) == (2 if family in ("diffusion", "reconstruction") else 4)
+    for blocks, ops in recomputing - {(True, False)}:  # Checkpointed blocks keep the same either way.
+        options = [f"engine.activation_checkpointing={blocks}", f"engine.recompute_cheap_ops={ops}"]
+        config = load_config(name, options)
         plan, measured = set_up(config, cuda=False), []
         for net in plan.task.nets.values():
             prepare_blocks(net, config.engine)
@@ -195,6 +198,20 @@ def test_a_billion_parameters_are_planned_without_their_memory(tmp_path):
         == pytest.approx(4 * 969.5e6, rel=1e-3)
     )
     assert found["cheapest"]["activation_checkpointing"] and found["cheapest"]["total"] < 24 * 2**30
+    assert row_of(found, load_config("reconstruction/robo3r").engine)["total"] < 0.75 * usable_bytes(80)
+
+
+def test_the_advice_recomputes_no_more_than_the_card_needs(capsys, monkeypatch):
+    def measured(config, _batches):
+        engine = config.engine
+        size = 2**30 * (1 if engine.activation_checkpointing else 10 if engine.recompute_cheap_ops else 30)
+        return Activations(size, size)
+
+    monkeypatch.setattr(estimate, "_measure_setting", measured)
+    for card, blocks, ops in [(80, False, False), (24, False, True), (8, True, False)]:
+        assert command("plan", "tokenizer/tiny", "--card", card) == 0
+        advice = f"engine.activation_checkpointing={blocks} engine.recompute_cheap_ops={ops} "
+        assert advice in capsys.readouterr().out
 
 
 def test_the_cheapest_setting_gets_dearer_as_the_card_shrinks(run, planned, capsys):
@@ -217,7 +234,7 @@ def test_the_cheapest_setting_gets_dearer_as_the_card_shrinks(run, planned, caps
 def test_a_model_does_not_fit_if_its_shards_do_but_its_whole_weights_do_not(
     run, planned, capsys, monkeypatch
 ):
-    monkeypatch.setattr(estimate, "measure_activations", lambda *_: Activations(0, 0))
+    monkeypatch.setattr(estimate, "_measure_setting", lambda *_: Activations(0, 0))
     config = regression(optim=dict(type="AdamW", lr=0.1), engine={})
     config["data"] |= dict(batch_size=64, micro_batch_size=1)
     config["task"] = dict(type="Deep", layers=400)

@@ -155,6 +155,7 @@ def test_a_block_that_asks_for_it_is_always_recomputed():
         return len(seen)
 
     assert [calls(f"task.model.backbone.backbone.with_cp={enabled}") for enabled in (False, True)] == [1, 2]
+    assert calls("engine.recompute_cheap_ops=False") == 1  # That overrides this config's with_cp=True.
 
 
 def test_a_users_part_may_take_a_built_in_name(monkeypatch):

@@ -1,6 +1,8 @@
 """Measures the activation memory of one micro-batch, by running the task's loss on tensors without values."""
 
+import copy
 import dataclasses
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -12,7 +14,6 @@ from ds_train.config.lengths import Clock
 from ds_train.config.schema import HALF_WEIGHTS, Config
 from ds_train.data.batches import tensors_in
 from ds_train.data.loader import Samples, read_batch
-from ds_train.data.order import TrainingOrder
 from ds_train.engine import precision
 from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.nested_backward import without_reentrant_checkpoints
@@ -35,15 +36,26 @@ class Activations:
     """The most at any moment of either pass, with temporary tensors and the batches."""
 
 
-def measure_passes(
-    config: Config, task: Task, dataset: Samples, mode: MetaTensorMode, *, checkpointing: bool
-) -> Activations:
+class TrialBatches:
+    """The first micro-batches of a run. They are read once, however many settings are measured."""
+
+    def __init__(self, config: Config, dataset: Samples) -> None:
+        self.dataset, self.order = dataset, training_order(config, dataset)
+
+    @functools.cached_property
+    def largest(self) -> Batch:
+        """Return the largest of the run's first micro-batches, which cover all of the data set's shapes."""
+        count = max(len(self.order.shapes), BATCHES_READ)
+        micro_batches = itertools.islice(self.order.micro_batches(range(count), rank=0, ranks=1), count)
+        return max((read_batch(self.dataset, micro_batch)[1] for micro_batch in micro_batches), key=_bytes_of)
+
+
+def measure_passes(config: Config, task: Task, batches: TrialBatches, mode: MetaTensorMode) -> Activations:
     """Run a forward and a backward pass for each network, and return the largest figures.
 
     This casts and wraps the task's modules, so the task cannot be used again.
     """
-    order = training_order(config, dataset)
-    engine = dataclasses.replace(config.engine, activation_checkpointing=checkpointing, compile=False)
+    engine = dataclasses.replace(config.engine, compile=False)
     for net in task.nets.values():
         if engine.precision in HALF_WEIGHTS:
             precision.run_norms_in_fp32(net)
@@ -58,8 +70,8 @@ def measure_passes(
     for parameter in itertools.chain(*trained.values()):
         parameter.register_post_accumulate_grad_hook(_drop_gradient)
 
-    results, batch = [], _largest_batch(dataset, order)
-    steps = _latest_steps(task, Clock(order.steps_per_epoch).steps(config.train.length))
+    results, batch = [], copy.copy(batches.largest)  # A loss may take entries out of its batch.
+    steps = _latest_steps(task, Clock(batches.order.steps_per_epoch).steps(config.train.length))
     for active, step in steps.items():
         for name, parameters in trained.items():
             for parameter in parameters:
@@ -75,13 +87,6 @@ def _latest_steps(task: Task, length: int) -> dict[str, int]:
     """
     steps = *range(min(max(length, 1), STEPS_SEARCHED)), *range(max(0, length - STEPS_SEARCHED), length)
     return {task.active_net(step): step for step in steps}
-
-
-def _largest_batch(dataset: Samples, order: TrainingOrder) -> Batch:
-    """Return the largest of the run's first micro-batches, which cover all of the data set's shapes."""
-    count = max(len(order.shapes), BATCHES_READ)
-    micro_batches = itertools.islice(order.micro_batches(range(count), rank=0, ranks=1), count)
-    return max((read_batch(dataset, micro_batch)[1] for micro_batch in micro_batches), key=_bytes_of)
 
 
 def _bytes_of(batch: Batch) -> int:

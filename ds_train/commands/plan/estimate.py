@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ds_train.commands.plan.activations import Activations, measure_passes
+from ds_train.commands.plan.activations import Activations, TrialBatches, measure_passes
 from ds_train.commands.plan.meta_tensor_mode import MetaTensorMode
 from ds_train.commands.plan.state import (
     NetCounts,
@@ -104,11 +104,9 @@ def estimate_memory(config: Config, ranks: int) -> Estimate:
     try:
         datasets = build_datasets(config, ("train",))
         check_batches(task, datasets)
+        batches = TrialBatches(config, datasets["train"])
         configs = {_recomputation(engine): dataclasses.replace(config, engine=engine) for engine in engines}
-        activations = {
-            key: measure_activations(variant, datasets["train"], variant.engine.activation_checkpointing)
-            for key, variant in configs.items()
-        }
+        activations = {key: _measure_setting(variant, batches) for key, variant in configs.items()}
     except UserError as error:
         activations_error = str(error)
     rows = []
@@ -125,9 +123,14 @@ def _recomputation(engine: Engine) -> tuple[bool, bool]:
 
 def measure_activations(config: Config, dataset: Samples, checkpointing: bool) -> Activations:
     """Measure one micro-batch on a fresh task without weights. Raise `UserError` if its loss fails."""
+    engine = dataclasses.replace(config.engine, activation_checkpointing=checkpointing)
+    return _measure_setting(dataclasses.replace(config, engine=engine), TrialBatches(config, dataset))
+
+
+def _measure_setting(config: Config, batches: TrialBatches) -> Activations:
     task, _, mode = build_task_without_weights(config)
     try:
-        return measure_passes(config, task, dataset, mode, checkpointing=checkpointing)
+        return measure_passes(config, task, batches, mode)
     except Exception as error:  # The task's own code runs here, and may raise anything.
         reason = str(error).partition("\n")[0]
         raise UserError(

@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
+from ds_train.config.schema import Engine
+from ds_train.engine.blocks import prepare_blocks
 from ds_train.models.common import recompute
 from ds_train.models.detection.networks.actionformer import TransformerBlock
 from ds_train.models.detection.networks.layers import Conv
@@ -15,6 +17,8 @@ from ds_train.models.video_vae import WFVAE
 from ds_train.models.video_vae.layers import CausalConv, LayerOptions, Residual
 from ds_train.models.video_vae.stream import WHOLE_VIDEO
 from ds_train.monitor.flops import FlopCounter
+from tests.support.jobs import quick, tensors, train
+from tests.support.tiny import shrunk
 
 BLOCKS = {
     "video_vae": lambda: (
@@ -53,6 +57,33 @@ def test_recomputing_gives_the_same_bits_without_another_dense_product(monkeypat
     depthwise = 3 * 2 * 3 * x.numel() if name == "detection" else 0  # Three, with three taps each.
     assert done[0] == done[1] + depthwise
     assert logged.flops_per_kind["recomputed"] == logged.flops_per_kind["kept"] > 0
+
+
+def norms_and_activations_run(block, x, *others):
+    with torch.profiler.profile() as profile:
+        outcome(block, lambda x: block(x, *others), x)
+    return sum(event.name in ("aten::silu", "aten::layer_norm") for event in profile.events())
+
+
+@pytest.mark.parametrize(("name", "recomputed"), [("video_vae", 4), ("tokenizer", 1), ("detection", 3)])
+def test_the_switch_stops_the_recomputing_of_one_network_alone(name, recomputed):
+    (keeping, shape, *others), (usual, *_) = BLOCKS[name](), BLOCKS[name]()
+    prepare_blocks(usual, Engine())
+    prepare_blocks(keeping, Engine(recompute_cheap_ops=False))
+    counts = [norms_and_activations_run(block, torch.randn(shape), *others) for block in (usual, keeping)]
+    assert counts[0] - counts[1] == recomputed
+
+
+@pytest.mark.parametrize(("name", "stage"), quick([("video_vae/tiny", 3), ("detection/tiny_e2e", 2)]))
+def test_a_run_that_resumes_with_the_switch_off_ends_on_the_same_bits(tmp_path, name, stage):
+    config = shrunk(name) | dict(train=dict(length=3), evaluation={})
+    config["data"] |= dict(batch_size=config["data"]["micro_batch_size"], val=None)
+    config["engine"]["zero_stage"] = stage
+    train(config, whole := tmp_path / "whole").ok()
+    train(config, resumed := tmp_path / "resumed", "train.stop_at=1").ok()
+    result = train(config, resumed, "engine.recompute_cheap_ops=False").ok()
+    assert "changed engine.recompute_cheap_ops: True -> False" in result.out + result.err
+    torch.testing.assert_close(tensors(resumed), tensors(whole), rtol=0, atol=0)
 
 
 @pytest.mark.slow
