@@ -6,6 +6,7 @@ Both sides run in bf16, and neither is held to deterministic kernels. The option
 ds-train's side alone. Without a GPU it runs the tiny configs in fp32.
 "share" is the FLOP/s of the loss and its gradient, not counting recomputation, divided by the FLOP/s of a
 large matrix product on the same device. Batches are synthetic, so reading them costs nothing.
+Both sides recompute what the recipe does, and the recipes are set for 80 GiB. On less, lower `--samples`.
 """
 
 import argparse

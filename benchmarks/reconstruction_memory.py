@@ -2,9 +2,9 @@
 
     python benchmarks/reconstruction_memory.py [KEY=VALUE ...]
 
-It runs the published recipe in one process, from random weights, on two generated views of 56x70, and saves a
-checkpoint. The second step is the first that starts with the optimizer's state in memory.
-It needs 10 GB of disk.
+It runs the published recipe in one process, with the settings for a small card: ZeRO-3 and activation
+checkpointing. It starts from random weights, trains on two generated views of 56x70, and saves a checkpoint.
+The second step is the first that starts with the optimizer's state in memory. It needs 10 GB of disk.
 """
 
 import json
@@ -24,6 +24,7 @@ def main() -> None:
         options = ["init_from=[]", "data.val=None", "evaluation.best=None", "optim.max_loss=None"]
         options += [f"data.train.root={scenes}", "data.train.views=2", "data.train.size=56,70"]
         options += ["data.batch_size=2", "data.micro_batch_size=2", "data.num_workers=0"]
+        options += ["engine.zero_stage=3", "engine.activation_checkpointing=True"]
         options += ["task.keypoint_radius=4", "train.length=2", "logging.every=1", *sys.argv[1:]]
         command = [sys.executable, "-m", "ds_train.main", "reconstruction/robo3r", f"--work-dir={folder}/run"]
         start = time.perf_counter()

@@ -26,6 +26,8 @@ data = dict(
 # The losses are sums, so gradient norms are far above 1. The recipe does not clip.
 optim = dict(type="AdamW", lr=1e-5, weight_decay=1e-4)
 ema = dict(decay=0.999, nets=["generator"])
+# An H100 has room to recompute nothing: on 8 GPUs, `ds-train plan` gives 14.5 GiB for L and 11.2 for S.
+engine = dict(recompute_cheap_ops=False)
 train = dict(length="800000_steps")
 evaluation = dict(every=5000, max_samples=256, best="val_ema/psnr")
 checkpoint = dict(every=1000, keep=3)

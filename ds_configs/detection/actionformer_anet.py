@@ -12,3 +12,4 @@ task = dict(
     )
 )
 data = dict(train=_steps, val=_steps, test=_steps)
+engine = dict(recompute_cheap_ops=False)  # `ds-train plan` gives only 0.2 GiB with everything kept.

@@ -27,5 +27,6 @@ task = dict(
 )
 data = dict(train=_frames | _training, val=_frames, test=_frames, micro_batch_size=2)
 optim = dict(groups=[dict(match="*.scale", weight_decay=0.0), dict(match="*.adapter", lr_mult=0.1)])
-engine = dict(precision="fp16", comm_dtype="fp16")
+# Recomputing nothing overrides with_cp. `ds-train plan` then gives 10.3 GiB on each of 8 GPUs.
+engine = dict(precision="fp16", comm_dtype="fp16", recompute_cheap_ops=False)
 evaluation = dict(start="8_epochs")

@@ -36,6 +36,7 @@ data = dict(
     test=dict(**_frames, subset_name="validation", window_overlap_ratio=0.5),
 )
 optim = dict(groups=[dict(match="*.scale", weight_decay=0.0), dict(match="*.adapter", lr_mult=2.0)])
-engine = dict(precision="fp16", comm_dtype="fp16")
+# Recomputing nothing overrides with_cp. `ds-train plan` then gives 5.4 GiB on each of 2 GPUs.
+engine = dict(precision="fp16", comm_dtype="fp16", recompute_cheap_ops=False)
 train = dict(length="100_epochs", stop_at="60_epochs")
 evaluation = dict(start="40_epochs", every="2_epochs", test_every="10_epochs")

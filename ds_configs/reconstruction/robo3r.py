@@ -38,7 +38,8 @@ optim = dict(
     schedule=dict(type="Cosine", warmup=500, warmup_from=0.01),
 )
 # The heads run outside autocast, and TF32 is off because it would round their results.
-engine = dict(zero_stage=3, precision="bf16", tf32=False, activation_checkpointing=True)
+# Nothing is recomputed, since `ds-train plan` gives 50.2 GiB on each of 32 GPUs, and an H100 has 80.
+engine = dict(zero_stage=2, precision="bf16", tf32=False)
 # This length is the original's. In effect, the learning rate stays constant until the run is stopped.
 train = dict(length="10000_epochs")
 evaluation = dict(every=5000, micro_batch_size=6, best="val/point_error")

@@ -30,6 +30,7 @@ optim = dict(
     clip_grad_norm=1.0,
     schedule=dict(type="Cosine", warmup=2000, final=0.01),
 )
+engine = dict(recompute_cheap_ops=False)  # `ds-train plan` gives only 3.8 GiB with everything kept.
 train = dict(length="40000_steps")
 evaluation = dict(every=2500, best="val/psnr")
 checkpoint = dict(every=2500)

@@ -13,5 +13,5 @@ task = dict(
 )
 data = dict(train=dict(num_frames=17), val=dict(num_frames=17))
 optim = dict(lr=1e-5, schedule=dict(type="Constant", warmup=200))
-engine = dict(activation_checkpointing=True)
+engine = dict(activation_checkpointing=False)  # `ds-train plan` gives 20.8 GiB on each of 8 GPUs.
 train = dict(length=20_000)
