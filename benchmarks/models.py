@@ -1,9 +1,11 @@
 """Measures the time and saved activations of each family's forward and backward pass, in fp32 on one thread.
 
-    python benchmarks/models.py [--json] [--profile] [NAME ...]
+    python benchmarks/models.py [--compile] [--json] [--profile] [NAME ...]
 
 `matmuls` is the median CPU time, divided by that of a 2048x2048x2048 product timed before and after it.
 `saved_mib` is the distinct storage that is saved for backward, parameters aside.
+The engine's defaults apply, so cheap operations are recomputed. `--compile` adds `engine.compile=True`, and
+the time that compiling takes is not counted.
 """
 
 import argparse
@@ -23,6 +25,8 @@ from usual_gan import SMALL_VAE, random_lpips, usual_loss
 
 from ds_train.config.component import build_task
 from ds_train.config.load import load_config
+from ds_train.config.schema import Engine
+from ds_train.engine.blocks import prepare_blocks
 from ds_train.models.common.pixels import to_model_input
 from ds_train.task import Task
 
@@ -33,6 +37,12 @@ class Work:
 
     task: Task
     loss: Callable[[], Tensor]
+
+    def compile(self) -> None:
+        """Compile the marked blocks of the networks and helpers, as the engine does."""
+        torch.compiler.reset()  # An earlier work's graphs may not allow this one's second backward pass.
+        for module in [*self.task.nets.values(), *self.task.helpers.values()]:
+            prepare_blocks(module, Engine(compile=True))
 
     def run(self) -> None:
         self.loss().backward()
@@ -144,6 +154,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKS))
     parser.add_argument("--passes", type=int, choices=range(1, 1000), default=7, metavar="COUNT")
+    parser.add_argument("--compile", action="store_true", help="compile the marked blocks first")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true")
     output.add_argument("--profile", action="store_true", help="show the kernels that take the most time")
@@ -154,6 +165,8 @@ def main() -> None:
     for name in arguments.names or WORKS:
         torch.manual_seed(0)
         work = WORKS[name]()
+        if arguments.compile:
+            work.compile()
         cost, saved = matmuls(work, arguments.passes), saved_mib(work)
         results[name] = {"matmuls": round(cost, 2), "saved_mib": round(saved, 1)}
         if not arguments.json:
