@@ -19,6 +19,11 @@ from torch.utils.checkpoint import checkpoint
 from ds_train.config.schema import Engine
 from ds_train.storage.module_state import saved_buffers
 
+STATIC_SHAPES = 16
+"""A block is compiled for each of its first shapes. Once it has seen this many, new ones share a graph."""
+GRAPHS_PER_BLOCK = 128
+"""This leaves room for several graphs per shape: trained or frozen, and with each state of a cache."""
+
 
 def modules_marked(module: nn.Module, mark: str) -> list[nn.Module]:
     """Return the outermost modules whose attribute `mark` is true."""
@@ -42,14 +47,35 @@ def prepare_blocks(module: nn.Module, engine: Engine) -> None:
         layer.recompute_cheap_ops = engine.recompute_cheap_ops
     blocks = modules_marked(module, "checkpointable")
     if engine.compile:
-        # All blocks of a class share one code object, which each new shape compiles again.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
+        # torch counts graphs per code object, which all blocks of a class share, and runs any past its
+        # limits uncompiled.
+        limits, graphs = torch._dynamo.config, GRAPHS_PER_BLOCK * max(1, len(blocks))
+        limits.recompile_limit = max(limits.recompile_limit, graphs)
+        limits.accumulated_recompile_limit = max(limits.accumulated_recompile_limit, graphs)
         mode = "default" if engine.compile is True else engine.compile
         for block in blocks or [module]:
-            block.forward = torch.compile(block.forward, mode=mode, dynamic=False)
+            block.forward = _compiled(block.forward, mode)
     for block in blocks:
         if engine.activation_checkpointing or getattr(block, "always_checkpointed", False):
             block.forward = functools.partial(_checkpointed, block, block.forward)
+
+
+def _compiled(forward: Callable[..., Any], mode: str) -> Callable[..., Any]:
+    """Compile `forward` for the exact sizes of its first `STATIC_SHAPES` shapes, and for any size after that.
+
+    Exact sizes allow better kernels, but data of arbitrary lengths would never stop compiling.
+    """
+    static, dynamic = (torch.compile(forward, mode=mode, dynamic=flag) for flag in (False, True))
+    static_shapes: set[tuple[torch.Size, ...]] = set()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        shapes = tuple(value.shape for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        # Evaluation runs uncompiled, so its shapes must not use up the places.
+        if len(static_shapes) < STATIC_SHAPES and torch._dynamo.eval_frame._stance.stance != "force_eager":
+            static_shapes.add(shapes)
+        return (static if shapes in static_shapes else dynamic)(*args, **kwargs)
+
+    return functools.update_wrapper(run, forward)
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

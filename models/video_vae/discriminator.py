@@ -11,6 +11,8 @@ from ds_train.registry import MODELS
 class PatchDiscriminator3D(nn.Module):
     """Maps clips (B, 3, T, H, W) to one logit per patch, (B, 1, T', H', W')."""
 
+    checkpointable = True  # ZeRO-3 then gathers it whole when it is compiled, and so splits no graph.
+
     def __init__(self, width: PositiveInt = 64, depth: PositiveInt = 4, dropout: Probability = 0.3) -> None:
         super().__init__()
         widths = [width * min(2**level, 8) for level in range(depth + 1)]
