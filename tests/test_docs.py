@@ -47,7 +47,8 @@ def test_the_example_task_learns(run, tmp_path):
 
 
 def test_task_py_lists_every_hook_that_the_core_looks_for():
-    lookup = r'(?:(?:get|has)attr\((?:dataset|data|task|block|layer|[\w.]*factory)|modules_marked\([\w.]+), "(\w+)"'
+    owners = r"dataset|data|task|block|layer|[\w.]*factory"
+    lookup = rf'(?:(?:get|has)attr\((?:{owners})|modules_marked\([\w.]+), "(\w+)"'
     source = "".join(path.read_text() for path in (ROOT / "ds_train").rglob("*.py"))
     hooks = set(re.findall(lookup, source))
     assert {"collate", "complete_arguments", "data_dependent", "recompute_cheap_ops"} <= hooks

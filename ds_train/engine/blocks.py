@@ -2,7 +2,7 @@
 
 A block is a module with `checkpointable = True`. Activation checkpointing saves memory by discarding what a
 block computes in the forward pass, and running the block again in the backward pass. A module may also
-recompute some results on its own. Its attribute `recompute_cheap_ops`, which is set here, tells it whether to.
+recompute some results on its own. Its attribute `recompute_cheap_ops`, which is set here, says whether to.
 """
 
 import functools

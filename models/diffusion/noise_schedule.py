@@ -34,7 +34,7 @@ class NoiseSchedule:
 
     def add_noise(self, clean: Tensor, noise: Tensor, steps: Tensor) -> Tensor:
         """Mix `noise` into `clean`. `steps` has one diffusion step for each index of the first axis."""
-        self._scales = self._scales.to(steps.device)
+        self._scales = self._scales.to(steps.device, non_blocking=not steps.is_cpu)
         signal_scale, noise_scale = self._scales[:, steps].view(2, -1, *[1] * (clean.ndim - 1))
         return signal_scale * clean + noise_scale * noise
 

@@ -78,25 +78,57 @@ def nearest_rotation(numbers: Tensor) -> Tensor:
 
 
 class _NearestRotation(torch.autograd.Function):
-    """Projects a matrix onto the rotations by SVD, with a backward pass of its own.
+    """Projects a matrix with rows of unit length onto the rotations, in fp64.
 
-    The gradient of torch's SVD divides by differences of singular values, which are 0 for a rotation.
+    The usual way is an SVD. But torch's makes the host wait for the GPU, and its gradient divides by
+    differences of singular values, which are 0 for a rotation.
     """
 
     @staticmethod
     def forward(ctx: Any, matrix: Tensor) -> Tensor:
-        # The SVD raises on NaN. So NaN is removed here and restored by `0 * matrix` below, which makes the
-        # training loop skip the step.
-        u, values, vt = torch.linalg.svd(matrix.double().nan_to_num())
-        signs = torch.ones_like(values)
-        signs[..., 2] = torch.linalg.det(u @ vt).sign()
-        u, values = u * signs.unsqueeze(-2), values * signs
-        ctx.save_for_backward(u, values, vt)
-        return (u @ vt).to(matrix.dtype) + 0 * matrix
+        exact, identity = matrix.double(), torch.eye(3, dtype=torch.float64, device=matrix.device)
+        # Horn's method: the rotation's quaternion is the leading eigenvector of a symmetric matrix (4, 4).
+        # Its eigenvalues lie between -3 and 3, so adding 3 to the diagonal leaves none negative.
+        trace, axis = _trace(exact), _skew_axis(exact).unsqueeze(-1)
+        lower = torch.cat([axis, exact + exact.mT + (3 - trace) * identity], dim=-1)
+        horn = torch.cat([torch.cat([3 + trace, axis.mT], dim=-1), lower], dim=-2)
+        real, vector = _leading_eigenvector(horn).unsqueeze(-2).split([1, 3], dim=-1)
+        crossing = torch.linalg.cross(identity.expand_as(exact), vector)
+        rotation = (2 * real.square() - 1) * identity + 2 * (vector.mT * vector + real * crossing)
+        ctx.save_for_backward(exact, rotation)
+        return rotation.to(matrix.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        u, values, vt = ctx.saved_tensors
-        inner = u.mT @ gradient.double() @ vt.mT
-        sums = (values.unsqueeze(-1) + values.unsqueeze(-2)).clamp(min=1e-6)
-        return (u @ ((inner - inner.mT) / sums) @ vt).to(gradient.dtype)
+        matrix, rotation = ctx.saved_tensors
+        stretch = rotation.mT @ matrix
+        # This symmetric matrix maps a small turn of the result to the change of the input that causes it.
+        stiffness = _trace(stretch) * torch.eye(3, dtype=stretch.dtype, device=stretch.device) - stretch
+        adjugate = torch.linalg.cross(stiffness.roll(-1, -2), stiffness.roll(-2, -2))
+        # The bound keeps the inverse's eigenvalues below a million, where the nearest rotation is ambiguous.
+        determinant = (_trace(stiffness @ adjugate) / 3).maximum(1e-6 * _trace(adjugate)).clamp(min=1e-12)
+        turn = _skew_axis(rotation.mT @ gradient.double()).unsqueeze(-2) @ adjugate / determinant
+        return torch.linalg.cross(rotation, turn).to(gradient.dtype)
+
+
+def _trace(matrices: Tensor) -> Tensor:
+    """Return the traces as (..., 1, 1)."""
+    return matrices.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
+
+
+def _skew_axis(matrices: Tensor) -> Tensor:
+    """Return the vector (..., 3) whose cross product is the multiplication by `matrices - matrices.mT`."""
+    skew = matrices - matrices.mT
+    return torch.stack([skew[..., 2, 1], skew[..., 0, 2], skew[..., 1, 0]], dim=-1)
+
+
+def _leading_eigenvector(matrices: Tensor) -> Tensor:
+    """Return a unit eigenvector of the largest eigenvalue, for positive semidefinite fp64 matrices (4, 4).
+
+    They are raised to the power 2 ** 32, which leaves only that vector in each row. Dividing by the trace
+    keeps the largest eigenvalue between 1/4 and 1, so that its 256th power is still in range.
+    """
+    for _ in range(4):
+        matrices = torch.linalg.matrix_power(matrices / _trace(matrices), 256)
+    longest = matrices.diagonal(dim1=-2, dim2=-1).argmax(-1)[..., None, None]
+    return F.normalize((matrices / _trace(matrices)).take_along_dim(longest, dim=-2).squeeze(-2), dim=-1)

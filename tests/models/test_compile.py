@@ -1,4 +1,4 @@
-"""Every family's blocks compile whole and only once, in the real engine. One joins by having a tiny config."""
+"""Every family's blocks compile whole and only once, in the real engine. One joins with a tiny config."""
 
 import itertools
 import json

@@ -85,7 +85,7 @@ class Block(nn.Module):
 
     @property
     def always_checkpointed(self) -> bool:
-        """Follow `with_cp` unless the engine's switch is off. Only the switch may change when a run resumes."""
+        """Follow `with_cp` unless the engine's switch is off, which alone may change on resuming."""
         return self.with_cp and self.recompute_cheap_ops
 
     def forward(self, x: Tensor, patches: int) -> Tensor:

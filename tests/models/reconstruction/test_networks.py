@@ -130,6 +130,24 @@ def test_a_rotations_gradient_is_the_numerical_one(numbers):
     torch.testing.assert_close(torch.linalg.det(nearest_rotation(values)), torch.ones(6, dtype=torch.float64))
 
 
+def test_the_nearest_rotation_is_the_one_that_an_svd_gives():
+    numbers = torch.randn(10_000, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    u, _, vt = torch.linalg.svd(torch.nn.functional.normalize(numbers.view(-1, 3, 3), dim=-1))
+    u[..., 2] *= torch.linalg.det(u @ vt).sign()[:, None]
+    torch.testing.assert_close(nearest_rotation(numbers), u @ vt, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("diagonal", [(0, 0, 0), (1, 0, 0), (1, 1, 0), (1, 1, -1), (-1, -1, -1), (1, -1, -1)])
+def test_a_singular_matrix_or_a_mirror_gets_a_nearest_rotation_and_a_finite_gradient(diagonal):
+    matrix = torch.tensor(diagonal).float().diag().requires_grad_()
+    rotation = nearest_rotation(matrix.flatten())
+    torch.testing.assert_close((rotation @ rotation.T, rotation.det()), (torch.eye(3), torch.tensor(1.0)))
+    best = sum(map(abs, diagonal)) - 2 * (matrix.det() < 0).item()  # A mirror must flip one of its axes.
+    assert (rotation * matrix).sum().item() == pytest.approx(best)
+    assert torch.autograd.grad(rotation, matrix, torch.arange(9.0).view(3, 3))[0].isfinite().all()
+    assert nearest_rotation(matrix.flatten() + torch.nan).isnan().all()  # The loop then skips the step.
+
+
 @given(st.integers(0, 1000))
 def test_no_factor_aligns_better_than_the_one_found(seed):
     random = torch.Generator().manual_seed(seed)
