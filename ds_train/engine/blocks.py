@@ -32,7 +32,7 @@ def modules_marked(module: nn.Module, mark: str) -> list[nn.Module]:
     return list(dict.fromkeys(block for child in module.children() for block in modules_marked(child, mark)))
 
 
-def recomputing_modules(module: nn.Module) -> list[nn.Module]:
+def recomputing_modules(module: nn.Module) -> list[Any]:
     """Return the modules, at any depth, that `engine.recompute_cheap_ops` governs."""
     return [layer for layer in module.modules() if hasattr(layer, "recompute_cheap_ops")]
 

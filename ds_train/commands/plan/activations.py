@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ds_train.commands.plan.meta_tensor_mode import MetaTensorMode, autocast_as_on_cuda
 from ds_train.config.lengths import Clock
 from ds_train.config.schema import HALF_WEIGHTS, Config
+from ds_train.config.workload import latest_steps
 from ds_train.data.batches import tensors_in
 from ds_train.data.loader import Samples, read_batch
 from ds_train.engine import precision
@@ -20,8 +21,6 @@ from ds_train.engine.nested_backward import without_reentrant_checkpoints
 from ds_train.task import Batch, Task
 from ds_train.training.setup import training_order
 
-STEPS_SEARCHED = 1000
-"""This many steps at each end of the run are searched for a step that updates each network."""
 BATCHES_READ = 4
 """At least this many micro-batches are read, and the largest is measured."""
 
@@ -71,22 +70,13 @@ def measure_passes(config: Config, task: Task, batches: TrialBatches, mode: Meta
         parameter.register_post_accumulate_grad_hook(_drop_gradient)
 
     results, batch = [], copy.copy(batches.largest)  # A loss may take entries out of its batch.
-    steps = _latest_steps(task, Clock(batches.order.steps_per_epoch).steps(config.train.length))
+    steps = latest_steps(task, Clock(batches.order.steps_per_epoch).steps(config.train.length))
     for active, step in steps.items():
         for name, parameters in trained.items():
             for parameter in parameters:
                 parameter.requires_grad_(name == active)
         results.append(_measure_pass(config, task, active, batch, step, mode))
     return Activations(max(result.saved for result in results), max(result.peak for result in results))
-
-
-def _latest_steps(task: Task, length: int) -> dict[str, int]:
-    """Return the latest step that updates each network, searching only the two ends of the run.
-
-    A late step is measured because a loss may gain terms in the course of a run, as a GAN's does.
-    """
-    steps = *range(min(max(length, 1), STEPS_SEARCHED)), *range(max(0, length - STEPS_SEARCHED), length)
-    return {task.active_net(step): step for step in steps}
 
 
 def _bytes_of(batch: Batch) -> int:
