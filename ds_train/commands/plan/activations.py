@@ -1,6 +1,8 @@
 """Measures the activation memory of one micro-batch, by running the task's loss on tensors without values."""
 
+import copy
 import dataclasses
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -10,17 +12,15 @@ from torch import Tensor, nn
 from ds_train.commands.plan.meta_tensor_mode import MetaTensorMode, autocast_as_on_cuda
 from ds_train.config.lengths import Clock
 from ds_train.config.schema import HALF_WEIGHTS, Config
+from ds_train.config.workload import latest_steps
 from ds_train.data.batches import tensors_in
 from ds_train.data.loader import Samples, read_batch
-from ds_train.data.order import TrainingOrder
 from ds_train.engine import precision
 from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.nested_backward import without_reentrant_checkpoints
 from ds_train.task import Batch, Task
 from ds_train.training.setup import training_order
 
-STEPS_SEARCHED = 1000
-"""This many steps at each end of the run are searched for a step that updates each network."""
 BATCHES_READ = 4
 """At least this many micro-batches are read, and the largest is measured."""
 
@@ -35,15 +35,26 @@ class Activations:
     """The most at any moment of either pass, with temporary tensors and the batches."""
 
 
-def measure_passes(
-    config: Config, task: Task, dataset: Samples, mode: MetaTensorMode, *, checkpointing: bool
-) -> Activations:
+class TrialBatches:
+    """The first micro-batches of a run. They are read once, however many settings are measured."""
+
+    def __init__(self, config: Config, dataset: Samples) -> None:
+        self.dataset, self.order = dataset, training_order(config, dataset)
+
+    @functools.cached_property
+    def largest(self) -> Batch:
+        """Return the largest of the run's first micro-batches, which cover all of the data set's shapes."""
+        count = max(len(self.order.shapes), BATCHES_READ)
+        micro_batches = itertools.islice(self.order.micro_batches(range(count), rank=0, ranks=1), count)
+        return max((read_batch(self.dataset, micro_batch)[1] for micro_batch in micro_batches), key=_bytes_of)
+
+
+def measure_passes(config: Config, task: Task, batches: TrialBatches, mode: MetaTensorMode) -> Activations:
     """Run a forward and a backward pass for each network, and return the largest figures.
 
     This casts and wraps the task's modules, so the task cannot be used again.
     """
-    order = training_order(config, dataset)
-    engine = dataclasses.replace(config.engine, activation_checkpointing=checkpointing, compile=False)
+    engine = dataclasses.replace(config.engine, compile=False)
     for net in task.nets.values():
         if engine.precision in HALF_WEIGHTS:
             precision.run_norms_in_fp32(net)
@@ -58,30 +69,14 @@ def measure_passes(
     for parameter in itertools.chain(*trained.values()):
         parameter.register_post_accumulate_grad_hook(_drop_gradient)
 
-    results, batch = [], _largest_batch(dataset, order)
-    steps = _latest_steps(task, Clock(order.steps_per_epoch).steps(config.train.length))
+    results, batch = [], copy.copy(batches.largest)  # A loss may take entries out of its batch.
+    steps = latest_steps(task, Clock(batches.order.steps_per_epoch).steps(config.train.length))
     for active, step in steps.items():
         for name, parameters in trained.items():
             for parameter in parameters:
                 parameter.requires_grad_(name == active)
         results.append(_measure_pass(config, task, active, batch, step, mode))
     return Activations(max(result.saved for result in results), max(result.peak for result in results))
-
-
-def _latest_steps(task: Task, length: int) -> dict[str, int]:
-    """Return the latest step that updates each network, searching only the two ends of the run.
-
-    A late step is measured because a loss may gain terms in the course of a run, as a GAN's does.
-    """
-    steps = *range(min(max(length, 1), STEPS_SEARCHED)), *range(max(0, length - STEPS_SEARCHED), length)
-    return {task.active_net(step): step for step in steps}
-
-
-def _largest_batch(dataset: Samples, order: TrainingOrder) -> Batch:
-    """Return the largest of the run's first micro-batches, which cover all of the data set's shapes."""
-    count = max(len(order.shapes), BATCHES_READ)
-    micro_batches = itertools.islice(order.micro_batches(range(count), rank=0, ranks=1), count)
-    return max((read_batch(dataset, micro_batch)[1] for micro_batch in micro_batches), key=_bytes_of)
 
 
 def _bytes_of(batch: Batch) -> int:
