@@ -30,7 +30,7 @@ from ds_train.simulation.steps import STEPS_UNTIL_ORDINARY, StepCounts, simulate
 RECIPES = sorted(
     f"{path.parent.name}/{path.stem}"
     for path in BUILT_IN.glob("[!_]*/*.py")
-    if "tiny" not in path.stem
+    if "tiny" not in path.stem.split("_")
 )
 WITHOUT_FILES = {
     "video_vae/wan_finetune": ["task.model.pretrained=None", "task.model.architecture=AutoencoderKLWan"],

@@ -1,19 +1,21 @@
 """Compares ds-train's loop with other trainers, on two CPU ranks with the same model, batch and optimizer.
 
     pip install -e ".[benchmarks]"
-    python benchmarks/loop.py [--parts steps start buckets] [--stages 1 2 3] [--windows 12]
+    python benchmarks/loop.py [--parts steps start buckets] [--stages 1 2 3] [--windows 12] [--json]
 
 The trainers take turns step by step. A ratio is the median over windows of ten steps, with its quartiles.
+With --json, the tables go to standard error, and the ratios of "steps" to standard output, by stage.
 """
 
 import argparse
+import itertools
 import json
 import random
 import statistics
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +63,8 @@ def peer(name: str, *settings: dict[str, Any]) -> Command:
     return [sys.executable, FOLDER / "peers.py", name, *map(json.dumps, settings)]
 
 
-def take_turns(commands: dict[str, Command], windows: int) -> None:
-    """Run the trainers a step at a time in random order, and print their times relative to the first one."""
+def take_turns(commands: dict[str, Command], windows: int) -> dict[str, float]:
+    """Run the trainers step by step in random order. Print and return their times relative to the first."""
     with ExitStack() as stack:
         jobs = {}
         for name, command in commands.items():
@@ -76,34 +78,34 @@ def take_turns(commands: dict[str, Command], windows: int) -> None:
         for step in range(windows * WINDOW):
             for name in order.sample(list(jobs), len(jobs)):
                 laps[name][step // WINDOW] += jobs[name].lap()
-    first = next(iter(laps.values()))
+    first, ratios = next(iter(laps.values())), {}
     print(f"{'':32}{'ms/step':>8}{'ratio':>8}{'quartiles':>16}{'last loss':>11}")
     for name, seconds in laps.items():
         low, ratio, high = statistics.quantiles([a / b for a, b in zip(seconds, first, strict=True)])
         step, loss = 1000 * statistics.median(seconds) / WINDOW, jobs[name].reports[0]["loss"]
         print(f"{name:32}{step:8.0f}{ratio:8.3f}{low:9.3f}{high:7.3f}{loss:11.5f}", flush=True)
+        ratios[name] = round(ratio, 4)
+    return ratios
 
 
-def steps(stage: int, scratch: Path, windows: int) -> None:
-    """Compare the trainers' time per step."""
+def steps(stage: int, scratch: Path, windows: int) -> dict[str, float]:
+    """Compare the trainers' time per step. Accelerate and Lightning get ds-train's DeepSpeed settings."""
     settings = settings_of(stage, scratch)
     without_timers = {key: settings[key] for key in settings if key != "timers"}
     commands = {
-        "Bare DeepSpeed": peer("bare", settings),
+        "deepspeed": peer("bare", settings),
         "ds-train": training(config_of(stage), scratch),
-        "Accelerate with DeepSpeed": peer("accelerate", settings),
-        "Lightning with DeepSpeed": peer("lightning", settings),
-        "DeepSpeed with its own buckets": peer(
-            "bare", without_timers | {"zero_optimization": {"stage": stage}}
-        ),
+        "accelerate": peer("accelerate", settings),
+        "lightning": peer("lightning", settings),
+        "deepspeed-default-buckets": peer("bare", without_timers | {"zero_optimization": {"stage": stage}}),
     }
-    others = {1: {"Lightning with DDP": peer("lightning"), "DDP": peer("ddp")}, 3: {"FSDP2": peer("fsdp2")}}
-    take_turns(commands | others.get(stage, {}), windows)
+    others = {1: {"lightning-ddp": peer("lightning"), "ddp": peer("ddp")}, 3: {"fsdp2": peer("fsdp2")}}
+    return take_turns(commands | others.get(stage, {}), windows)
 
 
 def buckets(stage: int, scratch: Path, windows: int) -> None:
     """Compare the time per step at several sizes of DeepSpeed's communication buckets."""
-    commands = {"FSDP2": peer("fsdp2")} if stage == 3 else {"DDP": peer("ddp")}
+    commands = {"fsdp2": peer("fsdp2")} if stage == 3 else {"ddp": peer("ddp")}
     commands["ds-train"] = training(config_of(stage), scratch)
     for key in ["reduce_bucket_size", *["stage3_prefetch_bucket_size"] * (stage == 3)]:
         for power in (18, 20, 23):
@@ -142,12 +144,18 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=["steps", "start"])
     parser.add_argument("--stages", nargs="+", type=int, choices=[1, 2, 3], default=[1, 2, 3])
     parser.add_argument("--windows", type=int, choices=range(2, 400), default=12, metavar="COUNT")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for part in arguments.parts:
-            for stage in arguments.stages:
-                print(f"\n{part.capitalize()}, at stage {stage}", flush=True)
-                parts[part](stage, Path(scratch), arguments.windows)
+    parser.add_argument("--json", action="store_true")
+    arguments, ratios = parser.parse_args(), {}
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        redirect_stdout(sys.stderr if arguments.json else sys.stdout),
+    ):
+        for part, stage in itertools.product(arguments.parts, arguments.stages):
+            print(f"\n{part.capitalize()}, at stage {stage}", flush=True)
+            if result := parts[part](stage, Path(scratch), arguments.windows):
+                ratios[stage] = result
+    if arguments.json:
+        print(json.dumps(ratios))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from ds_train.data.video_writer import write_video
 from ds_train.registry import FAMILIES, TASKS
 from tests.support.commands import command, predict
 from tests.support.folders import contents
-from tests.support.jobs import ON_GPU, lines, quick, tensors, train
+from tests.support.jobs import TWO_RANKS, lines, quick, tensors, train
 from tests.support.plain import train_plainly, update_of
 from tests.support.tiny import shrunk, train_until
 from tests.support.toys import STRICT_ZERO
@@ -108,7 +108,7 @@ def test_a_family_trains_resumes_and_is_used(run, tmp_path, capsys, name, stage,
     second = [f"engine.zero_stage={stage}", "engine.activation_checkpointing=True"]
     if precision == "bf16":  # Stage 3's own linear layer rounds twice, which `eval` below would not match.
         second.append("engine.deepspeed.zero_optimization.memory_efficient_linear=False")
-    train(config, run, *options, *second, ranks=1 if ON_GPU else 2, timeout=300).ok()
+    train(config, run, *options, *second, ranks=TWO_RANKS, timeout=300).ok()
     state, net = tensors(run), next(iter(plain.task.nets))
     assert_trained_like(state, plain, precision)
     assert any((run / "previews").iterdir())

@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from ds_train.data.media import frame_array, frame_folder
 from ds_train.data.notices import listed, warn_once
 from ds_train.errors import UserError
+from ds_train.heartbeat import heartbeat
 
 _VIDEO_TYPES = (
     ".3g2 .3gp .asf .avi .divx .dv .f4v .flv .gif .h264 .h265 .hevc .ivf .m2t .m2ts .m2v .m4v .mkv .mov "
@@ -104,6 +105,7 @@ def _walk(root: Path) -> Contents:
     visited: set[str] = set()
     listing_errors: list[OSError] = []
     for folder, folders, names in os.walk(root, followlinks=True, onerror=listing_errors.append):
+        heartbeat()
         # A link has led to a folder that was already visited.
         if (real_path := os.path.realpath(folder)) in visited:
             folders.clear()
@@ -202,6 +204,7 @@ def _recording_on_line(list_file: Path, number: int, line: str) -> str | None:
     a video or HDF5 file that exists, the second such a file that is missing, and the third any other path
     that may be a recording.
     """
+    heartbeat()
     base = list_file.parent
     delimiters = [delimiter for delimiter in ",;\t| " if delimiter in line]
     splits = [next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in delimiters]

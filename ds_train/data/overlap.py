@@ -19,6 +19,7 @@ from typing import Any
 
 from ds_train.data.loader import Samples
 from ds_train.errors import UserError
+from ds_train.heartbeat import heartbeat
 from ds_train.storage.digests import digest_of
 
 Source = str | os.PathLike[str] | tuple[str | os.PathLike[str], range]
@@ -73,6 +74,7 @@ def _uses_by_file(sources: Iterable[Source]) -> _FileUses:
     uses: _FileUses = {}
     pairs = (source if isinstance(source, tuple) else (source, ALL_FRAMES) for source in sources)
     for name, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
+        heartbeat()
         with suppress(OSError):  # A missing file is reported later, when a sample is read from it.
             status = (path := Path(name)).stat()
             use = _FileUse(path, S_ISDIR(status.st_mode), status.st_size if S_ISREG(status.st_mode) else 0)
@@ -139,6 +141,7 @@ def _grouped(
     """Group files by a key, leaving out those that are empty or cannot be read."""
     groups = defaultdict(list)
     for use in uses:
+        heartbeat()
         with suppress(OSError):
             if key := key_of(use):
                 groups[key].append(use)

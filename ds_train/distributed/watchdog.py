@@ -23,7 +23,6 @@ import torch.distributed as dist
 
 from ds_train.distributed.failure import POLL_SECONDS, end_now, fail
 from ds_train.errors import RunError, first_few
-from ds_train.heartbeat import heartbeat as heartbeat
 from ds_train.heartbeat import heartbeat_count
 
 ANSWER_SECONDS = 5

@@ -56,6 +56,8 @@ class SimulatedGpu(TorchDispatchMode):
         )
         self.known = WeakIdKeyDictionary()
         """Maps a tensor on the device to its values."""
+        self.results: dict[tuple[Any, str], Any] = {}
+        """The result of each operation on the meta device so far, by the shapes of its inputs."""
         self.waits: Counter[str] = Counter()
         """How often the host has waited, by the file and line that made it wait."""
         self.collectives: Counter[str] = Counter()
@@ -158,10 +160,18 @@ class SimulatedGpu(TorchDispatchMode):
         return (tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device) == self.device
 
     def _without_values(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.device.type == "meta" and op.overloadpacket in _PRODUCTS:
+        if self.device.type == "cuda":
+            with self.fakes:
+                return op(*args, **kwargs)
+        if op.overloadpacket in _PRODUCTS:
             args = in_common_dtype(args)
-        with self.fakes:
+        if op.is_view or op._schema.is_mutable:
             return op(*args, **kwargs)
+        # Working out a result's shape takes far longer than looking it up, and networks repeat themselves.
+        call = op, repr(tree_map_only(Tensor, lambda x: (x.shape, x.stride(), x.dtype), (args, kwargs)))
+        if call not in self.results:
+            self.results[call] = op(*args, **kwargs)
+        return tree_map_only(Tensor, lambda x: x.new_empty_strided(x.shape, x.stride()), self.results[call])
 
     def _track_values(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Compute the result's values too, if it is small and those of all inputs are known."""

@@ -46,7 +46,9 @@ def simulate_steps(
 
     counts = {}
     with tempfile.TemporaryDirectory() as folder, simulated_cluster(ranks) as (rank, gpu):
-        setup = finish_setup(_training_only(config, ranks, Path(folder)), task, {}, {"train": dataset}, cuda=False)
+        setup = finish_setup(
+            _training_only(config, ranks, Path(folder)), task, {}, {"train": dataset}, cuda=False
+        )
         loop = Loop(setup, None, rank, Stop(StopListener(), rank, Path(folder, "STOP")))
         count = steps_per_net * len(task.nets)
         loop.step = max(0, loop.length - 1 - count)  # The very last step is audited and logged.

@@ -19,7 +19,6 @@ from ds_train.config.component import to_json
 from ds_train.data.loader import describe
 from ds_train.data.order import MicroBatch, seed_host
 from ds_train.distributed.ranks import Ranks
-from ds_train.heartbeat import heartbeat
 from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.buffers import StepBuffers
 from ds_train.engine.extra_state import StepExtraState
@@ -30,6 +29,7 @@ from ds_train.engine.state import net_state, ranges_to_save, restore_shards, res
 from ds_train.engine.weight_writes import WriteAudit, is_audit_due
 from ds_train.engine.zero3.lockstep import Lockstep
 from ds_train.errors import RunError, UserError, first_few, suggest
+from ds_train.heartbeat import heartbeat
 from ds_train.monitor.flops import FlopCounter
 from ds_train.optim.late_parameters import find_late_groups, late_groups_of_masters, split_groups
 from ds_train.optim.setup import NetSetup

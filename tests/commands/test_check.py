@@ -98,3 +98,23 @@ def test_a_task_that_calls_from_pretrained_is_checked_and_planned(run, tmp_path,
         first["gradients"] == 4 * sum(weight.numel() for weight in model.parameters())
         and first["activations"]
     )
+
+
+@pytest.mark.parametrize(
+    ("trait", "words"),
+    [
+        ("LeavesATensorOnTheCpu", "return x + torch.ones(WIDTH)"),
+        pytest.param("UnsafeUnderCudaAutocast", "unsafe to autocast", marks=pytest.mark.slow),
+    ],
+)
+def test_what_fails_only_on_a_gpu_is_found_without_one(run, capsys, trait, words):
+    config = write_config(brought(trait), run)
+    assert command("check", config, "--work-dir", run, "--cfg-options", "engine.precision=bf16") == 2
+    assert words in (err := capsys.readouterr().err) and "simulated GPUs" in err
+
+
+def test_the_lines_that_wait_for_the_gpu_are_named(run, capsys):
+    assert command("check", write_config(brought("Weighted"), run), "--work-dir", run) == 0
+    assert (
+        "wait for the GPU, which then idles, at " in (out := capsys.readouterr().out) and "brought.py:" in out
+    )

@@ -134,8 +134,21 @@ def settings_of(config, parameters=10**6):
 
 
 def test_zero_plus_plus_passes_through_on_gpus(load):
-    config = load(json.loads((PRESETS / "zero3_plus_plus.json").read_text()), cuda=True)
+    config = load(json.loads((PRESETS / "zero3_plus_plus_fp16.json").read_text()), cuda=True)
     assert settings_of(config)["zero_optimization"]["zero_quantized_gradients"] is True
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"bf16": {"enabled": True}},
+        {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}, "communication_data_type": "fp16"},
+        {"fp16": {"enabled": True}, "communication_data_type": "fp32"},
+    ],
+)
+def test_quantised_gradients_are_refused_unless_they_are_scaled_fp16(load, settings):
+    with pytest.raises(UserError, match="read any gradient as fp16"):
+        load(settings | {"zero_optimization": {"stage": 3, "zero_quantized_gradients": True}}, cuda=True)
 
 
 @pytest.mark.parametrize("name", ["prefetch_bucket_size", "max_live_parameters", "max_reuse_distance"])

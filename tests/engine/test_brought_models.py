@@ -90,12 +90,16 @@ CASES = [
     ("Weighted", 1, 1),
     ("Weighted", 2, 2),
     ("Weighted", 3, 2),
+    ("MaskedMean", 0, 1),
+    ("MaskedMean", 2, 2),
+    ("MaskedMean", 3, 2),
 ]
 QUICK = [
     ("BuiltInBf16", 0, 1),
     ("ConstantBeforeForward", 3, 2),
     ("GradientPenalty", 3, 2),
     ("Weighted", 2, 2),
+    ("MaskedMean", 3, 2),
 ]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.jobs import ON_GPU, lines, of_kind, tensors, train
+from tests.support.jobs import ON_GPU, TWO_RANKS, lines, of_kind, tensors, train
 from tests.support.plain import train_plainly, update_of
 from tests.support.toys import gan, regression
 
@@ -75,7 +75,7 @@ def test_gan_update_has_the_right_length(run, stage, precision):
     config["data"] |= dict(val=dict(type="Noise", size=1), batch_size=4)
     config["evaluation"] = dict(start=2, previews=0)
     options = f"engine.zero_stage={stage}", f"engine.precision={precision}"
-    train(config, run, *options, "engine.deepspeed.fp16.initial_scale_power=2", ranks=1 if ON_GPU else 2).ok()
+    train(config, run, *options, "engine.deepspeed.fp16.initial_scale_power=2", ranks=TWO_RANKS).ok()
     for net in ("generator", "discriminator"):
         assert_same_update(tensors(run), train_plainly(config), net)
 

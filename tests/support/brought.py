@@ -262,6 +262,24 @@ class Weighted(Plain):
         return Loss(errors.mean(), {"rows": torch.tensor(len(errors))}, weight=torch.tensor(len(errors)))
 
 
+class MaskedMean(Plain):
+    """Divide by a count on the device, so that sample 2's loss and its gradient are 0 / 0."""
+
+    def loss(self, x, index, step):
+        mask = torch.full_like(x, index != 2)
+        return Loss(((self(x, index) - x).square() * mask).sum() / mask.sum(), weight=mask.sum())
+
+
+class LeavesATensorOnTheCpu(Plain):
+    def middle(self, x, index):
+        return x + torch.ones(WIDTH)
+
+
+class UnsafeUnderCudaAutocast(Plain):
+    def loss(self, x, index, step):
+        return Loss(nn.functional.binary_cross_entropy(self(x, index).sigmoid(), x.sigmoid()))
+
+
 class LateBranch(ReentrantBranch):
     def loss(self, x, index, step):
         return super().loss(x, index if step >= 2 else -1, step)
@@ -375,7 +393,7 @@ class ReadsItsValues(Plain):
     """Read a tensor's values in the forward pass, which a trial run without values cannot do."""
 
     def middle(self, x, index):
-        return self.block(x) * float(x.detach().numpy().std())
+        return self.block(x) * float(x.detach().cpu().numpy().std())
 
 
 @TASKS.register_module()

@@ -13,11 +13,14 @@ from pathlib import Path
 
 import pytest
 from safetensors import safe_open
-from torch import empty
+from torch import cuda, empty
 
 ROOT = Path(__file__).parents[2]
 CONTEXT = multiprocessing.get_context("forkserver")
 ON_GPU = os.environ.get("DS_ACCELERATOR") == "cuda"
+GPUS = cuda.device_count() if ON_GPU else 0
+TWO_RANKS = min(2, GPUS or 2)
+"""Two, unless there is only one GPU."""
 # Some imports in preload.py start CUDA, which does not survive a fork.
 CONTEXT.set_forkserver_preload(["torch" if ON_GPU else "tests.support.preload"])
 
@@ -45,7 +48,7 @@ def run_main(arguments):
     from ds_train.distributed import ranks
 
     rank.GRACE_SECONDS = 5
-    if ON_GPU and int(os.environ["WORLD_SIZE"]) > 1:  # The ranks share one GPU, which NCCL refuses.
+    if ON_GPU and int(os.environ["WORLD_SIZE"]) > GPUS:  # Ranks share a GPU, which NCCL refuses.
         ranks.BACKENDS["cuda"] = "gloo"
     return main.main(arguments)
 
@@ -75,7 +78,7 @@ class Job:
         for rank in range(ranks):
             own = {
                 "RANK": str(rank),
-                "LOCAL_RANK": "0" if ON_GPU else str(rank),
+                "LOCAL_RANK": str(rank % GPUS if ON_GPU else rank),
                 **job,
                 **(environment or {}),
             }
