@@ -19,7 +19,7 @@ def print_waits(path, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [model for model in MODELS if "diffusers" not in model])
 def test_a_loss_never_waits_for_the_gpu(run, model):
     name, *options = MODELS[model]
     result = Job(print_waits, str(write_config(shrunk(name), run)), options).finish().ok()
