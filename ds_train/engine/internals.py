@@ -20,7 +20,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime.comm import coalesced_collectives
-from deepspeed.runtime.zero import stage3
+from deepspeed.runtime.zero import stage3, stage_1_and_2
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from deepspeed.runtime.zero.partition_parameters import MultipleAllGatherHandles, ZeroParamStatus
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator, iter_params
@@ -77,6 +77,54 @@ def merge_masters(engine: Any, rank: int) -> None:
     for master, shares in groups:
         master.data = shares[rank].data
     zero._link_all_hp_params()  # DeepSpeed's old views of the masters would keep the copies alive.
+
+
+def reduce_buckets_in_place(engine: Any) -> None:
+    """Keep stages 1 and 2 from copying a bucket of gradients before they reduce it.
+
+    They cut the bucket up by the ranks that own its parts, and concatenate those again.
+    """
+    if engine.zero_optimization_stage() not in (1, 2):
+        return
+    concatenate = engine.optimizer.flatten
+
+    def flatten(parts: list[Tensor]) -> Tensor:
+        first, length = parts[0], 0
+        for part in parts:
+            is_next = part.storage_offset() == first.storage_offset() + length and part.is_contiguous()
+            if not (is_next and part.untyped_storage()._cdata == first.untyped_storage()._cdata):
+                return concatenate(parts)
+            length += part.numel()
+        return first.as_strided([length], [1])
+
+    engine.optimizer.flatten = flatten
+
+
+def share_weights_in_place_on_cpus() -> None:
+    """Make stages 1 and 2 broadcast each rank's new weights, since Gloo's all-gather copies them twice."""
+
+    def share(partitioned_param_groups: list[list[Tensor]], **_: Any) -> None:
+        shares = [(rank, share) for group in partitioned_param_groups for rank, share in enumerate(group)]
+        for work in [torch.distributed.broadcast(share, rank, async_op=True) for rank, share in shares]:
+            work.wait()  # type: ignore[union-attr]
+
+    stage_1_and_2.all_gather_dp_groups = share
+
+
+def measure_gradients_with(engine: Any, norm_of: Callable[[list[Tensor]], Tensor]) -> None:
+    """Make stages 1 to 3 get the gradient's norm from `norm_of`, which is given this rank's shards of it.
+
+    With an offloaded optimizer nothing changes, since DeepSpeed then measures during the backward pass.
+    """
+    zero, stage = engine.optimizer, engine.zero_optimization_stage()
+
+    def norm() -> Tensor:
+        return norm_of([shard for group in zero.averaged_gradients.values() for shard in group])
+
+    if stage == 3 and not zero.offload_optimizer:
+        zero._get_norm_groups = lambda: [norm()]
+    elif stage in (1, 2) and not zero.cpu_offload:
+        zero.scaled_global_norm = norm
 
 
 @contextmanager

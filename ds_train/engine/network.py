@@ -27,6 +27,7 @@ from ds_train.distributed.shards import even_share
 from ds_train.engine import internals, precision
 from ds_train.engine.blocks import modules_marked, prepare_blocks
 from ds_train.engine.branches import BranchGuard
+from ds_train.engine.gradient_norm import sharded_norm
 from ds_train.engine.losses import LoggedLoss, gradients_zeroed_if, read_weights, unpack_loss
 from ds_train.engine.nested_backward import BackwardGuard, without_reentrant_checkpoints
 from ds_train.engine.zero3 import quantised
@@ -161,6 +162,10 @@ class Network:
         model = _EngineModule(self.module)
         engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)[0]
         internals.merge_masters(engine, ranks.rank)
+        internals.reduce_buckets_in_place(engine)
+        if not cuda:
+            internals.share_weights_in_place_on_cpus()
+        internals.measure_gradients_with(engine, sharded_norm)
         if self.precision == "fp16":
             # A minimum of 1 is boilerplate in DeepSpeed configs, so it does not count as the user's choice.
             floor_is_set = lookup(settings, "fp16.min_loss_scale") not in (None, 1)
