@@ -243,7 +243,7 @@ class SimulatedGpu(TorchDispatchMode):
     def _collective(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Count a collective, and return what torch expects of one that has finished."""
         self.collectives[op.overloadpacket.__name__.strip("_")] += 1
-        work = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+        work = torch._C._distributed_c10d.FakeWork().boxed()
         return work if len(op._schema.returns) == 1 else (args[0], work)
 
 
