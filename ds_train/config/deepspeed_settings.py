@@ -225,7 +225,7 @@ def derive_settings(config: Config, net: str, *, parameters: int, ranks: int, cu
     defaults["zero_optimization"] |= {name: {"pin_memory": cuda} for name in offloads}
     required: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": config.data.micro_batch_size,
-        "gradient_accumulation_steps": config.data.accumulation(ranks),
+        "gradient_accumulation_steps": config.accumulation(ranks),
         "managed_gradient_accumulation": False,
         # Without this key, DeepSpeed clips at 1.0. At stage 0 `Network` clips, as it needs the norm anyway.
         "gradient_clipping": (config.optim.for_net(net).clip_grad_norm or 0.0) if stage else 0.0,

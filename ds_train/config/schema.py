@@ -256,3 +256,7 @@ class Config:
     work_dir: Path
     seed: NonNegativeInt = 0
     custom_imports: list[str] = field(default_factory=list)
+
+    def accumulation(self, ranks: int) -> int:
+        """Return how many micro-batches each rank runs in a step, or raise `UserError` if that is uneven."""
+        return self.data.accumulation(ranks)

@@ -95,7 +95,7 @@ class Network:
         self.clip_grad_norm = optim.clip_grad_norm
         self.stage, self.precision = config.engine.zero_stage, config.engine.precision
         self.ranks, self.device = ranks, ranks.device
-        self.accumulation = config.data.accumulation(ranks.size)
+        self.accumulation = config.accumulation(ranks.size)
         self.loss_limit = None if optim.max_loss is None else LossLimit(optim.max_loss, self.accumulation)
         self.group_rates = [group["lr"] * group["lr_mult"] for group in self.optimizer.param_groups]
         self.base_rate = self.optimizer.param_groups[0]["lr"]

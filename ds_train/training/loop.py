@@ -5,16 +5,12 @@ come out the same on all ranks. step.py has the update itself.
 """
 
 import itertools
-import logging
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 
-from ds_train.checkpoint.best import BestKeeper
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.manifest import Progress
 from ds_train.checkpoint.resume import Resumption
-from ds_train.checkpoint.save import Saver
-from ds_train.checkpoint.write import amend_progress
 from ds_train.config.lengths import Length
 from ds_train.data.loader import load_batches
 from ds_train.data.order import MicroBatch
@@ -27,12 +23,11 @@ from ds_train.monitor.reporter import Reporter
 from ds_train.monitor.traces import profiler_trace
 from ds_train.optim.ema import swapped_in
 from ds_train.task import Batch, Metrics
+from ds_train.training.checkpointing import Checkpointer
 from ds_train.training.evaluation import Evaluator
 from ds_train.training.setup import Setup
 from ds_train.training.step import Trainer
 from ds_train.training.unreadable import Substitutions
-
-log = logging.getLogger(__name__)
 
 Batches = Iterator[tuple[MicroBatch, Batch]]
 
@@ -48,8 +43,8 @@ class Loop:
         self.evaluator = Evaluator(
             self.task, self.config, ranks, self.trainer.call, stop.requested_on_any_rank
         )
-        self.saver = Saver(setup, ranks)
-        self.best = BestKeeper(setup, self.folder.best, self.saver, ranks)
+        self.checkpointer = Checkpointer(setup, self.trainer.networks, ranks)
+        self.best = self.checkpointer.best
         self.reporter = Reporter(self.folder.metrics if ranks.is_first else None)
 
         progress = resumption.checkpoint.manifest.progress if resumption else Progress(step=0, reported=False)
@@ -70,8 +65,8 @@ class Loop:
                 self.update(self.task.active_net(self.step), micro_batches)
                 self.report()
                 if self.is_due(self.config.checkpoint.every):
-                    self.save()
-        self.save()
+                    self.checkpointer.save(self.progress())
+        self.checkpointer.save(self.progress())
 
     def batches(self) -> Generator[Batches, None, None]:
         """Yield this rank's micro-batches for each step, until the end or until any rank is asked to stop."""
@@ -124,7 +119,7 @@ class Loop:
         self.reporter.report(self.step, metrics)
         self.reported = True
         if self.best.record_if_best(self.step, metrics):
-            self.best.save(self.trainer.snapshot(self.progress()))
+            self.checkpointer.save_best(self.progress())
 
     def training_metrics(self) -> Metrics:
         """Return the mean losses and the speed over all ranks since the last call."""
@@ -169,16 +164,3 @@ class Loop:
         return Progress(
             step=self.step, reported=self.reported, best=self.best.best, totals=totals, latest=latest
         )
-
-    def save(self) -> None:
-        """Save a checkpoint of this step, and delete old ones.
-
-        If the step has one already, only its progress is updated: a checkpoint cannot be replaced atomically.
-        """
-        directory, progress = self.folder.checkpoints, self.progress()
-        if not self.ranks.gather_ints(directory.path(self.step).exists())[0]:  # All follow what rank 0 sees.
-            log.info("Saved %s", self.saver.save(directory, self.trainer.snapshot(progress)))
-        elif self.ranks.is_first:
-            amend_progress(directory.path(self.step), progress)
-        if self.ranks.is_first:
-            directory.prune(self.config.checkpoint.keep)

@@ -12,20 +12,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from ds_train.checkpoint.manifest import Manifest, Progress
 from ds_train.checkpoint.resume import Resumption
-from ds_train.checkpoint.save import Snapshot
-from ds_train.config.component import to_json
 from ds_train.data.loader import describe
 from ds_train.data.order import MicroBatch, seed_host
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine.blocks import prepare_blocks
-from ds_train.engine.buffers import StepBuffers
-from ds_train.engine.extra_state import StepExtraState
 from ds_train.engine.hardware import seed_device
 from ds_train.engine.losses import LoggedLoss
 from ds_train.engine.network import Network, Update
-from ds_train.engine.state import net_state, ranges_to_save, restore_shards, restore_unsharded
+from ds_train.engine.state.buffers import StepBuffers
+from ds_train.engine.state.extra_state import StepExtraState
+from ds_train.engine.state.restoring import restore_shards, restore_unsharded
 from ds_train.engine.weight_writes import WriteAudit, is_audit_due
 from ds_train.engine.zero3.lockstep import Lockstep
 from ds_train.errors import RunError, UserError, first_few, suggest
@@ -115,25 +112,6 @@ class Trainer:
         main_network = next(iter(self.networks.values()))
         forward = functools.partial(main_network.call, self._with_audit(work, EVALUATION))
         return self.lockstep.evaluate(EVALUATION, forward) if self.lockstep else forward()
-
-    def snapshot(self, progress: Progress) -> Snapshot:
-        """Collect this rank's part of a checkpoint. Its tensors are views, valid until the next step."""
-        setup = self.setup
-        nets = {
-            net: net_state(
-                network, self.config.optim.for_net(net).optimizer.type, setup.net_arguments.get(net)
-            )
-            for net, network in self.networks.items()
-        }
-        manifest = Manifest(
-            progress=progress,
-            nets=nets,
-            config=to_json(self.config),
-            predict_options=setup.predict_options,
-            origin=setup.origin,
-        )
-        ranges = [part for network in self.networks.values() for part in ranges_to_save(network, self.ranks)]
-        return Snapshot(ranges, manifest)
 
     def _with_audit(
         self, work: Callable[[], Result], kind: str, *, always: bool = False

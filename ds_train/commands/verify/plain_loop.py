@@ -16,8 +16,8 @@ from ds_train.config.schema import Config
 from ds_train.data.loader import read_batch
 from ds_train.data.order import seed_host
 from ds_train.distributed.ranks import Ranks
-from ds_train.engine.extra_state import StepExtraState
 from ds_train.engine.losses import read_weights, unpack_loss
+from ds_train.engine.state.extra_state import StepExtraState
 from ds_train.storage.module_state import as_stored, saved_buffers
 from ds_train.task import Task
 from ds_train.training.setup import set_up
