@@ -213,6 +213,7 @@ def derive_settings(config: Config, net: str, *, parameters: int, ranks: int, cu
             "stage3_prefetch_bucket_size": bucket,
             "stage3_max_live_parameters": gathered,
             "stage3_max_reuse_distance": gathered,
+            "sub_group_size": 2**26,  # Stage 3's step copies the gradients of this many weights at a time.
             "overlap_comm": cuda and ranks > 1,
             "parameter_alignment": cuda and stage in (1, 2),  # The fastest kernels need aligned weights.
         },

@@ -1,7 +1,12 @@
 """Converts a task's networks to the dtype and memory layout that the engine and the checkpoints assume."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
+
+from ds_train.deferred.recording import recording
+from ds_train.deferred.tensor import is_pending
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -20,7 +25,8 @@ def standardise(net: nn.Module, *, force_fp32: bool = False) -> None:
             continue
         dtype = torch.float32 if force_fp32 and tensor.dtype in HALF_DTYPES else tensor.dtype
         if dtype != tensor.dtype or not _has_contiguous_strides(tensor):
-            tensor.data = tensor.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
+            with recording() if is_pending(tensor) else nullcontext():
+                tensor.data = tensor.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
     for module in net.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = False

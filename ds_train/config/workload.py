@@ -1,17 +1,28 @@
 """Builds a config's data sets and checks that its task accepts them. A `Workload` holds the results."""
 
+import logging
 from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
 from torch.utils.data import IterableDataset
 
+from ds_train.config.component import build_task
 from ds_train.config.load import errors_prefixed_with
 from ds_train.config.schema import Config
 from ds_train.data.loader import Samples, dataset_summary, read_batch
 from ds_train.data.order import Draw, MicroBatch, seed_host, stable_hash
+from ds_train.deferred.recording import (
+    defer_mapped_parameters,
+    make_all_but_parameters_real,
+    make_real,
+    recording,
+)
 from ds_train.errors import UserError
 from ds_train.task import Batch, Task
+
+log = logging.getLogger(__name__)
 
 FIRST_SAMPLE = MicroBatch((Draw(sample=0, seed=0),), seed=0)
 STEPS_SEARCHED = 1000
@@ -32,6 +43,35 @@ class Workload:
     def dataset_summary(self, split: str) -> dict[str, Any]:
         """Return the number and the names of a data set's samples, as JSON."""
         return dataset_summary(self.datasets[split], self.config.data.micro_batch_size)
+
+
+def build_run_task(config: Config, *, deferred: bool) -> tuple[Task, dict[str, str]]:
+    """Build the task from the run's seed, and return what `build_task` does.
+
+    With `deferred`, the networks' parameters have recipes in place of values (see deferred/). If the
+    constructor does something that cannot be recorded, it runs again without that, and a warning says so.
+    """
+    seed_host(stable_hash(config.seed, "task"))
+    if not deferred:
+        return build_task(config.task)
+    try:
+        with recording():
+            task, arguments = build_task(config.task)
+    except Exception as error:  # The task's own code runs here, and may raise anything.
+        if isinstance(error, UserError) and not isinstance(error.__cause__, ValueError):
+            raise
+        reason = str(error).partition("\n")[0]
+    else:
+        make_real(value for value in vars(task).values() if not isinstance(value, nn.Parameter))
+        for net in task.nets.values():
+            defer_mapped_parameters(net)
+        for module in (*task.nets.values(), *task.helpers.values()):
+            make_all_but_parameters_real(module)
+        make_real(parameter for helper in task.helpers.values() for parameter in helper.parameters())
+        return task, arguments
+    built = build_run_task(config, deferred=False)
+    log.warning("Each rank holds the whole model at first, since building it in shards failed: %s", reason)
+    return built
 
 
 def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples]:

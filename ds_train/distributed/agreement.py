@@ -14,6 +14,7 @@ from ds_train.config.changes import is_existing_path
 from ds_train.config.component import to_json
 from ds_train.config.workload import Workload
 from ds_train.data.order import stable_hash
+from ds_train.deferred.tensor import is_pending
 from ds_train.distributed.ranks import Ranks
 from ds_train.errors import UserError, first_few
 from ds_train.storage.fingerprints import fingerprint, fingerprints_match, helper_fingerprints
@@ -66,8 +67,14 @@ def check_same_fixed_weights(workload: Workload, ranks: Ranks, restored: Collect
     fingerprints = helper_fingerprints(workload.task)
     for net, module in workload.task.nets.items():
         if net not in restored:
-            frozen = {name: weight for name, weight in module.named_parameters() if not weight.requires_grad}
-            fingerprints[net] = fingerprint(frozen)
+            # Rank 0 sends the others its trained weights, unless they are deferred.
+            fingerprints[net] = fingerprint(
+                {
+                    name: weight
+                    for name, weight in module.named_parameters()
+                    if not weight.requires_grad or is_pending(weight)
+                }
+            )
     first, *others = ranks.gather(fingerprints)
     for rank, other in enumerate(others, 1):
         if names := [name for name in first if not fingerprints_match(first[name], other[name])]:

@@ -12,6 +12,7 @@ DeepSpeed calls the forward pass's weights "fp16" or "bit16" whatever their dtyp
 ZeRO-3's hooks, and is the main user of the functions from `intercept_hooks` on.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,14 +20,16 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime import keep_in_fp32
 from deepspeed.runtime.comm import coalesced_collectives
+from deepspeed.runtime.engine import CASTABLE_DTYPES
 from deepspeed.runtime.zero import stage3, stage_1_and_2
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from deepspeed.runtime.zero.partition_parameters import MultipleAllGatherHandles, ZeroParamStatus
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator, iter_params
 from deepspeed.runtime.zero.utils import is_quantized_partition
 from deepspeed.runtime.zero.weight_quantizer import ZeROWeightQuantizer
-from deepspeed.utils import z3_leaf_module
+from deepspeed.utils import groups, z3_leaf_module
 from torch import Tensor, nn
 
 from ds_train.distributed.shards import Piece, Shards
@@ -43,6 +46,37 @@ ZeRO-3 lists the ids of the modules that are using a weight, and releases it onl
 def disable_shared_memory_collectives() -> None:
     """Keep DeepSpeed from compiling its CPU collectives, which takes 45 s and leaves 69 MB per rank."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def parameter_sharder(settings: dict[str, Any], half: torch.dtype | None) -> Callable[[Tensor], None]:
+    """Return a function that keeps only this rank's range of a parameter on the device, for ZeRO-3."""
+    deepspeed.init_distributed(dist_init_required=False)
+    sharder = deepspeed.zero.Init(
+        nn.Module(),
+        config_dict_or_path=copy.deepcopy(settings),
+        dtype=half or torch.float32,
+        zero_param_parallel_group=groups._get_zero_param_intra_parallel_group(),
+    )
+
+    def shard(parameter: Any) -> None:
+        sharder._convert_to_deepspeed_param(parameter)
+        parameter.partition()
+        parameter.ds_secondary_tensor = None  # ZeRO++ has just copied more than our range, which is not set.
+
+    return shard
+
+
+def parameter_dtypes(model: nn.Module, settings: dict[str, Any], half: torch.dtype | None) -> dict[Any, Any]:
+    """Map each parameter to the dtype in which ZeRO-3 keeps it. Some libraries ask to keep layers in fp32."""
+    pattern, in_fp32 = keep_in_fp32.keep_in_fp32_pattern(model, None, half), set()
+    if pattern and "offload_param" not in settings["zero_optimization"]:
+        in_fp32 = {tensor for _, tensor, _ in keep_in_fp32.tensors_to_keep_in_fp32(model, pattern)}
+    return {
+        parameter: (torch.float32 if parameter in in_fp32 else half)
+        if half and parameter.dtype in CASTABLE_DTYPES
+        else parameter.dtype
+        for parameter in model.parameters()
+    }
 
 
 def find_shards(engine: Any, names: dict[Tensor, str], rank: int) -> Shards:
@@ -73,8 +107,8 @@ def merge_masters(engine: Any, rank: int) -> None:
     zero = engine.optimizer
     if engine.zero_optimization_stage() not in (1, 2) or zero.cpu_offload or zero.dtype != torch.float32:
         return
-    groups = zip(zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups, strict=True)
-    for master, shares in groups:
+    pairs = zip(zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups, strict=True)
+    for master, shares in pairs:
         master.data = shares[rank].data
     zero._link_all_hp_params()  # DeepSpeed's old views of the masters would keep the copies alive.
 
@@ -144,10 +178,10 @@ def _pieces_of_flat_groups(zero: Any, names: dict[Tensor, str], rank: int) -> It
 
     The parameters' own `_hp_mapping` is not used, since it is wrong under `round_robin_gradients`.
     """
-    groups = zip(
+    flats = zip(
         zero.round_robin_bit16_groups, zero.round_robin_bit16_offsets, zero.partition_size, strict=True
     )
-    for master, (parameters, offsets, size) in enumerate(groups):
+    for master, (parameters, offsets, size) in enumerate(flats):
         for parameter, offset in zip(parameters, offsets, strict=True):
             first, end = max(offset, rank * size), min(offset + parameter.numel(), (rank + 1) * size)
             if first < end:
@@ -291,6 +325,11 @@ def shard_of(weight: Any) -> Tensor:
     return weight.ds_tensor
 
 
+def whole_size(weight: Any) -> int:
+    """Return the number of elements of a weight that ZeRO-3 has sharded."""
+    return weight.ds_numel
+
+
 def is_stored_quantised(weight: Any) -> bool:
     """Return whether ZeRO++ stores this frozen weight's shard as integers with scales."""
     return is_quantized_partition(weight.ds_tensor)
@@ -391,12 +430,12 @@ def quantise_gathers_only_of(weights: Collection[Any], is_quantisable: Callable[
 def quantise_reductions_only_of(is_quantisable: Callable[[Tensor], bool]) -> None:
     """Make ZeRO++ reduce the gradients that are not `is_quantisable` as they are, in all engines."""
 
-    def reduce(gradients: list[Tensor], groups: Any) -> list[Tensor]:
+    def reduce(gradients: list[Tensor], process_groups: Any) -> list[Tensor]:
         plain = [gradient for gradient in gradients if not is_quantisable(gradient)]
         plain_shards = iter(coalesced_collectives.reduce_scatter_coalesced(plain) if plain else [])
         return [
             # Quantising turns NaN into a number. Adding this zero keeps it, so that the step is skipped.
-            coalesced_collectives.all_to_all_quant_reduce([gradient], groups)[0] + 0 * gradient.amax()
+            coalesced_collectives.all_to_all_quant_reduce([gradient], process_groups)[0] + 0 * gradient.amax()
             if is_quantisable(gradient)
             else next(plain_shards)
             for gradient in gradients

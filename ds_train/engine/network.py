@@ -33,6 +33,7 @@ from ds_train.engine.nested_backward import BackwardGuard, without_reentrant_che
 from ds_train.engine.zero3 import quantised
 from ds_train.engine.zero3.gathering import Gathering
 from ds_train.engine.zero3.lockstep import Lockstep
+from ds_train.engine.zero3.sharding import shard_parameters, shard_range
 from ds_train.optim.ema import MovingAverage
 from ds_train.optim.loss_limit import LossLimit
 from ds_train.optim.muon import Muon
@@ -109,29 +110,28 @@ class Network:
         parameters = dict(self.module.named_parameters())
         self.trained = {name: weight for name, weight in parameters.items() if weight.requires_grad}
         self.shapes = {name: tuple(as_stored(weight).shape) for name, weight in parameters.items()}
-        # Frozen parameters have no master, and half precision rounds them. So each rank keeps an exact
-        # copy of its share of them, for checkpoints.
-        self.frozen = {
-            name: _local_share(as_stored(weight).flatten(), ranks)
-            for name, weight in parameters.items()
-            if name not in self.trained
-        }
-        half = self.precision in HALF_WEIGHTS
-        unrounded = {name: weight.detach() for name, weight in self.trained.items()} if half else {}
 
         self.gathering = self._prepare_module(config)
         self.branch_guard = BranchGuard(self.trained.values(), self.stage, ranks)
         self.backward_guard = BackwardGuard(self.name, self.trained, self.stage)
-        self.engine = self._start_engine(config, ranks)
+        model, settings = _EngineModule(self.module), self._settings(config)
+        exact = dict(self._exact_values(model, settings))
+        self.engine = self._start_engine(model, settings)
         if self.gathering:
             self.gathering.attach(self.engine)
             quantised.limit_to_what_kernels_take(self.engine, ranks.size)
         names: dict[Tensor, str] = {weight: name for name, weight in self.trained.items()}
         self.shards = internals.find_shards(self.engine, names, ranks.rank)
-        if half:  # DeepSpeed made its masters from the rounded weights, so the fp32 values are put back.
-            for piece in self.shards.pieces:
-                values = unrounded[piece.name].flatten()[piece.start : piece.stop]
-                piece.of(self.shards.masters).copy_(values)
+        for piece in self.shards.pieces:  # DeepSpeed made its masters from the rounded weights.
+            if rounded := exact.get(self.trained[piece.name]):
+                first, values = rounded
+                piece.of(self.shards.masters).copy_(values[piece.start - first : piece.stop - first])
+        self.unrounded = {
+            name: exact[weight]
+            for name, weight in parameters.items()
+            if weight in exact and name not in self.trained
+        }
+        """This rank's share of each frozen parameter that the engine rounds: its first element and values."""
         if isinstance(self.optimizer, Muon):
             self.optimizer.attach(self.shards, self.trained, self.shapes, ranks)
         self.late_groups: list[LateGroup] = []
@@ -155,15 +155,35 @@ class Network:
         leaf_blocks = list(dict.fromkeys(modules_marked(self.module, "data_dependent") + compiled))
         return Gathering(self.name, self.module, leaf_blocks)
 
-    def _start_engine(self, config: Config, ranks: Ranks) -> Any:
+    def _settings(self, config: Config) -> dict[str, Any]:
+        check_layout(config.engine, self.ranks.size, deepspeed.get_accelerator().device_count())
         count, cuda = sum(weight.numel() for weight in self.trained.values()), self.device.type != "cpu"
-        settings = derive_settings(config, self.name, parameters=count, ranks=ranks.size, cuda=cuda)
-        check_layout(config.engine, ranks.size, deepspeed.get_accelerator().device_count())
-        model = _EngineModule(self.module)
+        return derive_settings(config, self.name, parameters=count, ranks=self.ranks.size, cuda=cuda)
+
+    def _exact_values(
+        self, model: nn.Module, settings: dict[str, Any]
+    ) -> Iterator[tuple[Tensor, tuple[int, Tensor]]]:
+        """Yield each parameter that the engine rounds, with the start and the values of the range we need.
+
+        At ZeRO-3 this also shards the model, since its values may exist only for that moment.
+        """
+        half = precision.COMPUTE_DTYPES[self.precision] if self.precision in HALF_WEIGHTS else None
+        if self.stage == 3:
+            for weight, values in shard_parameters(model, settings, half, self.ranks):
+                yield weight, (shard_range(internals.whole_size(weight), self.ranks).start, values)
+            return
+        for weight in model.parameters() if half else ():
+            if weight.requires_grad:
+                yield weight, (0, weight.detach().flatten())
+            elif weight.is_floating_point() and weight.dtype != half:
+                first, end = even_share(weight.numel(), self.ranks.rank, self.ranks.size)
+                yield weight, (first, weight.detach().flatten()[first:end].clone())
+
+    def _start_engine(self, model: nn.Module, settings: dict[str, Any]) -> Any:
         engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)[0]
-        internals.merge_masters(engine, ranks.rank)
+        internals.merge_masters(engine, self.ranks.rank)
         internals.reduce_buckets_in_place(engine)
-        if not cuda:
+        if self.device.type == "cpu":
             internals.share_weights_in_place_on_cpus()
         internals.measure_gradients_with(engine, sharded_norm)
         if self.precision == "fp16":
@@ -294,8 +314,3 @@ class Network:
             self.module.zero_grad()  # This skips the step: optimizers ignore parameters without a gradient.
         elif self.clip_grad_norm:
             nn.utils.clip_grads_with_norm_(parameters, self.clip_grad_norm, self._norm)
-
-
-def _local_share(flat: Tensor, ranks: Ranks) -> Tensor:
-    """Return a copy of this rank's even share of a flat tensor."""
-    return flat[slice(*even_share(len(flat), ranks.rank, ranks.size))].clone()

@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ds_train.deferred.tensor import replace_data
 from ds_train.patching import patched
 
 aten = torch.ops.aten
@@ -280,12 +281,7 @@ def _apply_by_swapping(module: nn.Module, function: Callable[[Tensor], Tensor], 
             if (result := function(parameter)).device == parameter.device:
                 parameter.data = result
             else:
-                moved = nn.Parameter(result, parameter.requires_grad)
-                # This is `torch.utils.swap_tensors`, which would refuse tensors that have weak references.
-                parameter.__class__, parameter.__dict__ = type(moved), vars(parameter) | vars(moved)
-                torch._C._swap_tensor_impl(parameter, moved)
-                for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):  # This attaches them again.
-                    setattr(parameter, name, getattr(parameter, name))
+                replace_data(parameter, result)
         converted = functools.cache(function)  # A shared buffer stays shared.
         for owner in module.modules():
             owner._buffers.update(

@@ -5,6 +5,7 @@ job compares fingerprints to tell a file of weights that has only moved from a d
 """
 
 import base64
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from ds_train.deferred.recording import elements_of, is_drawn_later
 from ds_train.storage.module_state import saved_tensors
 from ds_train.task import Task
 
@@ -42,13 +44,16 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     """Summarise each tensor in two numbers, and return them all as base64 text.
 
     The numbers are the norm of an evenly spaced sample of its elements, and that sample's projection onto a
-    fixed direction.
+    fixed direction. They are NaN for a deferred tensor that is random, whose values would prove nothing.
     """
     direction = torch.arange(SAMPLES, dtype=torch.float64).square().cos()
     numbers = []
     for name in sorted(tensors):
-        flat = tensors[name].detach().to_dense().flatten()
-        sample = flat[:: len(flat) // SAMPLES + 1].cpu()
+        if is_drawn_later(tensor := tensors[name]):
+            numbers.append([math.nan, math.nan])
+            continue
+        dense = tensor if tensor.layout == torch.strided else tensor.to_dense()
+        sample = elements_of(dense, range(0, dense.numel(), dense.numel() // SAMPLES + 1)).cpu()
         sample = (sample.real if sample.is_complex() else sample).double().nan_to_num(0, 0, 0)
         numbers.append([float(sample.norm()), float(sample @ direction[: len(sample)])])
     # The clip keeps the numbers finite in float32.
@@ -75,6 +80,17 @@ def fingerprints_match(first: str, second: str) -> bool:
 
 def differing_tensors(first: str, second: str) -> np.ndarray:
     """Return for each tensor whether it differs. Both fingerprints must have equally many tensors."""
-    old, new = (np.frombuffer(base64.b64decode(text), dtype="<f4").reshape(-1, 2) for text in (first, second))
+    old, new = _numbers(first), _numbers(second)
     # Each row is a tensor's (norm, projection), and the tolerance is relative to the norm.
-    return (np.abs(old - new) > TOLERANCE * old[:, :1]).any(axis=1)
+    return (np.abs(old - new) > TOLERANCE * old[:, :1]).any(axis=1) | (
+        drawn_later(first) != drawn_later(second)
+    )
+
+
+def drawn_later(text: str) -> np.ndarray:
+    """Return for each tensor of a fingerprint whether it was deferred and random."""
+    return np.isnan(_numbers(text)[:, 0])
+
+
+def _numbers(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), dtype="<f4").reshape(-1, 2)

@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ds_train.deferred.mapped_files import OpenFile
 from ds_train.errors import UserError
 from ds_train.heartbeat import heartbeat
 from ds_train.storage.json_text import parse_json_object
@@ -132,6 +133,12 @@ class TensorFile:
         tensor = torch.empty(shape, dtype=self.layouts[name].dtype)
         self.read_into(tensor.view(-1), name, first)
         return tensor
+
+    def read_elements(self, name: str, elements: range) -> Tensor:
+        """Read these elements of a flattened tensor, and no others."""
+        if name in self._narrow_bits:
+            return self.read(name).flatten()[elements.start : elements.stop : elements.step]
+        return OpenFile(self.path).read(self._starts[name], self.layouts[name].dtype, elements)
 
     def read_into(self, flat: Tensor, name: str, first: int) -> None:
         """Fill a flat CPU tensor of the stored type with a tensor's elements from index `first` on."""

@@ -11,14 +11,14 @@ from typing import Any
 
 from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.resume import Resumption, find_resumption
-from ds_train.config.component import build_task, to_json
+from ds_train.config.component import to_json
 from ds_train.config.deepspeed_settings import check_settings
 from ds_train.config.lengths import Clock
 from ds_train.config.schema import Config
 from ds_train.config.standardise import standardise
-from ds_train.config.workload import Workload, build_datasets, check_batches
+from ds_train.config.workload import Workload, build_datasets, build_run_task, check_batches
 from ds_train.data.loader import Samples, micro_batch_shapes_of
-from ds_train.data.order import TrainingOrder, seed_host, stable_hash
+from ds_train.data.order import TrainingOrder
 from ds_train.data.overlap import check_disjoint
 from ds_train.distributed.activity import activity_as_heartbeat
 from ds_train.distributed.ranks import Ranks
@@ -61,8 +61,7 @@ def set_up(config: Config, *, cuda: bool) -> Setup:
     with exit_if_stuck(config.train.hang_timeout), activity_as_heartbeat(config.train.hang_timeout):
         datasets = build_datasets(config, ("train", "val", "test"))
         heartbeat()
-        seed_host(stable_hash(config.seed, "task"))
-        task, arguments = build_task(config.task)
+        task, arguments = build_run_task(config, deferred=config.engine.zero_stage == 3)
         heartbeat()
         check_batches(task, datasets)
         heartbeat()

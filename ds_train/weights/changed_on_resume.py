@@ -5,6 +5,7 @@ no effect, and is refused. A setting that names the same weights in a new locati
 are told apart by the fingerprints of the run's initial weights, which a checkpoint keeps as its `origin`.
 """
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
@@ -15,11 +16,17 @@ from ds_train.config.changes import Change
 from ds_train.config.component import Component, build_task
 from ds_train.config.schema import Config
 from ds_train.config.validate import validate
-from ds_train.config.workload import Workload
+from ds_train.config.workload import Workload, build_run_task
 from ds_train.data.order import seeded, stable_hash
 from ds_train.errors import first_few
 from ds_train.registry import TASKS
-from ds_train.storage.fingerprints import InitialWeights, differing_tensors, fingerprint, fingerprints_match
+from ds_train.storage.fingerprints import (
+    InitialWeights,
+    differing_tensors,
+    drawn_later,
+    fingerprint,
+    fingerprints_match,
+)
 from ds_train.storage.module_state import saved_tensors
 from ds_train.weights.unstored import unstored_parts
 from ds_train.weights.warm_start import load_initial_weights, load_pretrained
@@ -41,7 +48,7 @@ def initial_weight_refusals(workload: Workload, resumption: Resumption) -> Itera
     with_other_seed = functools.cache(lambda: _fingerprints_with_other_seed(workload.config))
     for net in restored:
         current = fingerprint(saved_tensors(task.nets[net]))
-        changed = differing_tensors(origin.nets[net], current)
+        changed = differing_tensors(origin.nets[net], current) & ~drawn_later(current)
         # A randomly initialised tensor changes with whatever is built before it, so it proves nothing. Such
         # tensors are recognised by changing with the seed.
         if changed.any() and (changed & ~differing_tensors(current, with_other_seed()[net])).any():
@@ -59,8 +66,9 @@ def initial_weight_refusals(workload: Workload, resumption: Resumption) -> Itera
 
 def _fingerprints_with_other_seed(config: Config) -> dict[str, str]:
     """Build the task again from another seed, and return the fingerprint of each network."""
-    with seeded(stable_hash(config.seed, "another task")):
-        nets = build_task(config.task)[0].nets
+    other = dataclasses.replace(config, seed=stable_hash(config.seed, "another task"))
+    with seeded(0):  # This only restores the generators afterwards.
+        nets = build_run_task(other, deferred=config.engine.zero_stage == 3)[0].nets
     return {net: fingerprint(saved_tensors(module)) for net, module in nets.items()}
 
 

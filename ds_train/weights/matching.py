@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_train.deferred.recording import make_all_but_parameters_real, not_recording, recording_for
 from ds_train.storage.module_state import (
     EXTRA_STATE,
     copy_into,
@@ -27,7 +28,7 @@ from ds_train.storage.module_state import (
     unpack_extra_state,
 )
 from ds_train.weights.quantised import adapt_to_module
-from ds_train.weights.stored import Weights
+from ds_train.weights.stored import StoredTensor, Weights
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,13 @@ def load_weights(module: nn.Module, weights: Weights, *, is_ours: bool) -> LoadR
     `is_ours` says that ds-train wrote the weights. They are then already in the module's form, so a
     submodule's loading code is skipped if all its tensors are there.
     """
+    with recording_for(module):
+        result = _load_weights(module, weights, is_ours)
+    make_all_but_parameters_real(module)  # Loading code may have put deferred tensors in their place.
+    return result
+
+
+def _load_weights(module: nn.Module, weights: Weights, is_ours: bool) -> LoadResult:
     targets, result = saved_tensors(module), LoadResult()
     remaining = adapt_to_module(weights, targets)
     for prefix, submodule in _modules_with_loading_code(module):
@@ -65,17 +73,23 @@ def load_weights(module: nn.Module, weights: Weights, *, is_ours: bool) -> LoadR
         if name not in targets:
             result.unused.append(name)
         elif shape_fits(stored.layout.shape, targets[name]):
-            copy_into(targets[name], stored.read())
+            copy_into(targets[name], stored.values())
             result.loaded.append(name)
         else:
             result.mismatched[name] = stored.layout.shape
     for name, owner in extra_state_owners(module).items():
         if name in remaining:
-            owner.set_extra_state(unpack_extra_state(remaining[name].read()))
+            owner.set_extra_state(_extra_state(remaining[name]))
     # Neither extra state nor constants that the module computes itself, such as position ids, are unused.
     harmless = extra_state_owners(module).keys() | dict(module.named_buffers(remove_duplicate=False)).keys()
     result.unused = [name for name in result.unused if name not in harmless]
     return result
+
+
+def _extra_state(stored: StoredTensor) -> Any:
+    """Read a module's extra state, which is never deferred."""
+    with not_recording():
+        return unpack_extra_state(stored.read())
 
 
 def _modules_with_loading_code(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -101,7 +115,7 @@ def _inherits_from(module: nn.Module, library: str, base: str) -> bool:
 def _load_with_library_code(module: Any, weights: Weights) -> LoadResult:
     """Load through `load_state_dict`, after the conversions that transformers or diffusers would apply."""
     state: Any = OrderedDict(
-        (name, unpack_extra_state(stored.read()) if name.endswith(EXTRA_STATE) else stored.read())
+        (name, _extra_state(stored) if name.endswith(EXTRA_STATE) else stored.values())
         for name, stored in weights.items()
     )
     if _inherits_from(module, "transformers", "PreTrainedModel"):

@@ -8,7 +8,7 @@ Packed formats, which put several codes into one element, are refused.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -51,9 +51,15 @@ def dequantised(weights: Weights) -> Weights:
                 parts = {part: weights[part] for part in (name, *companions)}
                 layout = Layout(tensor.layout.shape, torch.float32)
                 read = partial(_dequantise, weight_name, parts)
-                joined[weight_name] = StoredTensor(layout, read, parts, tensor.versions)
+                joined[weight_name] = StoredTensor(
+                    layout, read, parts, tensor.versions, partial(_some_of, read)
+                )
     consumed = {part for tensor in joined.values() for part in tensor.parts}
     return {name: tensor for name, tensor in weights.items() if name not in consumed} | joined
+
+
+def _some_of(read: Callable[[], Tensor], elements: range) -> Tensor:
+    return read().flatten()[elements.start : elements.stop : elements.step]
 
 
 def adapt_to_module(weights: Weights, targets: Mapping[str, Tensor]) -> Weights:

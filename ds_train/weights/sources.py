@@ -7,6 +7,8 @@ weights, or the name of a model on Hugging Face.
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from ds_train.checkpoint import manifest
 from ds_train.checkpoint.folder import CheckpointDir, RunFolder
 from ds_train.checkpoint.read import Checkpoint, open_newest_undamaged
@@ -67,9 +69,7 @@ def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
 
     def weights(net: str, kind: str) -> Weights:
         keys = checkpoint.keys(net, kind).items()
-        return {
-            name: StoredTensor(checkpoint.layouts[key], partial(checkpoint.tensor, key)) for name, key in keys
-        }
+        return {name: stored_in(checkpoint, key) for name, key in keys}
 
     content = checkpoint.manifest
     return StoredModel(
@@ -82,6 +82,15 @@ def _from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
         predict_options=predict_options_of(content.config) | content.predict_options,
         origin=content.origin,
     )
+
+
+def stored_in(checkpoint: Checkpoint, key: str) -> StoredTensor:
+    """Return a checkpoint's tensor, without reading its values yet."""
+
+    def read_elements(elements: range) -> Tensor:
+        return checkpoint.read(key, elements.start, elements.stop)[:: elements.step]
+
+    return StoredTensor(checkpoint.layouts[key], partial(checkpoint.tensor, key), read_elements=read_elements)
 
 
 def _download(name: str) -> Path:

@@ -12,6 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_train.deferred.recipes import Stored
+from ds_train.deferred.recording import is_recording, not_recording
+from ds_train.deferred.tensor import Deferred
 from ds_train.errors import UserError, suggest
 from ds_train.storage.fingerprints import InitialWeights
 from ds_train.storage.tensor_files import Layout, TensorFile
@@ -33,6 +36,16 @@ class StoredTensor:
     """For a quantised tensor, its codes and then their scales, by their names in the file."""
     versions: tuple[int | None, ...] = ()
     """The versions that the state dict's `_metadata` gives its module, and then each enclosing module."""
+    read_elements: Callable[[range], Tensor] | None = None
+    """Reads some elements of the flattened tensor. It is None if the tensor is loaded or mapped already."""
+
+    def values(self) -> Tensor:
+        """Return the tensor. During a recording it is deferred, so that only what is needed is ever read."""
+        if not (self.read_elements and is_recording()):
+            with not_recording():
+                return self.read()
+        recipe = Stored(self.layout.bytes, self.layout.dtype, self.read_elements)
+        return Deferred.from_recipe(recipe, self.layout.shape, self.layout.dtype)
 
     @classmethod
     def of(cls, tensor: Tensor, versions: tuple[int | None, ...] = ()) -> "StoredTensor":
@@ -99,7 +112,7 @@ def stored(tensors: Mapping[str, Tensor]) -> Weights:
 def open_safetensors(paths: list[Path]) -> Weights:
     """Return the tensors of safetensors files, without reading their values yet."""
     return {
-        name: StoredTensor(layout, partial(file.read, name))
+        name: StoredTensor(layout, partial(file.read, name), read_elements=partial(file.read_elements, name))
         for file in map(TensorFile, paths)
         for name, layout in file.layouts.items()
     }

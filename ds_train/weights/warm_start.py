@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.config.schema import InitFrom
+from ds_train.deferred.recording import recording_for
 from ds_train.errors import UserError, first_few
 from ds_train.storage.fingerprints import InitialWeights, PartFingerprint, fingerprint, helper_fingerprints
 from ds_train.storage.module_state import saved_tensors
@@ -44,7 +45,7 @@ def load_initial_weights(task: Task, sources: Sequence[InitFrom]) -> InitialWeig
     filled: set[Tensor] = set()
     parts = {part.key: load_pretrained(part, filled) for part in task.pretrained_parts()}
     warm_start(task.nets, sources, filled)
-    with torch.no_grad():
+    with torch.no_grad(), recording_for(*task.nets.values()):
         task.finish_initial_weights(filled)
     return InitialWeights(nets=nets, parts=parts, helpers=helper_fingerprints(task))
 
@@ -55,7 +56,8 @@ def load_pretrained(part: Pretrained, filled: set[Tensor], *, quiet: bool = Fals
     try:
         source = open_model(part.path)
         weights = source.weights(source.net_key(None), ema=True)
-        tensors = part.translate({key: tensor.read() for key, tensor in weights.items()})
+        with recording_for(part.module):
+            tensors = part.translate({key: tensor.values() for key, tensor in weights.items()})
         result = _load_checked(name, part.module, stored(tensors), is_ours=source.is_ours)
         report = _mark_and_report(name, part.module, result, filled)
         if cause := _describe_leftovers(name, part.module, result, filled):

@@ -4,6 +4,8 @@ import torch
 from torch import nn
 
 from ds_train.checkpoint.read import Checkpoint
+from ds_train.deferred.recording import recording_for
+from ds_train.deferred.tensor import is_pending
 from ds_train.engine import internals
 from ds_train.engine.network import Network
 from ds_train.engine.state.saving import OPTIMIZER_PREFIX, tensors_by_kind
@@ -13,15 +15,19 @@ from ds_train.storage.module_state import (
     saved_tensors,
     unpack_extra_state,
 )
+from ds_train.weights.sources import stored_in
 
 
 @torch.no_grad()
 def restore_unsharded(net: str, module: nn.Module, checkpoint: Checkpoint) -> None:
     """Load what has no master, before DeepSpeed starts: frozen parameters, buffers and extra state."""
     keys = checkpoint.keys(net, "weights")
-    for name, tensor in saved_tensors(module).items():
-        if not (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
-            copy_into(tensor, checkpoint.tensor(keys[name]))
+    with recording_for(module):
+        for name, tensor in saved_tensors(module).items():
+            if not (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
+                copy_into(tensor, stored_in(checkpoint, keys[name]).values())
+            elif is_pending(tensor):
+                tensor.zero_()  # `restore_shards` will load it, so its initial values need not be made.
     for name, owner in extra_state_owners(module).items():
         if name in keys:
             owner.set_extra_state(unpack_extra_state(checkpoint.tensor(keys[name])))

@@ -7,6 +7,7 @@ order, in the forward and in the backward pass.
     lockstep.py      runs each micro-batch, using the next two files
     call_order.py    detects ranks that call different modules
     gathering.py     keeps weights gathered where the hooks would release them too soon
+    sharding.py      shards the parameters at the start, one at a time
     bucketed.py      gathers many weights in a few collectives
     quantised.py     limits ZeRO++ to the tensors that its kernels can take
 """
