@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ds_train.config.load import load_task_section
+from ds_train.deferred.recording import values_of
 from ds_train.registry import FORMATS
 from ds_train.storage.module_state import unsharded_state
+from ds_train.storage.tensor_files import Layout
 from ds_train.weights.export import check_folder_is_empty, write_export
 from ds_train.weights.loading import load_network, with_config
 from ds_train.weights.overlay import overlay_sources
@@ -47,7 +50,8 @@ def convert(
         )
     elif not stored.is_ours:  # Loading another project's weights into the network checks that they fit.
         name, module = load_network(stored, net, ema=ema)
-        weights = {key: StoredTensor.of(tensor) for key, tensor in unsharded_state(module).items()}
+        state = unsharded_state(module).items()
+        weights = {key: StoredTensor(Layout.of(tensor), partial(values_of, tensor)) for key, tensor in state}
     task: Any = stored.config.get("task")
     metadata = {
         "net": name or None,

@@ -5,10 +5,10 @@ from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
-from ds_train.config.component import build_task
+from ds_train.config.component import Component, build_task
 from ds_train.config.load import errors_prefixed_with
 from ds_train.config.schema import Config
 from ds_train.data.loader import Samples, dataset_summary, read_batch
@@ -45,33 +45,40 @@ class Workload:
         return dataset_summary(self.datasets[split], self.config.data.micro_batch_size)
 
 
-def build_run_task(config: Config, *, deferred: bool) -> tuple[Task, dict[str, str]]:
-    """Build the task from the run's seed, and return what `build_task` does.
+def build_seeded_task(component: Component, seed: int, *, deferred: bool) -> tuple[Task, dict[str, str]]:
+    """Build the task of a run with this seed, and return what `build_task` does.
 
     With `deferred`, the networks' parameters have recipes in place of values (see deferred/). If the
     constructor does something that cannot be recorded, it runs again without that, and a warning says so.
     """
-    seed_host(stable_hash(config.seed, "task"))
+    seed_host(stable_hash(seed, "task"))
     if not deferred:
-        return build_task(config.task)
+        return build_task(component)
     try:
         with recording():
-            task, arguments = build_task(config.task)
+            task, arguments = build_task(component)
     except Exception as error:  # The task's own code runs here, and may raise anything.
         if isinstance(error, UserError) and not isinstance(error.__cause__, ValueError):
             raise
         reason = str(error).partition("\n")[0]
     else:
-        make_real(value for value in vars(task).values() if not isinstance(value, nn.Parameter))
-        for net in task.nets.values():
-            defer_mapped_parameters(net)
-        for module in (*task.nets.values(), *task.helpers.values()):
-            make_all_but_parameters_real(module)
-        make_real(parameter for helper in task.helpers.values() for parameter in helper.parameters())
+        _defer_only_the_networks(task)
         return task, arguments
-    built = build_run_task(config, deferred=False)
-    log.warning("Each rank holds the whole model at first, since building it in shards failed: %s", reason)
+    built = build_seeded_task(component, seed, deferred=False)
+    log.warning("The whole model is built in memory, since its constructor cannot be recorded: %s", reason)
     return built
+
+
+def _defer_only_the_networks(task: Task) -> None:
+    """Give values to all tensors of a task that was recorded, but for the parameters of its networks."""
+    for net in task.nets.values():
+        defer_mapped_parameters(net)
+    stay_deferred = {parameter for net in task.nets.values() for parameter in net.parameters()}
+    members = [*vars(task).values(), *task.nets.values(), *task.helpers.values()]
+    make_real(member for member in members if isinstance(member, Tensor) and member not in stay_deferred)
+    for module in (member for member in members if isinstance(member, nn.Module)):
+        make_all_but_parameters_real(module)
+        make_real(parameter for parameter in module.parameters() if parameter not in stay_deferred)
 
 
 def build_datasets(config: Config, splits: tuple[str, ...]) -> dict[str, Samples]:

@@ -1,7 +1,7 @@
 """Recognises a tensor that is mapped from a file, as those of safetensors and `from_pretrained` are.
 
-Such a tensor takes no memory until it is read. Its recipe reads the file directly, so that the pages that were
-read do not stay in the process either.
+Such a tensor takes no memory until it is read. Its recipe reads the file directly, so that the pages that
+were read do not stay in the process either.
 """
 
 import functools

@@ -1,8 +1,8 @@
 """Keeps track of torch's random generator while the operations that draw from it are only recorded.
 
 The state after such an operation is not known until it has run. So the generator is put into a made-up state
-that stands for it. A constructor may seed, save and restore the generator as it likes: whatever state it is in
-when the next operation draws is either such a stand-in, or real.
+that stands for it. A constructor may seed, save and restore the generator as it likes: whatever state it is
+in when the next operation draws is either such a stand-in, or real.
 """
 
 import itertools

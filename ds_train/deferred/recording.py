@@ -111,6 +111,11 @@ def elements_of(tensor: Tensor, elements: range) -> Tensor:
         return Geometry.of(tensor).on(follow(tensor.memory.recipe)).flatten()[part]
 
 
+def values_of(tensor: Tensor) -> Tensor:
+    """Return all values of a tensor. A deferred one stays so."""
+    return elements_of(tensor, range(tensor.numel())).view(tensor.shape)
+
+
 def make_all_but_parameters_real(net: nn.Module) -> None:
     """Give a network's buffers, and the tensors among its modules' attributes, their values."""
     attributes = [value for module in net.modules() for value in vars(module).values()]

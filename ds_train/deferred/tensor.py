@@ -1,7 +1,7 @@
 """Defines `Deferred`, a tensor that has a recipe in place of its values, and records operations on it.
 
-A view of such a tensor is deferred too. While `recording` is on, so is the result of a computation or a write.
-Any other use needs the values, and "settles" the tensor: it gets real memory, and keeps it.
+A view of such a tensor is deferred too. While `recording` is on, so is the result of a computation or a
+write. Any other use needs the values, and "settles" the tensor: it gets real memory, and keeps it.
 """
 
 import copy
@@ -199,7 +199,7 @@ def settled(tensor: Tensor) -> Tensor:
 def _run_on_settled(
     op: Any, args: Any, kwargs: dict[str, Any], first_try: Any = lambda tensor: tensor
 ) -> Any:
-    """Run an operation on real values. Where it returns an argument that it wrote to, return that as given."""
+    """Run an operation on real values. If it returns an argument that it wrote to, return that as given."""
     originals: dict[int, Tensor] = {}
 
     def real(tensor: Deferred) -> Tensor:

@@ -16,7 +16,7 @@ from ds_train.config.deepspeed_settings import check_settings
 from ds_train.config.lengths import Clock
 from ds_train.config.schema import Config
 from ds_train.config.standardise import standardise
-from ds_train.config.workload import Workload, build_datasets, build_run_task, check_batches
+from ds_train.config.workload import Workload, build_datasets, build_seeded_task, check_batches
 from ds_train.data.loader import Samples, micro_batch_shapes_of
 from ds_train.data.order import TrainingOrder
 from ds_train.data.overlap import check_disjoint
@@ -61,7 +61,7 @@ def set_up(config: Config, *, cuda: bool) -> Setup:
     with exit_if_stuck(config.train.hang_timeout), activity_as_heartbeat(config.train.hang_timeout):
         datasets = build_datasets(config, ("train", "val", "test"))
         heartbeat()
-        task, arguments = build_run_task(config, deferred=config.engine.zero_stage == 3)
+        task, arguments = build_seeded_task(config.task, config.seed, deferred=config.engine.zero_stage == 3)
         heartbeat()
         check_batches(task, datasets)
         heartbeat()

@@ -5,7 +5,6 @@ no effect, and is refused. A setting that names the same weights in a new locati
 are told apart by the fingerprints of the run's initial weights, which a checkpoint keeps as its `origin`.
 """
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from ds_train.config.changes import Change
 from ds_train.config.component import Component, build_task
 from ds_train.config.schema import Config
 from ds_train.config.validate import validate
-from ds_train.config.workload import Workload, build_run_task
+from ds_train.config.workload import Workload, build_seeded_task
 from ds_train.data.order import seeded, stable_hash
 from ds_train.errors import first_few
 from ds_train.registry import TASKS
@@ -66,9 +65,9 @@ def initial_weight_refusals(workload: Workload, resumption: Resumption) -> Itera
 
 def _fingerprints_with_other_seed(config: Config) -> dict[str, str]:
     """Build the task again from another seed, and return the fingerprint of each network."""
-    other = dataclasses.replace(config, seed=stable_hash(config.seed, "another task"))
     with seeded(0):  # This only restores the generators afterwards.
-        nets = build_run_task(other, deferred=config.engine.zero_stage == 3)[0].nets
+        seed, deferred = stable_hash(config.seed, "another task"), config.engine.zero_stage == 3
+        nets = build_seeded_task(config.task, seed, deferred=deferred)[0].nets
     return {net: fingerprint(saved_tensors(module)) for net, module in nets.items()}
 
 

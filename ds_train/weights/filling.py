@@ -4,7 +4,7 @@ Unlike a warm start, this is strict, so that no result comes from random weights
 weights exactly, and a module for which there are none raises an error when it is called.
 """
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from ds_train.config.schema import InitFrom
 from ds_train.config.standardise import HALF_DTYPES, standardise
+from ds_train.deferred.recording import make_real, recording, values_of
+from ds_train.deferred.tensor import is_pending, replace_data
 from ds_train.errors import UserError, first_few
 from ds_train.storage.module_state import saved_tensors
 from ds_train.task import Task
@@ -99,8 +101,15 @@ def load_helpers(stored: StoredModel, task: Task, *, is_same_task: bool) -> None
 
 
 def move_to(task: Task, device: torch.device) -> None:
-    """Move the task's networks and helpers to `device`, in eval mode."""
+    """Move the task's networks and helpers to `device`, in eval mode.
+
+    Deferred parameters get their values here, so the host holds only one of them at a time.
+    """
     for module in (*task.nets.values(), *task.helpers.values()):
+        for parameter in module.parameters():
+            if is_pending(parameter):
+                replace_data(parameter, values_of(parameter).to(device))
+        make_real(module.parameters())
         module.to(device).eval()
 
 
@@ -122,4 +131,5 @@ def _make_unusable(module: nn.Module, reason: str, except_for: set[Tensor]) -> N
             submodule.register_forward_pre_hook(refuse)
             for tensor in missing:  # NaN exposes code that reads a weight without calling its module.
                 if tensor.is_floating_point():
-                    tensor.fill_(torch.nan)
+                    with recording() if is_pending(tensor) else nullcontext():
+                        tensor.fill_(torch.nan)

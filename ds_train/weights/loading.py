@@ -10,10 +10,12 @@ from typing import Annotated, Any
 from torch import nn
 
 from ds_train.config.changes import with_moved_paths
-from ds_train.config.component import Component, build_task
+from ds_train.config.component import Component
 from ds_train.config.load import errors_prefixed_with
 from ds_train.config.validate import validate
-from ds_train.data.order import seeded, stable_hash
+from ds_train.config.workload import build_seeded_task
+from ds_train.data.order import seeded
+from ds_train.deferred.recording import make_real
 from ds_train.errors import UserError, suggest
 from ds_train.registry import TASKS
 from ds_train.task import Task
@@ -71,14 +73,15 @@ def import_hint(config: Mapping[str, Any]) -> str:
 
 
 def build_stored_task(stored: StoredModel, component: Component, left_out: Collection[str] = ()) -> Task:
-    """Build the task without the arguments that are `left_out`.
+    """Build the task with deferred networks, and without the arguments that are `left_out`.
 
     It is seeded as in its run, so that a helper with random weights gets the same ones.
     """
     arguments = {name: value for name, value in component.arguments.items() if name not in left_out}
     try:
-        with seeded(stable_hash(stored.config.get("seed", 0), "task")):
-            return build_task(dataclasses.replace(component, arguments=arguments))[0]
+        with seeded(0):  # This only restores the generators afterwards.
+            component = dataclasses.replace(component, arguments=arguments)
+            return build_seeded_task(component, stored.config.get("seed", 0), deferred=True)[0]
     except OSError as error:
         raise UserError(
             f"{stored.path} needs a file to build its task: {error}\nIf that has moved, pass a config "
@@ -87,7 +90,7 @@ def build_stored_task(stored: StoredModel, component: Component, left_out: Colle
 
 
 def load_network(stored: StoredModel, net: str | None, *, ema: bool) -> tuple[str, nn.Module]:
-    """Return the name and the loaded module of the network `net`, by default the main one.
+    """Return the name and the loaded, deferred module of the network `net`, by default the main one.
 
     The task is first built without its optional components. They are built only if the network is not there
     without them.
@@ -114,4 +117,6 @@ def load_network(stored: StoredModel, net: str | None, *, ema: bool) -> tuple[st
 
 def load_model(name: str, *, net: str | None, ema: bool) -> nn.Module:
     """Open the weights at a path or a Hugging Face name, and return one loaded network."""
-    return load_network(open_model(name), net, ema=ema)[1]
+    module = load_network(open_model(name), net, ema=ema)[1]
+    make_real(module.parameters())
+    return module

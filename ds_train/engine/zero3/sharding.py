@@ -15,6 +15,7 @@ from ds_train.deferred.recording import elements_of
 from ds_train.deferred.tensor import is_pending, replace_data
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine import internals
+from ds_train.engine.hardware import return_freed_memory
 
 
 def shard_range(elements: int, ranks: Ranks) -> range:
@@ -48,6 +49,8 @@ def shard_parameters(
         shard(parameter)
         if is_rounded or internals.is_stored_quantised(parameter):
             yield parameter, exact.to("cpu", copy=True)
+        del exact, whole
+        return_freed_memory()
     for buffer in model.buffers():
         if buffer.device != ranks.device:
             replace_data(buffer, buffer.to(ranks.device))
