@@ -3,15 +3,23 @@
 distributed/watchdog.py reads the count. Any code may add to it, also a user's data set or task.
 """
 
-_beats = 0
+import mmap
+
+_beats = memoryview(bytearray(8)).cast("Q")
 
 
 def heartbeat() -> None:
     """Restart the hang timer of all ranks. Long work calls this as it goes, and it costs next to nothing."""
-    global _beats
-    _beats += 1
+    _beats[0] += 1
 
 
 def heartbeat_count() -> int:
-    """Return how often this process has called `heartbeat`."""
-    return _beats
+    """Return a number that changes whenever `heartbeat` is called."""
+    return _beats[0]
+
+
+def count_in_forked_workers() -> None:
+    """Move the count to memory that the processes which are forked from here on share with this one."""
+    global _beats
+    before, _beats = _beats[0], memoryview(mmap.mmap(-1, 8)).cast("Q")
+    _beats[0] = before

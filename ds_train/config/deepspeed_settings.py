@@ -132,16 +132,25 @@ def check_settings(engine: Engine, *, cuda: bool) -> None:
         log.warning("The JSON's overlap_comm has no effect below stage 2, where a step reduces only once.")
 
 
-def check_layout(engine: Engine, ranks: int, gpus_per_node: int) -> None:
-    """Raise `UserError` if the groups that ZeRO++ forms do not tile a job of this many ranks."""
+def check_layout(engine: Engine, ranks: int, gpus_per_node: int | None) -> None:
+    """Raise `UserError` if the groups that ZeRO++ forms do not tile a job of this many ranks.
+
+    `gpus_per_node` is None if that is not known.
+    """
     zero = explicit_settings(engine.deepspeed or {}).get("zero_optimization", {})
     group_size = zero.get("zero_hpz_partition_size", 1)
-    if engine.zero_stage == 3 and ranks > group_size > 1 and ranks % group_size:
+    if (
+        engine.zero_stage == 3
+        and isinstance(group_size, int)
+        and ranks > group_size > 1
+        and ranks % group_size
+    ):
         raise UserError(
             f"engine.deepspeed.zero_optimization.zero_hpz_partition_size={group_size} does not divide the "
             f"job's {ranks} ranks. Set it to the number of ranks on each node."
         )
-    if zero.get("zero_quantized_gradients") and ranks > gpus_per_node and ranks % gpus_per_node:
+    has_partial_node = gpus_per_node and ranks > gpus_per_node and ranks % gpus_per_node
+    if has_partial_node and zero.get("zero_quantized_gradients"):
         raise UserError(
             f"engine.deepspeed.zero_optimization.zero_quantized_gradients needs whole nodes, but {ranks} "
             f"ranks do not fill nodes of {gpus_per_node} GPUs. Turn it off, or hide the GPUs that are unused."

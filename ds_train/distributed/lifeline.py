@@ -5,7 +5,7 @@ connection to rank 0, which its kernel closes when the process dies.
 """
 
 import os
-import select
+import selectors
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -53,15 +53,31 @@ class _Listener:
         has_ipv6 = socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
         self.server = socket.create_server(("", 0), family=family, backlog=size, dualstack_ipv6=has_ipv6)
-        self.received: dict[socket.socket, bytes] = {}
+        self.lines = selectors.DefaultSelector()
+        """The server, and each rank's connection with the bytes that have come through it."""
+        self.lines.register(self.server, selectors.EVENT_READ)
 
     def check(self, _store: dist.Store) -> None:
         """Raise `RunError` if a rank's connection has closed without a goodbye."""
-        while ready := select.select([self.server, *self.received], [], [], 0)[0]:
-            for line in ready:
+        while ready := self.lines.select(timeout=0):
+            for key, _ in ready:
+                line, received = key.fileobj, key.data
+                assert isinstance(line, socket.socket)
                 if line is self.server:
-                    self.received[self.server.accept()[0]] = b""
-                elif data := line.recv(64):
-                    self.received[line] += data
-                elif (rank := self.received.pop(line).strip()).isdigit():
-                    raise RunError(f"Rank {rank.decode()} was killed, perhaps for lack of memory.")
+                    with suppress(ConnectionError):
+                        self.lines.register(line.accept()[0], selectors.EVENT_READ, bytearray())
+                elif data := _receive(line):
+                    received += data
+                else:
+                    self.lines.unregister(line)
+                    line.close()
+                    if (rank := received.strip()).isdigit():
+                        raise RunError(f"Rank {rank.decode()} was killed, perhaps for lack of memory.")
+
+
+def _receive(line: socket.socket) -> bytes:
+    """Return what has arrived, which is nothing if the connection was closed or reset."""
+    try:
+        return line.recv(64)
+    except OSError:
+        return b""

@@ -21,7 +21,7 @@ from ds_train.distributed.lifeline import lifelines
 from ds_train.distributed.rendezvous import NEVER, Rendezvous
 from ds_train.distributed.watchdog import watching
 from ds_train.errors import UserError
-from ds_train.heartbeat import heartbeat
+from ds_train.heartbeat import count_in_forked_workers, heartbeat
 from ds_train.patching import patched
 
 BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
@@ -83,6 +83,7 @@ class Ranks:
         exchange only short values before that.
         """
         global _exchange
+        count_in_forked_workers()
         rendezvous = Rendezvous(self.rank, self.size)
         store = rendezvous.join(hang_timeout)
         _exchange = HostExchange(store, self.rank, self.size)

@@ -342,6 +342,9 @@ def begin_trace(engine: Any, trace: Any) -> None:
     hooks = engine.optimizer.parameter_offload
     hooks.fwd_pre_hook.remove()
     hooks.release_backward_leftovers()
+    # Gathers have their own stream, which must not read shards that a step or the EMA is still writing.
+    if (stream := hooks._DeepSpeedZeRoOffload__allgather_stream) is not None:
+        stream.wait_stream(deepspeed.get_accelerator().current_stream())
     hooks.param_coordinator = trace
     trace.reset_step()
 
@@ -395,8 +398,8 @@ def quantise_reductions_only_of(is_quantisable: Callable[[Tensor], bool]) -> Non
         plain = [gradient for gradient in gradients if not is_quantisable(gradient)]
         plain_shards = iter(coalesced_collectives.reduce_scatter_coalesced(plain) if plain else [])
         return [
-            # Quantising turns NaN into a number. Adding this zero keeps it, so that the step is skipped.
-            coalesced_collectives.all_to_all_quant_reduce([gradient], groups)[0] + 0 * gradient.amax()
+            # Quantising may hide NaN or infinity. This zero is NaN then, so that the step is skipped.
+            coalesced_collectives.all_to_all_quant_reduce([gradient], groups)[0] + 0 * gradient.abs().amax()
             if is_quantisable(gradient)
             else next(plain_shards)
             for gradient in gradients

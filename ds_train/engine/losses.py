@@ -58,9 +58,13 @@ def gradients_zeroed_if(condition: Tensor, parameters: Iterable[Tensor]) -> Iter
 
     A micro-batch of weight zero needs this: its loss may be 0 / 0, and zero times that gradient is still NaN.
     """
+
+    def zeroed(gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else gradient.masked_fill(condition, 0)
+
     with ExitStack() as hooks:
         for parameter in parameters:
-            hooks.enter_context(parameter.register_hook(lambda gradient: gradient.masked_fill(condition, 0)))
+            hooks.enter_context(parameter.register_hook(zeroed))
         yield
 
 

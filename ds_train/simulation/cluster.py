@@ -1,6 +1,7 @@
 """Makes this process rank 0 of a cluster of simulated GPUs, for torch, DeepSpeed and ds-train."""
 
 import importlib
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -24,6 +25,7 @@ from ds_train.patching import patched
 from ds_train.simulation.device import SimulatedGpu, in_common_dtype
 
 GPUS_PER_NODE = 8
+"""A job that would not fill such nodes gets the largest ones that it does fill."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def simulated_cluster(size: int) -> Iterator[tuple[Ranks, SimulatedGpu]]:
     gpu = SimulatedGpu("meta")
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(size))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-    accelerator = _Accelerator(gpu)
+    accelerator = _Accelerator(gpu, node_size := math.gcd(size, GPUS_PER_NODE))
     deepspeed.accelerator.set_accelerator(accelerator)
     internals.replace_quantiser_kernels(_QuantiserKernels())
     streams = {name: getattr(accelerator, name) for name in ("Stream", "stream", "current_stream")}
@@ -58,7 +60,7 @@ def simulated_cluster(size: int) -> Iterator[tuple[Ranks, SimulatedGpu]]:
         patched(WholeMatrices, apply=lambda _self, _function, _masters, pieces, _dtype: pieces),
         _autocast_on_meta(),
     ):
-        yield SimulatedRanks(size=size, local_size=min(size, GPUS_PER_NODE)), gpu
+        yield SimulatedRanks(size=size, local_size=node_size), gpu
 
 
 @contextmanager
@@ -89,9 +91,9 @@ def _autocast_on_meta() -> Iterator[None]:
 class _Accelerator(CPU_Accelerator):
     """What DeepSpeed knows of a device. This one has streams, so DeepSpeed takes its paths for a GPU."""
 
-    def __init__(self, gpu: SimulatedGpu) -> None:
+    def __init__(self, gpu: SimulatedGpu, node_size: int) -> None:
         super().__init__()
-        self.gpu = gpu
+        self.gpu, self.node_size = gpu, node_size
 
         class Stream(torch.Stream):
             """A stream or an event that is always done. Only the host's waiting for it is recorded."""
@@ -141,7 +143,7 @@ class _Accelerator(CPU_Accelerator):
         return tensor.is_meta
 
     def device_count(self) -> int:
-        return GPUS_PER_NODE
+        return self.node_size
 
     def available_memory(self, device_index: Any = None) -> int:
         return 2**62

@@ -7,6 +7,7 @@ until new work arrives.
 
 import functools
 import logging
+import re
 import sys
 import warnings
 from collections import Counter
@@ -34,6 +35,10 @@ _INDEXING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_
 _CHECKED_ON_THE_HOST = aten._linalg_check_errors, aten._linalg_svd, aten._linalg_eigh, aten.linalg_eig
 """These wait although their shapes are known, because they raise an error if they do not converge."""
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_ON_ONE_DEVICE = re.compile(
+    "mm$|mv$|dot|conv|cat$|stack|index|gather|scatter|embedding$|masked|_norm|(?<!ctc)_loss|grid_sampler"
+)
+"""Matches operations that never mix devices. Some others take lengths on the CPU, as `ctc_loss` does."""
 _NOT_THE_CALLER = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
 
 
@@ -71,7 +76,7 @@ class SimulatedGpu(TorchDispatchMode):
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(patched(torch, **makers))
             stack.enter_context(patched(Tensor, **tensor_methods))
-            stack.enter_context(patched(FakeTensor, tolist=tensor_methods["tolist"], numpy=_refuse_numpy))
+            stack.enter_context(patched(FakeTensor, tolist=tensor_methods["tolist"], numpy=_to_numpy))
             stack.enter_context(patched(nn.Module, _apply=_apply_by_swapping))
             stack.enter_context(self._without_a_driver() if self.device.type == "cuda" else nullcontext())
             stack.enter_context(self)
@@ -126,6 +131,8 @@ class SimulatedGpu(TorchDispatchMode):
         target = kwargs.get("device")
         if not on_gpu and (target is None or target.type != self.device.type):
             return op(*args, **kwargs)
+        if (generator := kwargs.get("generator")) and generator.device == CPU and self.device.type == "cuda":
+            raise MixedDevicesError("A generator on the CPU is asked for random numbers on the GPU.")
         if op.namespace == "c10d":
             return self._collective(op, args, kwargs)
         if op is aten.record_stream.default:
@@ -251,18 +258,20 @@ _tolist = Tensor.tolist
 _PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm
 
 
-def _new_tensor(like: Tensor, data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
-    return torch.tensor(data, dtype=dtype or like.dtype, device=device or like.device)
+def _new_tensor(like: Tensor, data: Any, *, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+    return torch.tensor(data, dtype=dtype or like.dtype, device=device or like.device, **options)
 
 
-def _refuse_numpy(_tensor: Tensor, **_: Any) -> None:
-    raise MixedDevicesError("A tensor on the GPU is converted to NumPy. Call .cpu() first.")
+def _to_numpy(tensor: Tensor, *, force: bool = False) -> Any:
+    if not force:
+        raise MixedDevicesError("A tensor on the GPU is converted to NumPy. Call .cpu() first.")
+    return tensor.detach().cpu().numpy()
 
 
 def _mixes_devices(op: Any, tensors: list[Tensor], is_on_gpu: Callable[[Tensor], bool]) -> bool:
-    """Return whether an operation on the GPU has an input on the CPU, other than a scalar."""
-    takes_both = op.overloadpacket in (aten._foreach_copy_, aten._has_compatible_shallow_copy_type)
-    return not takes_both and any(tensor.ndim and not is_on_gpu(tensor) for tensor in tensors)
+    """Return whether an operation that needs all but its scalar inputs on the GPU has one on the CPU."""
+    needs_one_device = torch.Tag.pointwise in op.tags or _ON_ONE_DEVICE.search(op.overloadpacket.__name__)
+    return bool(needs_one_device) and any(tensor.ndim and not is_on_gpu(tensor) for tensor in tensors)
 
 
 def in_common_dtype(args: Sequence[Any]) -> list[Any]:

@@ -91,6 +91,7 @@ CASES = [
     ("Weighted", 2, 2),
     ("Weighted", 3, 2),
     ("MaskedMean", 0, 1),
+    ("WeightedWithoutAGradient", 1, 1),
     ("MaskedMean", 2, 2),
     ("MaskedMean", 3, 2),
 ]

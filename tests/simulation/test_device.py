@@ -49,9 +49,16 @@ def try_operations(device_type):
                 mix(x)
         lengths = torch.tensor([2, 0, 5]).to(gpu.device)
         assert (lengths.cumsum(0)[lengths > 0]).tolist() == [2, 7]
+        try:
+            torch.nn.utils.rnn.pack_padded_sequence(x, torch.tensor([3, 2, 1]))
+        except RuntimeError as error:  # It need not be simulated, but its lengths must be on the CPU.
+            assert not isinstance(error, MixedDevicesError)
         if device_type == "cuda":
             with pytest.raises(MixedDevicesError):
                 x.numpy()
+            with pytest.raises(MixedDevicesError):
+                torch.randn(3, generator=torch.Generator(), device=x.device)
+            assert x.numpy(force=True).shape == (3, 3)
             with torch.autocast("cuda", torch.bfloat16):  # A CPU's autocast would leave the softmax in bf16.
                 assert ((x @ x).dtype, (x @ x).softmax(0).dtype) == (torch.bfloat16, torch.float32)
 

@@ -270,6 +270,20 @@ class MaskedMean(Plain):
         return Loss(((self(x, index) - x).square() * mask).sum() / mask.sum(), weight=mask.sum())
 
 
+class _IgnoresSecond(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, weight: x + weight.sum())
+    backward = staticmethod(lambda ctx, gradient: (gradient, None))
+
+
+class WeightedWithoutAGradient(MaskedMean):
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.full((2,), 0.1))
+
+    def middle(self, x, index):
+        return _IgnoresSecond.apply(self.block(x), self.offset)
+
+
 class LeavesATensorOnTheCpu(Plain):
     def middle(self, x, index):
         return x + torch.ones(WIDTH)

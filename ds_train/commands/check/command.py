@@ -26,7 +26,7 @@ from ds_train.commands.plan.command import format_bytes, max_checkpoints_on_disk
 from ds_train.commands.plan.state import checkpoint_bytes, count_nets
 from ds_train.config import deepspeed_json
 from ds_train.config.component import build_task
-from ds_train.config.deepspeed_settings import check_settings
+from ds_train.config.deepspeed_settings import check_layout, check_settings
 from ds_train.config.files import find_config
 from ds_train.config.load import (
     errors_prefixed_with,
@@ -85,6 +85,7 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
     config = config or _config_of_valid_parts(values)
     problems.attempt(config.data.accumulation, ranks)
     problems.attempt(check_settings, config.engine, cuda=True)
+    problems.attempt(check_layout, config.engine, ranks, gpus_per_node=None)
     if config.work_dir:
         problems.attempt(_check_folder, config.work_dir, path, key="work_dir")
     if is_valid and uses_default_work_dir(config, path, options):

@@ -6,7 +6,7 @@ refuses, settings that do not fit the number of GPUs, and places where the host 
 
 import json
 import logging
-import re
+import sys
 import tempfile
 import traceback
 from collections import Counter
@@ -29,8 +29,7 @@ from ds_train.simulation.steps import simulate_steps
 log = logging.getLogger(__name__)
 
 MAX_SECONDS = 120
-FAULT_ON_A_GPU = re.compile(r"unsafe to autocast|two different devices|[Ee]xpected .*(dtype|scalar type)")
-"""An error that matches this is the task's fault. Another may come from the values that were made up."""
+REFUSED_BY_AUTOCAST = "unsafe to autocast"
 LIBRARIES = tuple(f"{folder}/" for folder in (Path(torch.__file__).parent, Path(ds_train.__file__).parent))
 
 
@@ -43,8 +42,8 @@ def try_on_simulated_gpus(name: str, options: Sequence[str], ranks: int) -> None
         if status == UserError.exit_status:
             raise UserError(f"A trial on simulated GPUs fails:\n{stderr}")
         if status != 0:
-            reason = stderr.rpartition("\n")[2] or f"it had not ended after {MAX_SECONDS} seconds."
-            print(f"The task could not be tried on a simulated GPU, whose tensors have no values: {reason}")
+            reason = stderr or f"It had not ended after {MAX_SECONDS} seconds."
+            print(f"The simulated GPU cannot run this task, which need not be a fault of the task:\n{reason}")
         elif waits := json.loads(findings.read_text(encoding="utf-8")):
             print(f"The loss makes the host wait for the GPU, which then idles, at {first_few(waits)}.")
 
@@ -61,11 +60,10 @@ def _simulate(name: str, options: Sequence[str], ranks: int, findings: Path) -> 
         passes = try_passes(config, task, datasets)
         simulate_steps(config, build_task_without_weights(config)[0], datasets["train"], ranks, 1)
     except Exception as error:
-        if isinstance(error, MixedDevicesError) or FAULT_ON_A_GPU.search(str(error)):
+        if isinstance(error, MixedDevicesError) or REFUSED_BY_AUTOCAST in str(error):
             raise UserError(f"{_place_in_task(error)}{error}") from None
-        if isinstance(error, UserError) and not str(error).startswith("engine."):
-            raise RuntimeError(str(error).partition("\n")[0]) from None
-        raise
+        # Any other error may come from the values that were made up, or from the missing driver.
+        sys.exit(_place_in_task(error) + f"{type(error).__name__}: {error}".partition("\n")[0])
     waits = sum((passes.get(net, Counter()) for net in task.nets), Counter[str]())
     findings.write_text(json.dumps(list(waits)), encoding="utf-8")
 
