@@ -57,7 +57,8 @@ def test_a_lora_on_a_pretrained_base_matches_a_plain_loop_through_a_resume(run, 
     first = train(config, run, "engine.zero_stage=3", "train.stop_at=2", ranks=2).ok()
     train(config, run, "engine.zero_stage=3", ranks=4).ok()
     assert "cannot be recorded" not in first.out + first.err
-    assert_same_state(tensors(run), train_plainly(config).state)
+    plain = train_plainly(config).state  # It also has the model's constant position and token type ids.
+    assert_same_state(tensors(run), {key: plain[key] for key in plain if not key.endswith("_ids")})
 
 
 def test_a_constructor_that_cannot_be_recorded_still_trains_and_is_named(run):
