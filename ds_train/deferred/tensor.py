@@ -20,6 +20,7 @@ from ds_train.deferred.recipes import Computed, Constant, Converted, Geometry, R
 
 aten = torch.ops.aten
 
+CPU = torch.device("cpu")
 MAX_WRITES = 64
 """A storage that is written more often, such as row by row, is settled, so that recipes stay short."""
 _FACTORIES = aten.empty, aten.empty_strided, aten.zeros, aten.ones, aten.full, aten.rand, aten.randn
@@ -56,7 +57,7 @@ class Deferred(Tensor):
     @classmethod
     def of(cls, memory: Memory, geometry: Geometry) -> "Deferred":
         tensor = Tensor._make_wrapper_subclass(
-            cls, geometry.shape, geometry.stride, geometry.offset, dtype=geometry.dtype, device="cpu"
+            cls, geometry.shape, geometry.stride, geometry.offset, dtype=geometry.dtype, device=CPU
         )
         torch._C._set_throw_on_mutable_data_ptr(tensor)  # Compiled code would otherwise read address 0.
         tensor.memory = memory
@@ -68,7 +69,7 @@ class Deferred(Tensor):
         with _disable_current_modes():
             return cls.of(Memory(recipe), Geometry.of(torch.empty(shape, dtype=dtype, device="meta")))
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -145,13 +146,13 @@ def record(op: Any, args: Any, kwargs: dict[str, Any], recent: dict[Recipe, Unty
     first = args[0] if args else None
     if isinstance(first, Deferred) and (op.is_view or torch.Tag.inplace_view in op.tags):
         return _viewed(op, args, kwargs)
-    target = kwargs.get("device") or torch.device("cpu")
+    target = kwargs.get("device") or CPU
     if target.type == "meta" and tensors:
         return _on_meta(op, args, kwargs)
     is_plain = target.type == "cpu" and all(_is_plain(tensor) for tensor in tensors)
     written = _written(op, args, kwargs)
     if is_plain and len(written) == 1 and written[0] is first and is_pending(first):
-        assert first is not None
+        assert isinstance(first, Deferred)
         if first.memory.writes < MAX_WRITES:
             return _record_write(op, args, kwargs)
     elif is_plain and not written and (result := _record_result(op, args, kwargs, tensors)) is not None:
@@ -184,7 +185,7 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 @functools.cache
 def _written_names(op: Any) -> list[str]:
     """Name the arguments that an operation may write to. Batch norm's schema alone would not say so."""
-    info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
+    info = torch._C._SchemaInfo(op._schema)
     return [spec.name for spec in op._schema.arguments if info.is_mutable(spec.name)]
 
 

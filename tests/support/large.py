@@ -50,7 +50,7 @@ class Lora(Task):
 
         base = type(small_pretrained_model("transformers")).from_pretrained(folder, dtype=torch.float32)
         adapter = LoraConfig(r=2, lora_alpha=6, target_modules=["query", "dense"], init_lora_weights=False)
-        self.nets = {"main": get_peft_model(base, adapter)}
+        self.nets = {"main": get_peft_model(base, adapter).train()}
 
     def loss(self, net, batch, step):
         return Loss((self.nets["main"](inputs_embeds=batch.x)[0] - batch.x).square().mean())
