@@ -70,6 +70,14 @@ class Job:
         self.reports = [self._next_report(process) for process in self.processes]
         return time.perf_counter() - self.resumed
 
+    def finish(self) -> int:
+        """Wait for a job that makes no reports to end, and return the peak bytes of its fullest rank."""
+        endings = [os.wait4(process.pid, 0) for process in self.processes]
+        if any(status for _, status, _ in endings):
+            self.errors.seek(0)
+            raise Failed(self.errors.read().strip())
+        return 1024 * max(usage.ru_maxrss for _, _, usage in endings)
+
     def _next_report(self, process: psutil.Popen) -> dict[str, Any]:
         for line in process.stdout:
             if line.startswith(MARK):

@@ -51,6 +51,21 @@ class Probed(Task):
         return Loss(loss)
 
 
+@TASKS.register_module()
+class Scaled(Task):
+    """The same transformer at any width. With `frozen`, it is a bf16 base below one trained fp32 layer."""
+
+    def __init__(self, width: int, depth: int, frozen: bool) -> None:
+        blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+        base = blocks.bfloat16().requires_grad_(False) if frozen else blocks
+        self.nets = {"main": nn.Sequential(nn.Linear(WIDTH, width), base)}
+        self.dtype = torch.bfloat16 if frozen else torch.float32
+
+    def loss(self, net: str, batch: Tensor, step: int) -> Loss:
+        first, base = self.nets[net]
+        return Loss(base(first(batch).to(self.dtype)).float().square().mean())
+
+
 @DATASETS.register_module()
 class FewTokens:
     def __len__(self) -> int:

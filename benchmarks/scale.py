@@ -1,8 +1,9 @@
 """Measures memory and network traffic on CPU ranks of one machine, which needs 20 GiB of memory.
 
-    python benchmarks/scale.py [--parts state traffic growth] [--stages 1 2 3] [--depth 24] [--precision fp32]
+    python benchmarks/scale.py [--parts state peak traffic growth] [--stages 1 2 3] [--depth 24] [--ranks 4 8]
 
 state    Bytes per parameter on the fullest rank, with AdamW and an EMA, beside the ZeRO formula.
+peak     Bytes per parameter at the fullest rank's peak over a whole ZeRO-3 job, above that of a tiny model.
 traffic  Bytes per parameter that each rank sends in a step, counted on the loopback device.
 growth   Peak resident memory with ten times the steps, and with ten times the validation samples.
 """
@@ -16,9 +17,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 from jobs import Job, training
+from transformer import Block
 
 TRAFFIC_DEPTH = 4
+PEAK_WIDTH, PEAK_DEPTH, TINY_WIDTH = 1024, 40, 64
 
 
 def reports(
@@ -70,6 +74,37 @@ def state(arguments: argparse.Namespace, scratch: Path) -> None:
     print(f"The model has {count:,} parameters.")
 
 
+def peak_bytes(scratch: Path, ranks: int, width: int, frozen: bool) -> int:
+    """Run three steps of SGD with their saves, and return the largest resident set of any rank."""
+    config = dict(
+        custom_imports=["probed"],
+        task=dict(type="Scaled", width=width, depth=PEAK_DEPTH, frozen=frozen),
+        data=dict(train=dict(type="FewTokens"), batch_size=ranks, num_workers=0),
+        optim=dict(type="SGD", lr=1e-3),
+        engine=dict(zero_stage=3, precision="fp32"),
+        train=dict(length=3),
+        logging=dict(count_flops=False),
+    )
+    # glibc would otherwise keep freed blocks, which a GPU's allocator reuses.
+    environment = dict(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", MALLOC_MMAP_THRESHOLD_="65536")
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        with Job(training(config, Path(folder)), ranks, **environment) as job:
+            return job.finish()
+
+
+def peak(arguments: argparse.Namespace, scratch: Path) -> None:
+    """Print the peak bytes per parameter, from scratch and with a frozen bf16 base."""
+    with torch.device("meta"):
+        count = PEAK_DEPTH * sum(parameter.numel() for parameter in Block(PEAK_WIDTH).parameters())
+    print(f"The model has {count:,} parameters.\nranks  from scratch  frozen bf16 base")
+    for ranks in arguments.ranks:
+        scratch_bytes, frozen_bytes = (
+            peak_bytes(scratch, ranks, PEAK_WIDTH, frozen) - peak_bytes(scratch, ranks, TINY_WIDTH, frozen)
+            for frozen in (False, True)
+        )
+        print(f"{ranks:5}{scratch_bytes / count:14.2f}{frozen_bytes / count:18.2f}", flush=True)
+
+
 def traffic(arguments: argparse.Namespace, scratch: Path) -> None:
     """Print the bytes per parameter that each rank sends in a step."""
     print("stage ranks  as it is  comm_dtype=bf16")
@@ -99,13 +134,14 @@ def growth(_: argparse.Namespace, scratch: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (state, traffic, growth)}
+    parts = {part.__name__: part for part in (state, peak, traffic, growth)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--stages", nargs="+", type=int, choices=[1, 2, 3], default=[1, 2, 3])
     parser.add_argument(
         "--depth", type=int, default=24, help="blocks of the model in `state`, at 12.6M parameters each"
     )
+    parser.add_argument("--ranks", nargs="+", type=int, default=[4, 8], help="for `peak`")
     parser.add_argument("--precision", choices=["fp32", "bf16", "bf16-true"], default="fp32")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
