@@ -87,9 +87,11 @@ def peak_bytes(scratch: Path, ranks: int, width: int, frozen: bool) -> int:
     )
     # glibc would otherwise keep freed blocks, which a GPU's allocator reuses.
     environment = dict(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", MALLOC_MMAP_THRESHOLD_="65536")
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        with Job(training(config, Path(folder)), ranks, **environment) as job:
-            return job.finish()
+    with (
+        tempfile.TemporaryDirectory(dir=scratch) as folder,
+        Job(training(config, Path(folder)), ranks, **environment) as job,
+    ):
+        return job.finish()
 
 
 def peak(arguments: argparse.Namespace, scratch: Path) -> None:
