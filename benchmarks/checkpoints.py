@@ -1,14 +1,19 @@
-"""Measures the time and memory of a step and a save at ZeRO-3 on two CPU ranks, a resume and a convert.
+"""Measures what checkpoints cost, and tests that they survive kills.
 
     python benchmarks/checkpoints.py                     WF-VAE-L; needs 20 GiB of memory and 15 GB of disk
     python benchmarks/checkpoints.py --config video_vae/tiny
+    python benchmarks/checkpoints.py wait                how long training waits for a save in the background
+    python benchmarks/checkpoints.py kills               100 kills of a job that saves in the background
 
+Without a part, it times a step and a save at ZeRO-3 on two CPU ranks, a resume and a convert.
 Memory is the resident set of rank 0. "added" is its peak during a phase, less what it was before the phase.
 """
 
 import argparse
 import os
+import random
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +22,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-CLIP = Path(__file__).parents[1] / "ds_configs/footage/bigbuckbunny_256p.mp4"
+ROOT = Path(__file__).resolve().parents[1]
+CLIP = ROOT / "ds_configs/footage/bigbuckbunny_256p.mp4"
+MAX_WAIT_SHARE = 0.25
 
 
 def resident_gib(field: str) -> float:
@@ -87,10 +94,96 @@ def file_sizes(folder: Path) -> str:
     )
 
 
-def main() -> None:
+def measure_wait(scratch: Path, width: int, every: int = 8, saves: int = 4) -> bool:
+    """Print the wait for each save and the steps' times, and return whether all waits are short enough."""
+    from tests.support.jobs import checkpoints, lines, train
+    from tests.support.toys import regression
+
+    config = regression(
+        optim=dict(type="AdamW", lr=1e-4),
+        engine=dict(precision="fp32", zero_stage=2),
+        train=dict(length=every * (saves + 1)),
+        checkpoint=dict(every=every, keep=1),
+    )
+    config["task"]["model"]["width"], config["data"]["batch_size"] = width, 8
+    shares = []
+    for ranks in (1, 2):
+        train(config, run := scratch / f"ranks_{ranks}", ranks=ranks, timeout=600).ok()
+        size = sum(path.stat().st_size for path in checkpoints(run)[-1].iterdir())
+        print(f"{ranks} x cpu, checkpoints of {size / 2**20:.0f} MiB, load {os.getloadavg()[0]:.1f}")
+        times = [
+            (line["perf/save_wait_s"], line["perf/save_s"]) for line in lines(run) if "perf/save_s" in line
+        ]
+        print(
+            "  waits:",
+            ", ".join(f"{wait:.3f} of {total:.2f} s ({wait / total:.0%})" for wait, total in times),
+        )
+        shares += [wait / total for wait, total in times]
+        steps: dict[bool, list[float]] = {False: [], True: []}
+        is_writing = False
+        for line in lines(run)[4:]:  # The first steps warm up.
+            steps[is_writing].append(8 / line["perf/samples_per_s"])
+            is_writing = line["step"] % every == 0 or (is_writing and "perf/save_s" not in line)
+        alone, beside = (statistics.median(steps[key]) for key in (False, True))
+        print(
+            f"  median step {alone:.3f} s alone ({len(steps[False])} steps), "
+            f"{beside:.3f} s beside a writer ({len(steps[True])} steps): {beside / alone - 1:+.0%}"
+        )
+    return max(shares) <= MAX_WAIT_SHARE
+
+
+def survive_kills(scratch: Path, kills: int) -> bool:
+    """Kill a job on two ranks again and again, and raise unless its run ends like an undisturbed one."""
+    from tests.checkpoint.test_resume import assert_identical, full
+    from tests.support.jobs import start, train
+
+    config = full(
+        train=dict(length=4 * kills + 20),
+        checkpoint=dict(every=1, keep=1),
+        logging=dict(every=3, count_flops=False),
+    )
+    train(config, scratch / "undisturbed", ranks=2, timeout=600).ok()
+    chance, caught, run = random.Random(0), 0, scratch / "run"
+    for _ in range(kills):
+        # The kill comes at a random time after the job has begun a random one of its first three saves.
+        seen, job = set(run.glob("*/.step_*")), start(config, run, ranks=2)
+        for _ in range(chance.randint(1, 3)):
+            job.wait_until(lambda seen=seen: set(run.glob("*/.step_*")) - seen)
+            seen |= set(run.glob("*/.step_*"))
+        time.sleep(chance.uniform(0, 0.05))
+        chance.shuffle(job.processes)
+        assert "damaged" not in job.kill().out
+        caught += any(run.glob("*/.step_*"))
+    assert "damaged" not in train(config, run, ranks=2, timeout=600).ok().out
+    assert_identical(run, scratch / "undisturbed")
+    print(
+        f"{kills} kills, of which {caught} left a checkpoint half written or half removed: the same tensors, "
+        f"metrics and best step as without them. Load {os.getloadavg()[0]:.1f}"
+    )
+    return not any(run.glob("*/.step_*"))
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=["wait", "kills"])
     parser.add_argument("--config", default="video_vae/wfvae_l")
-    config = parser.parse_args().config
+    parser.add_argument("--width", type=int, default=3500, help="of the square layer that `wait` trains")
+    parser.add_argument("--kills", type=int, default=100)
+    arguments = parser.parse_args()
+    if arguments.part is None:
+        measure_phases(arguments.config)
+        return 0
+    # These parts fork toy jobs, as the tests do.
+    sys.path.insert(0, str(ROOT))
+    os.environ.update(DS_ACCELERATOR="cpu", PYTHONPATH=str(ROOT))
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.part == "wait":
+            return 0 if measure_wait(Path(scratch), arguments.width) else 1
+        return 0 if survive_kills(Path(scratch), arguments.kills) else 1
+
+
+def measure_phases(config: str) -> None:
+    """Print the time and memory of each phase of training, resuming and converting this config."""
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch, "run")
         options = [

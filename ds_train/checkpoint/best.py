@@ -5,10 +5,10 @@ There it is safe from `checkpoint.keep`, which prunes the regular checkpoints.
 
 import logging
 import math
+from pathlib import Path
 
-from ds_train.checkpoint.folder import CheckpointDir
+from ds_train.checkpoint.folder import CheckpointDir, step_of
 from ds_train.checkpoint.manifest import Best, read_manifest
-from ds_train.checkpoint.save import Saver, Snapshot
 from ds_train.config.workload import Workload
 from ds_train.distributed.ranks import Ranks
 from ds_train.task import Metrics
@@ -17,14 +17,16 @@ log = logging.getLogger(__name__)
 
 
 class BestKeeper:
-    """Tracks the best score so far, and saves the checkpoint that reached it."""
+    """Tracks the best score so far, and keeps only the checkpoint that reached it."""
 
-    def __init__(self, workload: Workload, directory: CheckpointDir, saver: Saver, ranks: Ranks) -> None:
+    def __init__(self, workload: Workload, directory: CheckpointDir, ranks: Ranks) -> None:
         self.metric = workload.config.evaluation.best
         # A metric is named like "val/psnr". The sign turns it into a score for which higher is better.
         self.sign = -1 if self.metric and workload.task.metrics[self.metric.partition("/")[2]] == "min" else 1
-        self.directory, self.saver, self.ranks = directory, saver, ranks
+        self.directory, self.ranks = directory, ranks
         self.best: Best | None = None
+        self.is_unsaved = False
+        """Whether the current step is a new best, of which no snapshot has been taken yet."""
 
     def restore(self) -> None:
         """Restore the best score of the run's earlier jobs. All ranks call this, after `rewind`."""
@@ -42,25 +44,23 @@ class BestKeeper:
                 return best.model_dump()
         return None
 
-    def record_if_best(self, step: int, metrics: Metrics) -> bool:
-        """Return whether `metrics` beat the best so far, and if so record them. Step 0 never counts."""
+    def record_if_best(self, step: int, metrics: Metrics) -> None:
+        """Record `metrics` if they beat the best so far. Step 0 never counts."""
         if not self.metric:
-            return False
+            return
         split = self.metric.partition("/")[0]
         if self.metric not in metrics and any(name.startswith(f"{split}/") for name in metrics):
             log.warning("This evaluation gives no %s, so it does not compete for best/.", self.metric)
         # All ranks use rank 0's value, since a task's summary may round differently on another node.
         value = self.ranks.gather(metrics[self.metric])[0] if self.metric in metrics and step else math.nan
         if math.isfinite(value) and (not self.best or self.sign * (value - self.best.value) > 0):
-            self.best = Best(metric=self.metric, value=value, step=step)
-            return True
-        return False
+            self.best, self.is_unsaved = Best(metric=self.metric, value=value, step=step), True
 
-    def save(self, snapshot: Snapshot) -> None:
-        """Save a new best checkpoint and discard the previous one. All ranks must call this."""
-        log.info("Saved %s, the best by %s so far", self.saver.save(self.directory, snapshot), self.metric)
+    def replace_older(self, path: Path) -> None:
+        """Announce the new best checkpoint at `path`, and discard the previous one."""
+        log.info("Saved %s, the best by %s so far", path, self.metric)
         if self.ranks.is_first:
-            self._keep_only(snapshot.manifest.progress.step)
+            self._keep_only(step_of(path))
 
     def _keep_only(self, step: int) -> None:
         for path in self.directory.own_newest_first():

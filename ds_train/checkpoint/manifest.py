@@ -4,6 +4,7 @@ The fields of these models are the file's keys. docs/checkpoints.md describes th
 """
 
 import json
+import math
 import zlib
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from ds_train.storage.fingerprints import InitialWeights
 from ds_train.storage.json_text import parse_json_object
 
 FORMAT = "ds-train checkpoint"
-VERSION = 1
+VERSION = 2
 NAME = "manifest.json"
 DATA_FILE = "data.json"
 """The file beside the manifest that lists the training samples."""
@@ -37,6 +38,17 @@ class TensorEntry(BaseModel):
 
     shape: tuple[int, ...]
     dtype: str
+
+
+class Contents(BaseModel):
+    """Some files of a checkpoint, and the tensors that they hold."""
+
+    files: dict[str, FileEntry] = {}
+    tensors: dict[str, TensorEntry] = {}
+
+    @property
+    def elements(self) -> int:
+        return sum(math.prod(entry.shape) for entry in self.tensors.values())
 
 
 class LateGroup(BaseModel):
@@ -100,6 +112,8 @@ class Manifest(BaseModel):
     origin: InitialWeights | None = None
     """Fingerprints of the weights that the run started from."""
     files: dict[str, FileEntry] = {}
+    frozen: dict[str, list[str]] = {}
+    """By network, the `files` that hold its frozen parameters and nothing else. Version 1 has none."""
     tensors: dict[str, TensorEntry] = {}
 
     def to_bytes(self) -> bytes:

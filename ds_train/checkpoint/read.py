@@ -8,6 +8,7 @@ import functools
 import logging
 import zlib
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from ds_train.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from ds_train.distributed.ranks import Ranks
+from ds_train.heartbeat import heartbeat
 from ds_train.storage.tensor_files import BLOCK_BYTES, DTYPES, Layout, TensorFile
 
 log = logging.getLogger(__name__)
@@ -34,21 +36,27 @@ class Checkpoint:
             key: Layout(entry.shape, DTYPES[entry.dtype]) for key, entry in self.manifest.tensors.items()
         }
 
-    def verify(self, rank: int = 0, ranks: int = 1) -> None:
-        """Raise `DamagedCheckpoint` unless this rank's share of the files matches the manifest."""
-        for name, entry in list(self.manifest.files.items())[rank::ranks]:
+    def verify(self, rank: int = 0, ranks: int = 1, only: Iterable[str] | None = None) -> None:
+        """Raise `DamagedCheckpoint` unless this rank's share of the files, or of `only`, is as saved."""
+        for name in list(only or self.manifest.files)[rank::ranks]:
+            entry = self.manifest.files[name]
             if not (path := self.path / name).is_file():
                 raise DamagedCheckpoint(f"{self.path} is damaged: {name} is missing.")
             if (size := path.stat().st_size) != entry.bytes:
-                raise DamagedCheckpoint(
-                    f"{self.path} is damaged: {name} has {size:,} bytes instead of {entry.bytes:,}."
-                )
+                raise self._changed(name, f"has {size:,} bytes instead of {entry.bytes:,}")
             checksum = 0
             with path.open("rb") as file:
                 while block := file.read(BLOCK_BYTES):
                     checksum = zlib.crc32(block, checksum)
+                    heartbeat()
             if checksum != entry.crc32:
-                raise DamagedCheckpoint(f"{self.path} is damaged: {name} fails its checksum.")
+                raise self._changed(name, "fails its checksum")
+
+    def _changed(self, name: str, how: str) -> DamagedCheckpoint:
+        """Return the error for a file that has changed, which says if other checkpoints have it too."""
+        is_shared = (self.path / name).stat().st_nlink > 1
+        note = " Other checkpoints share that file through hard links." if is_shared else ""
+        return DamagedCheckpoint(f"{self.path} is damaged: {name} {how}.{note}")
 
     def keys(self, net: str, kind: str) -> dict[str, str]:
         """Map a network's state dict names to tensor keys. A tied tensor appears under all its names."""

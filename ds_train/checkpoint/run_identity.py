@@ -30,6 +30,7 @@ PER_JOB_SETTINGS = (
     "engine.zero_stage",
     "engine.activation_checkpointing",
     "engine.recompute_cheap_ops",
+    "checkpoint.background",
     "logging.",
     "train.stop_at",
     "train.time_limit",

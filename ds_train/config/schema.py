@@ -186,6 +186,8 @@ class Checkpoint:
 
     every: Length | None = Length(1000)
     keep: PositiveInt | None = 3
+    background: bool = True
+    """Whether training goes on while a copy of its state in host memory is written."""
 
 
 @dataclass(frozen=True, kw_only=True)

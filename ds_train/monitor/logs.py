@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,12 @@ RUN_FOLDER_PREFIX = "Run folder: "
 """Every job logs a line that starts with this, by which `is_run_log` recognises the file."""
 _LOG_LINE_START = re.compile(rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} [A-Z]+ ")
 """It matches the time and the level that start a line, as in "2025-01-31 12:00:00,000 INFO"."""
+
+_output_lock = threading.RLock()
+"""A fork waits for this. Otherwise a loader worker could inherit a stream that another thread has locked."""
+os.register_at_fork(
+    before=_output_lock.acquire, after_in_parent=_output_lock.release, after_in_child=_output_lock.release
+)
 
 
 class _Console(Console):
@@ -42,7 +49,14 @@ class _ConsoleHandler(logging.Handler):
         if self.backlog is not None:
             self.backlog.append(record)
         prefix, style = ("Warning: ", "yellow") if record.levelno >= logging.WARNING else ("", None)
-        console.print(prefix + record.getMessage(), style=style)
+        with _output_lock:
+            console.print(prefix + record.getMessage(), style=style)
+
+
+class _FileHandler(logging.FileHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with _output_lock:
+            super().emit(record)
 
 
 def escape_undecodable_output() -> None:
@@ -82,7 +96,7 @@ def log_to_file(preferred: Path) -> Iterator[None]:
     path = next(filter(_may_append_to, itertools.chain([preferred], numbered)))
     if path != preferred:
         log.info("%s is not a run's log, so this job logs to %s.", preferred, path.name)
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     for console_handler in log.handlers:
         if isinstance(console_handler, _ConsoleHandler):

@@ -60,12 +60,18 @@ class Loop:
         """Train until the end or until a stop is requested, and save a last checkpoint."""
         if not self.reported:
             self.report()
-        with closing(self.batches()) as steps:
-            for micro_batches in steps:
+        if self.best.is_unsaved:  # No writer may run yet, or the loader's workers would keep its files open.
+            self.checkpointer.save(self.progress(), regular=False)
+        with closing(self.checkpointer), closing(self.batches()) as steps:
+            for number, micro_batches in enumerate(steps):
                 self.update(self.task.active_net(self.step), micro_batches)
+                if number == 0:
+                    self.checkpointer.prepare(range(self.step, self.end))
+                self.checkpointer.poll()
                 self.report()
-                if self.is_due(self.config.checkpoint.every):
-                    self.checkpointer.save(self.progress())
+                if (regular := self.is_due(self.config.checkpoint.every)) or self.best.is_unsaved:
+                    goes_on = self.step < self.end and not self.stop.requested_on_any_rank()
+                    self.checkpointer.save(self.progress(), regular=regular, background=goes_on)
         self.checkpointer.save(self.progress())
 
     def batches(self) -> Generator[Batches, None, None]:
@@ -106,7 +112,7 @@ class Loop:
         return self.step == self.length or self.clock.is_due(self.step, every)
 
     def report(self) -> None:
-        """Evaluate and log whatever is due at this step, and save a new best checkpoint.
+        """Evaluate and log whatever is due at this step, and note whether it is a new best.
 
         If a stop interrupts the evaluation, `reported` stays false and the next job repeats it.
         """
@@ -118,8 +124,7 @@ class Loop:
             metrics = self.training_metrics() | metrics
         self.reporter.report(self.step, metrics)
         self.reported = True
-        if self.best.record_if_best(self.step, metrics):
-            self.checkpointer.save_best(self.progress())
+        self.best.record_if_best(self.step, metrics)
 
     def training_metrics(self) -> Metrics:
         """Return the mean losses and the speed over all ranks since the last call."""
@@ -127,9 +132,8 @@ class Loop:
             self.pool_ranks()
         memory = {"peak_memory_gib": peak_memory_gib(self.ranks.device)}
         speeds = self.ranks.gather(self.speed.take(self.trainer.flops.take()) | memory)
-        return self.averages.take() | ThroughputMeter.combined(
-            speeds, peak_tflops(self.config, self.ranks.device)
-        )
+        speed = ThroughputMeter.combined(speeds, peak_tflops(self.config, self.ranks.device))
+        return self.averages.take() | speed | self.checkpointer.take_metrics()
 
     def pool_ranks(self) -> None:
         """Combine the losses and the counts of replaced samples that the ranks have collected."""

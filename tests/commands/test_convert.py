@@ -253,6 +253,6 @@ def test_stored_files_of_format_version_1_still_open(run):
 @pytest.mark.parametrize("name", ["run/checkpoints/step_00000003/manifest.json", "export/config.json"])
 def test_a_newer_format_asks_for_an_upgrade(tmp_path, name):
     shutil.copytree(ROOT / "tests/checkpoint/version_1", tmp_path, dirs_exist_ok=True)
-    (tmp_path / name).write_text((tmp_path / name).read_text().replace('"version": 1', '"version": 2'))
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace('"version": 1', '"version": 3'))
     with pytest.raises(UserError, match="Upgrade ds-train"):
         ds_train.load_model(tmp_path / name.partition("/")[0])

@@ -105,6 +105,7 @@ def test_the_model_state_and_the_checkpoint_are_within_5_percent(
     config["data"] |= dict(batch_size=4 * config["data"]["micro_batch_size"], num_workers=0, val=None)
     config["task"] |= dict(disc_start=0) if name == "video_vae/tiny" else {}
     config |= dict(train=dict(length=2 + 2 * (name == "video_vae/tiny")), evaluation={}, work_dir=str(run))
+    config["checkpoint"] = dict(every=1, keep=1)  # So the last step finds a snapshot in memory.
     words = [str(write_config(config, run)), "--cfg-options", *options.split()]
     Job(measure_state, words, tmp_path / "bytes", ranks=2).finish().ok()
     found = planned(*words, "--gpus", 2)
@@ -114,6 +115,17 @@ def test_the_model_state_and_the_checkpoint_are_within_5_percent(
     assert found["checkpoint"] == pytest.approx(
         sum(file.stat().st_size for file in checkpoints(run)[-1].iterdir()), rel=0.05
     )
+
+
+def test_frozen_parameters_count_once_on_disk_and_never_in_the_snapshot(run, planned, capsys):
+    optim = dict(type="AdamW", lr=1, groups=[dict(match=f"{n}.weight", frozen=True) for n in range(3)])
+    config = write_config(regression(task=dict(type="Deep", layers=4), optim=optim, ema=None), run)
+    layer, words = 4 * 4096**2, (config, "--gpus", 2, "--cfg-options", "checkpoint.keep=3")
+    found, foreground = planned(*words), planned(*words, "checkpoint.background=False")
+    assert found["settings"][0]["host"] - foreground["settings"][0]["host"] == 3 * layer // 2
+    assert found["frozen"] == 3 * layer and found["checkpoint"] == pytest.approx(6 * layer, rel=1e-3)
+    assert command("plan", *words) == 0
+    assert f"the run folder up to {(3 + 4 * 3) * 64}.0 MiB" in capsys.readouterr().out
 
 
 def saved_for_backward(task, net, batch, step, precision):

@@ -141,13 +141,11 @@ def checkpoints(work_dir):
 def tensors(path):
     """Read all tensors of a checkpoint, or of a run's newest one, following the documented format."""
     path = path if (path / "manifest.json").exists() else checkpoints(path)[-1]
-    shapes = {
-        key: entry["shape"]
-        for key, entry in json.loads((path / "manifest.json").read_text())["tensors"].items()
-    }
+    manifest = json.loads((path / "manifest.json").read_text())
+    shapes = {key: entry["shape"] for key, entry in manifest["tensors"].items()}
     whole, filled = {}, dict.fromkeys(shapes, 0)
-    for name in path.glob("rank_*.safetensors"):
-        with safe_open(name, "pt") as file:
+    for name in manifest["files"].keys() - {"data.json"}:
+        with safe_open(path / name, "pt") as file:
             for key, start in file.metadata().items():
                 part = file.get_tensor(key)
                 whole.setdefault(key, empty(shapes[key], dtype=part.dtype))

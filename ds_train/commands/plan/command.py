@@ -34,16 +34,26 @@ def plan(name: str, options: Sequence[str], ranks: int, card: str | None, *, as_
         log.warning("The figures leave out the activations, which are often the larger part. %s", error)
     fitting = [row for row in estimate.rows if gib and not error and row.fits(gib)]
     cheapest, checkpoint = next(iter(fitting), None), estimate.checkpoint_bytes
+    frozen = sum(net.frozen_bytes for net in estimate.nets)
     if as_json:
-        content = {"settings": estimate.rows, "checkpoint": checkpoint, "cheapest": cheapest}
+        content = {
+            "settings": estimate.rows,
+            "checkpoint": checkpoint,
+            "frozen": frozen,
+            "cheapest": cheapest,
+        }
         print(json.dumps(content, indent=2, default=dataclasses.asdict))
         return
     print(_table(config, estimate, ranks, gib))
     fp32_weights = 4 * sum(net.total for net in estimate.nets)
     print(f"At the start, each rank builds {format_bytes(fp32_weights)} of weights in CPU memory.")
     count = max_checkpoints_on_disk(config)
-    in_total = f", and the run folder up to {format_bytes(count * checkpoint)}" if count else ""
+    in_total = (
+        f", and the run folder up to {format_bytes(count * (checkpoint - frozen) + frozen)}" if count else ""
+    )
     print(f"A checkpoint takes {format_bytes(checkpoint)}{in_total}.")
+    if frozen:
+        print(f"All checkpoints share one copy of the frozen parameters, which take {format_bytes(frozen)}.")
     if fitting:
         fits = any(_is_configured(row, config) for row in fitting)
         print(f"The config's own setting {'fits' if fits else 'does not fit'}.")

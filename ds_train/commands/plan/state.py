@@ -28,6 +28,8 @@ class NetCounts:
     total: int
     trained: int
     frozen: int
+    frozen_bytes: int
+    """What the frozen parameters take in a checkpoint, where they keep their dtype."""
     moments: int
     """The optimizer's state, such as Adam's two moments."""
     averaged: int
@@ -39,6 +41,11 @@ class NetCounts:
     """The total length of the parameters' names in a checkpoint."""
     sizes: list[int]
     """The number of elements in each parameter."""
+
+    @property
+    def changing_bytes(self) -> int:
+        """Return the bytes that every save writes anew: all values but those of the frozen parameters."""
+        return 4 * (self.trained + self.moments + self.averaged) + self.saved_buffer_bytes
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class StateBytes:
     optimizer: int
     ema: int
     host: int
-    """What stays in CPU memory."""
+    """What stays in CPU memory, including the snapshot of a save in the background."""
     extra_in_passes: int
     """What the forward and backward passes add: gathered weights, and gradients that are being reduced."""
     extra_in_step: int
@@ -75,6 +82,7 @@ def count_nets(config: Config, task: Task) -> list[NetCounts]:
             total=sum(sizes),
             trained=trained,
             frozen=sum(sizes) - trained,
+            frozen_bytes=sum(weight.nbytes for weight in module.parameters() if not weight.requires_grad),
             moments=moments,
             averaged=trained if has_ema else 0,
             buffer_bytes=sum(buffer.nbytes for buffer in module.buffers()),
@@ -114,7 +122,7 @@ def helper_bytes(task: Task) -> int:
 def checkpoint_bytes(config: Config, nets: Sequence[NetCounts], ranks: int) -> int:
     """Estimate the size of one checkpoint on disk.
 
-    Beside its fp32 values, each tensor has an entry in the manifest (about 100 bytes and its name), and an
+    Beside its values, each tensor has an entry in the manifest (about 100 bytes and its name), and an
     entry in the file of each rank that holds a part of it (about 80 bytes and its name twice).
     """
     total = 0
@@ -122,8 +130,16 @@ def checkpoint_bytes(config: Config, nets: Sequence[NetCounts], ranks: int) -> i
         elements = net.total + net.moments + net.averaged
         files = 1 if config.engine.zero_stage in (1, 2) and not net.frozen else ranks
         index_bytes = len(net.sizes) * (100 + 80 * files) + net.name_bytes * (1 + 2 * files)
-        total += 4 * elements + net.saved_buffer_bytes + index_bytes * elements // net.total
+        total += net.changing_bytes + net.frozen_bytes + index_bytes * elements // net.total
     return total
+
+
+def snapshot_bytes(config: Config, nets: Sequence[NetCounts], ranks: int) -> int:
+    """Return the host memory that rank 0 keeps for saving in the background. It alone saves the buffers."""
+    if not (config.checkpoint.background and (config.checkpoint.every or config.evaluation.best)):
+        return 0
+    buffers = sum(net.saved_buffer_bytes for net in nets)
+    return (sum(net.changing_bytes for net in nets) - buffers) // ranks + buffers
 
 
 def state_bytes(config: Config, nets: Sequence[NetCounts], helpers: int, ranks: int) -> StateBytes:
@@ -136,7 +152,7 @@ def state_bytes(config: Config, nets: Sequence[NetCounts], helpers: int, ranks: 
         gradients=combine([state.gradients for state in states]),
         optimizer=sum(state.optimizer for state in states),
         ema=sum(state.ema for state in states),
-        host=sum(state.host for state in states),
+        host=sum(state.host for state in states) + snapshot_bytes(config, nets, ranks),
         extra_in_passes=combine([state.extra_in_passes for state in states]),
         extra_in_step=max(state.extra_in_step for state in states),
         unsharded=max(state.unsharded for state in states),
