@@ -13,6 +13,7 @@ from torch import Tensor
 from ds_train.checkpoint.manifest import Manifest
 from ds_train.checkpoint.write import Range
 from ds_train.distributed.ranks import Ranks
+from ds_train.errors import RunError
 from ds_train.heartbeat import heartbeat
 from ds_train.monitor.host_memory import available_host_bytes
 
@@ -61,6 +62,9 @@ class SnapshotMemory:
         # No page is used before this exchange, so the ranks of a node have all seen the same free memory.
         if not all(self.ranks.gather(self._memory is not None)):
             self._release()
+        if self._memory is not None and self.ranks.device.type == "cuda" and not self._is_pinned:
+            _pin(self._memory)
+            self._is_pinned = True
         return self._memory is not None
 
     def start_filling(self) -> None:
@@ -72,12 +76,6 @@ class SnapshotMemory:
     def copy(self, snapshot: Snapshot) -> Snapshot:
         """Return a snapshot that training cannot change. It overwrites the previous one."""
         assert self._memory is not None, "no memory is reserved"
-        on_gpu = self.ranks.device.type == "cuda"
-        if on_gpu and not self._is_pinned:
-            # torch's own pinned tensors are rounded up to a power of two, which could double the memory.
-            address, size = self._memory.data_ptr(), len(self._memory)
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 0))
-            self._is_pinned = True
         ranges, offset = [], 0
         for part in snapshot.ranges:
             values = self._memory[offset : offset + part.values.nbytes].view(part.values.dtype)
@@ -85,7 +83,7 @@ class SnapshotMemory:
             ranges.append(dataclasses.replace(part, values=values))
             offset += bytes_for([part])
             heartbeat()
-        if on_gpu:
+        if self.ranks.device.type == "cuda":
             torch.cuda.synchronize(self.ranks.device)
         return dataclasses.replace(snapshot, ranges=ranges)
 
@@ -93,6 +91,15 @@ class SnapshotMemory:
         if self._memory is not None and self._is_pinned:
             torch.cuda.cudart().cudaHostUnregister(self._memory.data_ptr())
         self._memory, self._is_pinned = None, False
+
+
+def _pin(memory: Tensor) -> None:
+    """Pin memory in place, since torch rounds the size of its own pinned tensors up to a power of two."""
+    if status := int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), 0)):
+        raise RunError(
+            f"CUDA cannot pin {len(memory) / 2**20:,.0f} MiB of host memory for saving in the background "
+            f"(its error {status}). Give the job more memory, or set checkpoint.background=False."
+        )
 
 
 def _map(size: int) -> Tensor:

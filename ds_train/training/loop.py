@@ -132,6 +132,8 @@ class Loop:
             self.pool_ranks()
         memory = {"peak_memory_gib": peak_memory_gib(self.ranks.device)}
         speeds = self.ranks.gather(self.speed.take(self.trainer.flops.take()) | memory)
+        if self.step == self.end:  # The last save would wait anyway, and no later line could have the times.
+            self.checkpointer.wait()
         speed = ThroughputMeter.combined(speeds, peak_tflops(self.config, self.ranks.device))
         return self.averages.take() | speed | self.checkpointer.take_metrics()
 

@@ -107,6 +107,7 @@ class LongStep(Scenario):
         time.sleep(0.2 * (step == 2))
 
 
+@pytest.mark.device
 def test_a_checkpoint_holds_its_own_step_and_is_committed_during_the_next(run, foreground):
     out = play(LongStep, run).ok().out
     assert steps_in(run) == [2, 4, 6, 7]

@@ -63,7 +63,7 @@ def test_torchrun_restarts_a_job_from_its_own_checkpoint_and_with_the_time_that_
         "Regression.befalls = befalls"
     )
     config = write_config(regression(custom_imports=["probe"], checkpoint=dict(every=1)), run)
-    options = "--cfg-options", "task.mishap=crash once", "task.steps=[3]"
+    options = "--cfg-options", "task.mishap=crash once", "task.steps=[3]", "checkpoint.background=False"
     torchrun, *flags = launcher("torchrun")
     command = torchrun, "--max-restarts", 1, *flags, config, "--work-dir", run, "--resume", first, *options
     job = start(*command, cwd=tmp_path)

@@ -23,9 +23,8 @@ def local(run, *words):
 @pytest.mark.slow
 def test_a_killed_job_goes_on_from_its_newest_checkpoint_and_not_from_resume(run, tmp_path):
     train(regression(), first := tmp_path / "first", "train.stop_at=1").ok()
-    out, err, status = local(
-        run, "--nproc", 2, "--resume", first, "--cfg-options", "task.mishap=crash once", "task.steps=[3]"
-    )
+    options = "task.mishap=crash once", "task.steps=[3]", "checkpoint.background=False"
+    out, err, status = local(run, "--nproc", 2, "--resume", first, "--cfg-options", *options)
     assert status == 0 and "ended by SIGKILL" in err and "Restart 1 of 3" in err, out + err
     assert f"Resuming from {run / 'checkpoints/step_00000003'}" in out
     assert_same_state(tensors(run), train_plainly(regression()).state)
