@@ -91,6 +91,14 @@ class Task(ABC):
         """Name the network that this step updates. Steps count from 0, and nothing else may decide it."""
         return next(iter(self.nets))
 
+    # The hook for sequence parallelism
+
+    sequence_parallel_heads: Sequence[int] = ()
+    """The numbers of heads that attend over split tokens, which `engine.sequence_parallel` must divide.
+
+    Setting it says that the networks split their tokens, with the functions of sequence.py.
+    """
+
     # Hooks for initial weights
 
     def pretrained_parts(self) -> Sequence["Pretrained"]:

@@ -26,7 +26,7 @@ def load_config(name: str, options: Sequence[str] = (), ranks: int | None = 1) -
         values = read_values(path, options)
         constraints = deepspeed_json.apply_to_config(values)
         config = validate_config(values)
-        accumulation = config.data.accumulation(ranks) if ranks else None
+        accumulation = config.accumulation(ranks) if ranks else None
         deepspeed_json.check_agreement(constraints, config, accumulation)
     return config
 

@@ -40,7 +40,7 @@ class Data:
         if self.batch_size % self.micro_batch_size:
             raise UserError(
                 f"data.micro_batch_size={self.micro_batch_size} does not divide "
-                f"data.batch_size={self.batch_size}. Use {joined_with_or(_divisors(self.batch_size))}."
+                f"data.batch_size={self.batch_size}. Use {joined_with_or(divisors(self.batch_size))}."
             )
 
     @property
@@ -48,24 +48,9 @@ class Data:
         """Return the number of micro-batches in a step, over all ranks."""
         return self.batch_size // self.micro_batch_size
 
-    def accumulation(self, ranks: int) -> int:
-        """Return each rank's number of gradient accumulation steps.
 
-        Raise `UserError` if the split is uneven.
-        """
-        if self.micro_batches % ranks:
-            unit = self.micro_batch_size * ranks
-            below = self.batch_size // unit * unit
-            raise UserError(
-                f"data.batch_size={self.batch_size} cannot be split over {ranks} ranks with "
-                f"micro_batch_size={self.micro_batch_size}.\n"
-                f"Use {joined_with_or(_divisors(self.micro_batches))} ranks, or set "
-                f"data.batch_size={joined_with_or(size for size in (below, below + unit) if size)}."
-            )
-        return self.micro_batches // ranks
-
-
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
+    """Return the divisors of a number in rising order."""
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
@@ -124,6 +109,8 @@ class Engine:
     precision: Precision = "bf16"
     tf32: bool = True
     activation_checkpointing: bool = False
+    sequence_parallel: PositiveInt = 1
+    """The number of ranks that share one micro-batch, each with a part of its tokens."""
     recompute_cheap_ops: bool = True
     """False makes a model keep the results that it would, by its own choice, recompute to save memory."""
     sync_batch_norm: bool = False
@@ -257,6 +244,43 @@ class Config:
     seed: NonNegativeInt = 0
     custom_imports: list[str] = field(default_factory=list)
 
+    def can_run_on(self, ranks: int) -> bool:
+        """Return whether this many ranks form whole groups, over which the batch can be split."""
+        groups, left_over = divmod(ranks, self.engine.sequence_parallel)
+        return groups > 0 and not left_over and self.data.micro_batches % groups == 0
+
     def accumulation(self, ranks: int) -> int:
         """Return how many micro-batches each rank runs in a step, or raise `UserError` if that is uneven."""
-        return self.data.accumulation(ranks)
+        if not self.can_run_on(ranks):
+            raise UserError(self._why_not_on(ranks))
+        return self.data.micro_batches * self.engine.sequence_parallel // ranks
+
+    def _why_not_on(self, ranks: int) -> str:
+        """Say why the config cannot run on this many ranks, and which changes would let it."""
+        data, degree = self.data, self.engine.sequence_parallel
+        degrees = [size for size in divisors(ranks) if data.micro_batches % (ranks // size) == 0]
+        other_degree = f"engine.sequence_parallel={joined_with_or(degrees)}"
+        counts = [groups * degree for groups in divisors(data.micro_batches or 1)]
+        if ranks % degree:
+            return (
+                f"engine.sequence_parallel={degree} does not divide the number of ranks, which is {ranks}.\n"
+                f"Use {joined_with_or(counts)} ranks, or set {other_degree}."
+            )
+        unit = data.micro_batch_size * ranks // degree
+        below = data.batch_size // unit * unit
+        sharing = f"{ranks} ranks" if degree == 1 else f"{ranks // degree} groups of {degree} ranks"
+        return (
+            f"data.batch_size={data.batch_size} cannot be split over {sharing} with "
+            f"micro_batch_size={data.micro_batch_size}.\nUse {joined_with_or(counts)} ranks, or set "
+            f"data.batch_size={joined_with_or(size for size in (below, below + unit) if size)}"
+            f"{f', or {other_degree}' if degree > 1 else ''}."
+        )
+
+    def describe_batch(self, ranks: int) -> str:
+        """Say how a step's batch is shared out among this many ranks."""
+        degree = self.engine.sequence_parallel
+        sharing = f"{ranks} (ranks)" if degree == 1 else f"{ranks // degree} (groups of {degree} ranks)"
+        return (
+            f"Batch {self.data.batch_size} = {sharing} x {self.accumulation(ranks)} (accumulation) x "
+            f"{self.data.micro_batch_size}."
+        )

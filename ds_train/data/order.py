@@ -112,7 +112,10 @@ class TrainingOrder:
         return after_last.start - first.start
 
     def micro_batches(self, steps: range, rank: int, ranks: int) -> Iterator[MicroBatch]:
-        """Yield this rank's micro-batches for these steps. Within a step, the ranks take turns."""
+        """Yield this rank's micro-batches for these steps. Within a step, the ranks take turns.
+
+        Ranks that share their micro-batches, under sequence parallelism, count as one.
+        """
         for step in steps:
             for number in range(rank, self.micro_batches_per_step, ranks):
                 shape, positions = self._shape_and_positions(step * self.micro_batches_per_step + number)

@@ -13,7 +13,7 @@ ARRIVALS = "ds_train/arrivals"
 
 
 class HostExchange:
-    """An all-gather through the store. Only the main thread may use it."""
+    """An all-gather through the store. Only the main thread, or a backward pass of it, may use it."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.store, self.rank, self.size = store, rank, size

@@ -31,6 +31,8 @@ MAX_MESSAGE_BYTES = 4096
 """A value that is longer as JSON travels through the process group, which is faster for much data."""
 
 _exchange: HostExchange | None = None
+_group_exchanges: dict[int, HostExchange] = {}
+"""The exchange within this rank's `Group`, by the group's size."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Ranks:
         rendezvous = Rendezvous(self.rank, self.size)
         store = rendezvous.join(hang_timeout)
         _exchange = HostExchange(store, self.rank, self.size)
+        _group_exchanges.clear()
         with (
             _default_timeouts(hang_timeout),
             end_together(store, self.rank, self.size),
@@ -149,12 +152,52 @@ class Ranks:
             messages = self._gather_on_device(text.ljust(max(lengths)))
         return [json.loads(message) for message in messages]
 
+    def gather_in_group(self, value: Any, size: int) -> list[Any]:
+        """Exchange one short value among `size` consecutive ranks. The other ranks take no part."""
+        assert _exchange is not None, "the ranks have not connected"
+        if size not in _group_exchanges:
+            store = dist.PrefixStore(f"ds_train/group/{size}/{self.rank // size}", _exchange.store)
+            _group_exchanges[size] = HostExchange(store, self.rank % size, size)
+        return [json.loads(message) for message in _group_exchanges[size].all_gather(json.dumps(value))]
+
     def _gather_on_device(self, text: str) -> list[str]:
         """All-gather ASCII texts of equal length through the process group."""
         row = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8).to(self.device)
         rows = row.new_empty(self.size, len(row))
         dist.all_gather(list(rows), row)
         return [row.tobytes().decode() for row in rows.cpu().numpy()]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The consecutive ranks that share each micro-batch with this one, under `engine.sequence_parallel`."""
+
+    ranks: Ranks
+    size: int = 1
+
+    @property
+    def index(self) -> int:
+        """This group's number among the job's groups."""
+        return self.ranks.rank // self.size
+
+    @property
+    def count(self) -> int:
+        """The number of groups in the job."""
+        return self.ranks.size // self.size
+
+    @property
+    def place(self) -> int:
+        """This rank's number within the group."""
+        return self.ranks.rank % self.size
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this rank speaks for the group, so that what they all have is counted once."""
+        return self.place == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Exchange one value as JSON between the hosts of the group, which must all call this."""
+        return self.ranks.gather_in_group(value, self.size)
 
 
 @contextmanager

@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_map_only
 
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine import internals
+from ds_train.engine.sequence.exchange import Exchange
+from ds_train.engine.sequence.stand_in import StandInExchange
 from ds_train.engine.zero3.call_order import CallOrder
 from ds_train.optim.whole_matrices import WholeMatrices
 from ds_train.patching import patched
@@ -36,6 +38,9 @@ class SimulatedRanks(Ranks):
 
     def gather(self, value: Any) -> list[Any]:
         return Ranks().gather(value) * self.size
+
+    def gather_in_group(self, value: Any, size: int) -> list[Any]:
+        return Ranks().gather(value) * size
 
 
 @contextmanager
@@ -56,6 +61,7 @@ def simulated_cluster(size: int) -> Iterator[tuple[Ranks, SimulatedGpu]]:
         patched(CallOrder, _wait_for_all_to_depart=lambda *_: None),  # The others always depart with it.
         # Muon's exchange depends on which pieces the other ranks hold, which an echo cannot say.
         patched(WholeMatrices, apply=lambda _self, _function, _masters, pieces, _dtype: pieces),
+        patched(Exchange, connect=StandInExchange.connect),  # Nor can it say how many tokens they have.
         _autocast_on_meta(),
     ):
         yield SimulatedRanks(size=size, local_size=min(size, GPUS_PER_NODE)), gpu

@@ -15,6 +15,7 @@ from ds_train.data.order import MicroBatch, held_out_order
 from ds_train.engine import precision
 from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.losses import unpack_loss
+from ds_train.engine.sequence.stand_in import StandInExchange
 from ds_train.simulation.device import SimulatedGpu
 from ds_train.task import Batch, Task
 from ds_train.training.setup import training_order
@@ -28,14 +29,15 @@ def try_passes(config: Config, task: Task, datasets: dict[str, Samples]) -> dict
     """
     gpu, waits = SimulatedGpu("cuda"), dict[str, Counter[str]]()
     order = training_order(config, datasets["train"])
+    exchange = StandInExchange.of_degree(config.engine.sequence_parallel)
 
     def on_gpu(dataset: Samples, micro_batch: MicroBatch) -> Batch:
         return map_tensors(lambda tensor: tensor.to(gpu.device), read_batch(dataset, micro_batch)[1])
 
     def run(kind: str, work: Callable[[], object]) -> None:
         gpu.waits = waits[kind] = Counter()
-        with precision.autocast(config.engine.precision, gpu.device):
-            work()
+        with precision.autocast(config.engine.precision, gpu.device), exchange.installed():
+            exchange.forward(work)
         gpu.waits = Counter()
 
     with gpu.installed():

@@ -63,7 +63,7 @@ def simulate_steps(
 
 def _training_only(config: Config, ranks: int, folder: Path) -> Config:
     """Return the config without what is no part of a step, and without what a simulation cannot do."""
-    batch_size = ranks * config.data.micro_batch_size
+    batch_size = ranks // config.engine.sequence_parallel * config.data.micro_batch_size
     return dataclasses.replace(
         config,
         data=dataclasses.replace(config.data, num_workers=0, batch_size=batch_size),

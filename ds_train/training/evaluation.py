@@ -1,7 +1,8 @@
 """Scores held-out data and writes previews, counting each sample exactly once on any number of ranks.
 
 At ZeRO-3 every call of a network gathers weights from all ranks, so all must make the same number of calls. A
-rank that runs out of samples therefore repeats some as padding, whose records are dropped.
+rank that runs out of samples therefore repeats some as padding, whose records are dropped. Under sequence
+parallelism the ranks of a group evaluate the same samples together, and the first one's records count.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,14 +15,15 @@ from typing import Any
 import torch
 
 from ds_train.config.schema import Config
-from ds_train.data.loader import Samples, load_batches
+from ds_train.data.loader import Samples
 from ds_train.data.order import MicroBatch, evenly_spaced, held_out_order, seed_host
-from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.ranks import Group, Ranks
 from ds_train.engine.hardware import seed_device
 from ds_train.errors import Interrupted, UserError
 from ds_train.monitor.previews import write_previews
 from ds_train.storage.writing import write_json
 from ds_train.task import Batch, Metrics, Task
+from ds_train.training.shared_batches import load_shared_batches
 from ds_train.training.unreadable import report_left_out
 
 
@@ -36,6 +38,12 @@ class Evaluator:
     """Runs a function in the networks' precision and, in training, through their engine."""
     should_stop: Callable[[], bool] = lambda: False
     """Is asked before each micro-batch, and must agree on all ranks. If true, `Interrupted` is raised."""
+    degree: int = 1
+    """The number of ranks among which `call` splits the tokens of a micro-batch."""
+
+    @property
+    def group(self) -> Group:
+        return Group(self.ranks, self.degree)
 
     def score(self, dataset: Samples, results: Path | None) -> Metrics:
         """Return the task's metrics on the data set, and write its documents to the folder `results`."""
@@ -43,7 +51,7 @@ class Evaluator:
         samples = evenly_spaced(settings.max_samples, len(dataset))
         size = settings.micro_batch_size or self.config.data.micro_batch_size
         size = 1 if getattr(dataset, "evaluated_alone", False) else size
-        order = held_out_order(samples, size, self.config.seed, ranks.rank, ranks.size)
+        order = held_out_order(samples, size, self.config.seed, self.group.index, self.group.count)
         workers = min(len(order) - 1, self.config.data.num_workers)
         records: list[Any] = []  # Each is paired with the index of its sample, to sort by.
         failures: list[str] = []
@@ -53,7 +61,7 @@ class Evaluator:
                     f"{type(self.task).__name__}.evaluate returned {len(batch_records)} records for "
                     f"{len(micro_batch.draws)} samples. It must return one for each."
                 )
-            if not micro_batch.padding:
+            if self.group.is_first and not micro_batch.padding:
                 # A substitute for an unreadable sample keeps this rank in step, but is not scored.
                 for place, (draw, record) in enumerate(zip(micro_batch.draws, batch_records, strict=True)):
                     if place not in micro_batch.replaced:
@@ -87,7 +95,7 @@ class Evaluator:
         device = self.ranks.device
         with (
             self._evaluating(),
-            closing(load_batches(dataset, order, workers=workers, device=device)) as batches,
+            closing(load_shared_batches(dataset, order, self.group, workers=workers)) as batches,
         ):
             for micro_batch, batch in batches:
                 if self.should_stop():

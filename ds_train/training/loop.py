@@ -12,7 +12,6 @@ from ds_train.checkpoint.folder import RunFolder
 from ds_train.checkpoint.manifest import Progress
 from ds_train.checkpoint.resume import Resumption
 from ds_train.config.lengths import Length
-from ds_train.data.loader import load_batches
 from ds_train.data.order import MicroBatch
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.stop import Stop
@@ -26,6 +25,7 @@ from ds_train.task import Batch, Metrics
 from ds_train.training.checkpointing import Checkpointer
 from ds_train.training.evaluation import Evaluator
 from ds_train.training.setup import Setup
+from ds_train.training.shared_batches import load_shared_batches
 from ds_train.training.step import Trainer
 from ds_train.training.unreadable import Substitutions
 
@@ -41,7 +41,12 @@ class Loop:
         self.folder = RunFolder(setup.config.work_dir)
         self.trainer = Trainer(setup, resumption, ranks)
         self.evaluator = Evaluator(
-            self.task, self.config, ranks, self.trainer.call, stop.requested_on_any_rank
+            self.task,
+            self.config,
+            ranks,
+            self.trainer.call,
+            stop.requested_on_any_rank,
+            self.trainer.group.size,
         )
         self.checkpointer = Checkpointer(setup, self.trainer.networks, ranks)
         self.best = self.checkpointer.best
@@ -71,14 +76,16 @@ class Loop:
     def batches(self) -> Generator[Batches, None, None]:
         """Yield this rank's micro-batches for each step, until the end or until any rank is asked to stop."""
         data, dataset, steps = self.config.data, self.datasets["train"], range(self.step, self.end)
-        share = self.order.micro_batches(steps, self.ranks.rank, self.ranks.size)
-        batches = load_batches(dataset, share, workers=data.num_workers, device=self.ranks.device)
+        group = self.trainer.group
+        share = self.order.micro_batches(steps, group.index, group.count)
+        batches = load_shared_batches(dataset, share, group, workers=data.num_workers)
         with closing(batches), closing(self.reporter.progress(steps)) as progress_bar:
-            timed = self.substitutions.recording(self.speed.waiting_for(batches))
+            timed = self.speed.waiting_for(batches)
+            timed = self.substitutions.recording(timed) if group.is_first else timed
             for _ in progress_bar:
                 if self.stop.requested_on_any_rank():
                     return
-                yield itertools.islice(timed, data.accumulation(self.ranks.size))
+                yield itertools.islice(timed, self.config.accumulation(self.ranks.size))
 
     def update(self, net: str, micro_batches: Batches) -> None:
         """Take one training step on the network `net`, and record its losses for the log."""
@@ -86,7 +93,8 @@ class Loop:
             update, losses = self.trainer.update(net, self.step, micro_batches)
         prefix, skipped = f"train/{net}/", self.trainer.networks[net].skipped
         self.averages.set_latest(prefix, lr=update.lr, loss_scale=update.loss_scale, skipped=skipped)
-        for loss, weight in zip(losses, update.weights, strict=True) if update.applied else []:
+        is_counted = update.applied and self.trainer.group.is_first
+        for loss, weight in zip(losses, update.weights, strict=True) if is_counted else []:
             self.averages.add(prefix, loss.terms, weight / update.mean_weight)
             self.averages.add(prefix, {"grad_norm": update.grad_norm})
         self.step, self.reported = self.step + 1, False

@@ -204,12 +204,12 @@ def _disk_errors_explained() -> Iterator[None]:
 
 def _describe(setup: Setup, ranks: Ranks) -> str:
     """Return the summary that opens a job's log: folder, hardware, batch size, data and parameters."""
-    config, data = setup.config, setup.config.data
+    config = setup.config
     sizes = ", ".join(f"{len(dataset):,} {split}" for split, dataset in setup.datasets.items())
     return (
         f"{RUN_FOLDER_PREFIX}{config.work_dir}\n"
         f"{ranks.size} x {ranks.device.type}, ZeRO-{config.engine.zero_stage}, {config.engine.precision}, "
-        f"{setup.clock.steps(config.train.length):,} steps. Batch {data.batch_size} = {ranks.size} (ranks) x "
-        f"{data.accumulation(ranks.size)} (accumulation) x {data.micro_batch_size}. Samples: {sizes}.\n"
+        f"{setup.clock.steps(config.train.length):,} steps. {config.describe_batch(ranks.size)} "
+        f"Samples: {sizes}.\n"
         f"{describe_parameters(setup.task.nets)}"
     )

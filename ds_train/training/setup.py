@@ -25,6 +25,7 @@ from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.watchdog import exit_if_stuck
 from ds_train.engine.batch_norm import synchronise_batch_norm
 from ds_train.engine.blocks import modules_marked
+from ds_train.engine.sequence.degrees import degree_errors
 from ds_train.engine.unsupported import uninitialised_tensor_errors, unsupported_traits
 from ds_train.errors import UserError, suggest
 from ds_train.heartbeat import heartbeat
@@ -78,6 +79,7 @@ def finish_setup(
     surveyed = task.survey_data(datasets, score=config.evaluation.score, known={})
     _raise_if_any(unknown_name_errors(config, task, [split for split in datasets if split != "train"]))
     _raise_if_any(uninitialised_tensor_errors(task))
+    _raise_if_any(degree_errors(task, config.engine.sequence_parallel))
     if config.engine.activation_checkpointing and not any(
         modules_marked(net, "checkpointable") for net in task.nets.values()
     ):

@@ -15,11 +15,12 @@ from typing import TypeVar
 from ds_train.checkpoint.resume import Resumption
 from ds_train.data.loader import describe
 from ds_train.data.order import MicroBatch, seed_host
-from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.ranks import Group, Ranks
 from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.hardware import seed_device
 from ds_train.engine.losses import LoggedLoss
 from ds_train.engine.network import Network, Update
+from ds_train.engine.sequence.exchange import Exchange
 from ds_train.engine.state.buffers import StepBuffers
 from ds_train.engine.state.extra_state import StepExtraState
 from ds_train.engine.state.restoring import restore_shards, restore_unsharded
@@ -47,6 +48,9 @@ class Trainer:
 
     def __init__(self, setup: Setup, resumption: Resumption | None, ranks: Ranks) -> None:
         self.setup, self.task, self.config, self.ranks = setup, setup.task, setup.config, ranks
+        self.group = Group(ranks, setup.config.engine.sequence_parallel)
+        self.exchange = Exchange.connect(self.group)
+        """Splits a micro-batch's tokens among the ranks of the group, if that has more than one."""
         self.networks = {net.name: self._start_network(net, resumption) for net in setup.nets}
         gatherings = [network.gathering for network in self.networks.values() if network.gathering]
         self.lockstep = Lockstep(gatherings, ranks) if gatherings else None
@@ -56,7 +60,7 @@ class Trainer:
         self.passes: Counter[str] = Counter()
         """Counts the steps of each network and the evaluation batches in this job, to schedule audits."""
         self.last_step = setup.clock.steps(setup.config.train.length) - 1
-        self.buffers = StepBuffers(self.task.nets, setup.config.data.micro_batches)
+        self.buffers = StepBuffers(self.task.nets, setup.config.data.micro_batches * self.group.size)
         self.extra_state = StepExtraState(self.task.nets.values(), ranks)
         for helper in self.task.helpers.values():
             prepare_blocks(helper.to(ranks.device).requires_grad_(False).eval(), setup.config.engine)
@@ -92,9 +96,10 @@ class Trainer:
             seed_host(micro_batch.seed)
             seed_device(micro_batch.seed, self.ranks.device)
             compute: Callable[[], Loss] = functools.partial(self.task.loss, net, batch, step)
+            compute = functools.partial(self.exchange.forward, compute)
             if not results:
                 compute = self._with_audit(compute, net, always=step == self.last_step)
-            with self.flops.counting(f"{net} {micro_batch.shape}"):
+            with self.flops.counting(f"{net} {micro_batch.shape}"), self.exchange.installed():
                 results.append((micro_batch, network.accumulate(compute, self.lockstep)))
             heartbeat()
             for state in module_states:
@@ -110,8 +115,10 @@ class Trainer:
     def call(self, work: Callable[[], Result]) -> Result:
         """Run a forward pass that trains nothing, in the networks' precision."""
         main_network = next(iter(self.networks.values()))
-        forward = functools.partial(main_network.call, self._with_audit(work, EVALUATION))
-        return self.lockstep.evaluate(EVALUATION, forward) if self.lockstep else forward()
+        checked = self._with_audit(functools.partial(self.exchange.forward, work), EVALUATION)
+        forward = functools.partial(main_network.call, checked)
+        with self.exchange.installed():
+            return self.lockstep.evaluate(EVALUATION, forward) if self.lockstep else forward()
 
     def _with_audit(
         self, work: Callable[[], Result], kind: str, *, always: bool = False

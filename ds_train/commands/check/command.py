@@ -43,6 +43,7 @@ from ds_train.data.batches import tensors_in
 from ds_train.data.loader import Samples, read_batch
 from ds_train.data.order import seed_host, stable_hash
 from ds_train.distributed.ranks import Ranks
+from ds_train.engine.sequence.degrees import degree_errors
 from ds_train.engine.unsupported import uninitialised_tensor_errors
 from ds_train.errors import UserError
 from ds_train.storage.writing import lock_holder
@@ -80,10 +81,10 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
     constraints = problems.attempt(deepspeed_json.apply_to_config, values) or []
     config = problems.attempt(validate_config, values)
     if is_valid := config is not None:
-        accumulation = None if config.data.micro_batches % ranks else config.data.accumulation(ranks)
+        accumulation = config.accumulation(ranks) if config.can_run_on(ranks) else None
         problems.attempt(deepspeed_json.check_agreement, constraints, config, accumulation)
     config = config or _config_of_valid_parts(values)
-    problems.attempt(config.data.accumulation, ranks)
+    problems.attempt(config.accumulation, ranks)
     problems.attempt(check_settings, config.engine, cuda=True)
     if config.work_dir:
         problems.attempt(_check_folder, config.work_dir, path, key="work_dir")
@@ -103,6 +104,7 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
         data = _section(values, "data")
         held_out = [split for split in ("val", "test") if data.get(split) not in (None, "None")]
         problems += unknown_name_errors(config, task, held_out)
+        problems += degree_errors(task, config.engine.sequence_parallel)
         problems += (uninitialised := list(uninitialised_tensor_errors(task)))
         # A run that has a checkpoint resumes from it, and so needs no initial weights.
         if not (uninitialised or (config.work_dir and RunFolder(config.work_dir).checkpoints.newest_first())):
@@ -183,13 +185,10 @@ def _check_dataset(config: Config, task: Task | None, split: str) -> Samples:
 
 def _summarise(name: str, setup: Setup, ranks: int) -> None:
     """Print how the batch is split and how long the run is, and warn of things that may be mistakes."""
-    config, data = setup.config, setup.config.data
+    config = setup.config
     steps = setup.clock.steps(config.train.length)
     epochs = float(steps / setup.order.steps_per_epoch)
-    print(
-        f"Batch {data.batch_size} = {ranks} (ranks) x {data.accumulation(ranks)} (accumulation) x "
-        f"{data.micro_batch_size}. {steps:,} steps are {epochs:,.1f} epochs."
-    )
+    print(f"{config.describe_batch(ranks)} {steps:,} steps are {epochs:,.1f} epochs.")
     _warn_of_low_disk_space(config, checkpoint_bytes(config, count_nets(config, setup.task), ranks))
     if holder := lock_holder(config.work_dir):
         log.warning("Warning: %s is in use by %s, which must end first.", config.work_dir, holder)

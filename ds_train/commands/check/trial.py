@@ -1,8 +1,9 @@
-"""Runs a shortened job on one or two CPU ranks, up to its first checkpoint, for `ds-train check`.
+"""Runs a shortened job on a few CPU ranks, up to its first checkpoint, for `ds-train check`.
 
 This trial finds the errors that checking the config, the task and the data separately cannot show.
 """
 
+import dataclasses
 import json
 import logging
 import re
@@ -18,6 +19,7 @@ from ds_train.commands.plan.state import count_nets, helper_bytes
 from ds_train.commands.verify import cpu_ranks
 from ds_train.config.component import to_json
 from ds_train.config.load import load_config
+from ds_train.config.schema import divisors
 from ds_train.errors import UserError
 from ds_train.training.setup import Setup
 
@@ -41,6 +43,10 @@ def try_job(
 
     If the job is too large or too slow for a CPU, or needs a GPU, that is only a warning.
     """
+    # Under sequence parallelism the trial has one group, of the fewest ranks that still split the tokens.
+    degree = min(divisors(setup.config.engine.sequence_parallel)[1:], default=1)
+    engine = dataclasses.replace(setup.config.engine, sequence_parallel=degree)
+    setup = dataclasses.replace(setup, config=dataclasses.replace(setup.config, engine=engine))
     config, peak, loss_error = setup.config, 0, ""
     checkpointing = config.engine.activation_checkpointing
     try:
@@ -54,7 +60,7 @@ def try_job(
         )
         return
     # A resumed run keeps its batch size, which two ranks may not be able to split.
-    ranks = 1 if ranks == 1 or (resumption and config.data.micro_batches % 2) else 2
+    ranks = max(degree, 1 if ranks == 1 or (resumption and config.data.micro_batches % 2) else 2)
     checkpoint = resumption.checkpoint.path if resumption else None
     with tempfile.TemporaryDirectory(prefix="ds-train-check-") as temporary:
         path, errors = Path(temporary, "trial.json"), Path(temporary, "errors")
@@ -90,8 +96,10 @@ def _trial_config(setup: Setup, ranks: int, resumption: Resumption | None) -> di
         reset_nets = [name for name in config.resume.reset_nets if name not in resumption.nets]
         values["resume"]["reset_nets"] = reset_nets
     else:
-        data["batch_size"] = ranks * config.data.micro_batch_size
-    engine = {key: values["engine"][key] for key in ("zero_stage", "activation_checkpointing")}
+        data["batch_size"] = ranks // config.engine.sequence_parallel * config.data.micro_batch_size
+    engine = {
+        key: values["engine"][key] for key in ("zero_stage", "activation_checkpointing", "sequence_parallel")
+    }
     engine["precision"] = "bf16-true" if config.engine.precision == "fp16" else config.engine.precision
     evaluation = values["evaluation"] | {"every": None, "test_every": None, "start": 0, "best": None}
     evaluation["previews"] = min(1, config.evaluation.previews)

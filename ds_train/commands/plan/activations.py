@@ -18,6 +18,7 @@ from ds_train.data.loader import Samples, read_batch
 from ds_train.engine import precision
 from ds_train.engine.blocks import prepare_blocks
 from ds_train.engine.nested_backward import without_reentrant_checkpoints
+from ds_train.engine.sequence.stand_in import StandInExchange
 from ds_train.task import Batch, Task
 from ds_train.training.setup import training_order
 
@@ -27,7 +28,7 @@ BATCHES_READ = 4
 
 @dataclass(frozen=True)
 class Activations:
-    """The bytes that one micro-batch needs, beside the model state."""
+    """The bytes that one micro-batch needs on one rank, beside the model state."""
 
     saved: int
     """What is still allocated at the end of the forward pass."""
@@ -87,7 +88,8 @@ def _measure_pass(
     config: Config, task: Task, net: str, batch: Batch, step: int, mode: MetaTensorMode
 ) -> Activations:
     start = mode.peak = mode.bytes
-    with mode, autocast_as_on_cuda(), without_reentrant_checkpoints():
+    exchange = StandInExchange.of_degree(config.engine.sequence_parallel)
+    with mode, autocast_as_on_cuda(), without_reentrant_checkpoints(), exchange.installed():
         with precision.autocast(config.engine.precision, torch.device("cpu")):
             loss = task.loss(net, batch, step).value
         saved = mode.bytes - start

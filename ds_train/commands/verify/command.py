@@ -1,7 +1,8 @@
 """`ds-train verify` trains a few steps in a plain loop and at each ZeRO stage, and compares the weights.
 
 Each ZeRO run has two CPU ranks, and is stopped and resumed halfway. If a run differs, fails or hangs, the
-message names the likely causes among those that the plain loop observed (see causes.py).
+message names the likely causes among those that the plain loop observed (see causes.py). A task that splits
+its tokens is also trained with sequence parallelism, for one half of a run.
 """
 
 import json
@@ -40,6 +41,11 @@ FINDING_LABELS = {
     "state": "Changing, and not saved",
     "generators": "Not seeded",
 }
+MIXED_TOKENS = (
+    "- Something but sequence.attention mixes or counts split tokens: another attention, a convolution, a "
+    "norm or a mean over them, or positions that start at 0 on each rank. Move it before the split or after "
+    "the join."
+)
 
 
 def verify(name: str, options: Sequence[str], steps: int) -> None:
@@ -51,7 +57,7 @@ def verify(name: str, options: Sequence[str], steps: int) -> None:
         folder, path = Path(temporary), Path(temporary, "verified.json")
         values = _test_config(load_config(name, options, ranks=None), steps)
         path.write_text(json.dumps(values), encoding="utf-8")
-        prepare_process(config := load_config(str(path)), Ranks())
+        prepare_process(config := load_config(str(path), ranks=None), Ranks())
         # Every DeepSpeed engine imports this, which takes seconds. Forked ranks inherit it from here.
         import torch._inductor.compile_fx as _  # noqa: F401
 
@@ -68,6 +74,8 @@ def verify(name: str, options: Sequence[str], steps: int) -> None:
             print(f"ZeRO-{stage} on two ranks, resumed after step {steps // 2}: {outcome}", flush=True)
             if failure is not None:
                 failures[stage] = failure
+        # With another fault, these runs would fail too and tell nothing new.
+        split_failures = [] if failures else list(_try_sequence_parallelism(steps, path, findings))
     if findings["unrepeatable"]:
         print(f"One micro-batch, repeated in the plain loop: DIFFERENT {findings['unrepeatable']}")
     if failures or findings["unrepeatable"]:
@@ -75,6 +83,12 @@ def verify(name: str, options: Sequence[str], steps: int) -> None:
         first_error = next(filter(None, failures.values()), "")
         lines = [f"{name} is not safe to shard.", *(f"- {cause}" for cause in causes), first_error]
         raise RunError("\n".join(lines).strip())
+    if split_failures:
+        lines = [
+            f"{name} is not safe to train with engine.sequence_parallel.",
+            split_failures[0] or MIXED_TOKENS,
+        ]
+        raise RunError("\n".join(lines))
     for key, label in FINDING_LABELS.items():
         if findings[key]:
             print(f"{label}, which made no difference in these steps: {first_few(findings[key])}.")
@@ -99,6 +113,7 @@ def _test_config(config: Config, steps: int) -> dict[str, Any]:
     data = {"batch_size": MICRO_BATCHES * config.data.micro_batch_size, "num_workers": 0, "test": None}
     evaluation = {"start": steps, "max_samples": 3, "micro_batch_size": 1, "previews": 1, "score": False}
     engine = {"precision": "fp32", "activation_checkpointing": config.engine.activation_checkpointing}
+    engine["sequence_parallel"] = config.engine.sequence_parallel  # The plain loop checks that it can work.
     kept = {key: values[key] for key in ("task", "init_from", "seed", "custom_imports")}
     return kept | {
         "data": values["data"] | data,
@@ -111,19 +126,33 @@ def _test_config(config: Config, steps: int) -> dict[str, Any]:
     }
 
 
-def _try_stage(stage: int, steps: int, config: Path, findings: dict[str, Any]) -> tuple[str, str | None]:
+def _try_sequence_parallelism(steps: int, config: Path, findings: dict[str, Any]) -> Iterator[str]:
+    """Print the results at the task's lowest degree above 1, if it has one, and yield the failures."""
+    for degree in findings["degrees"][1:2]:
+        for stage, degrees in {2: (degree, 1), 3: (1, degree)}.items():
+            outcome, failure = _try_stage(stage, steps, config, findings, degrees)
+            setting = f"ZeRO-{stage} with sequence_parallel={degrees[0]}, resumed with {degrees[1]}"
+            print(f"{setting}: {outcome}", flush=True)
+            if failure is not None:
+                yield failure
+
+
+def _try_stage(
+    stage: int, steps: int, config: Path, findings: dict[str, Any], degrees: tuple[int, int] = (1, 1)
+) -> tuple[str, str | None]:
     """Train at one ZeRO stage with a resume halfway. Return the outcome to print, and the failure.
 
     The failure is None if the weights match the plain loop's, empty if they differ, and the end of the job's
-    standard error if it crashed or hung.
+    standard error if it crashed or hung. `degrees` are those of sequence parallelism in the two halves.
     """
     run = config.with_name("run")
     shutil.rmtree(run, ignore_errors=True)
     hang_timeout = 30 + 10 * findings["seconds"]  # These are the seconds of one step in the plain loop.
     options = [f"work_dir={run}", f"engine.zero_stage={stage}", f"train.hang_timeout={hang_timeout}"]
-    for stop in (steps // 2, steps):
-        work = partial(cpu_ranks.train_as_rank, config, [*options, f"train.stop_at={stop}"])
-        status, stderr = cpu_ranks.run(work, 2, config.with_name("errors"))
+    for stop, degree in zip((steps // 2, steps), degrees, strict=True):
+        half = [f"train.stop_at={stop}", f"engine.sequence_parallel={degree}"]
+        work = partial(cpu_ranks.train_as_rank, config, options + half)
+        status, stderr = cpu_ranks.run(work, max(2, degree), config.with_name("errors"))
         if status:
             tail = "\n".join(f"  {line}" for line in stderr.splitlines()[-12:])
             return "HANGS" if "train.hang_timeout" in stderr else "FAILS", f"ZeRO-{stage} ended with:\n{tail}"

@@ -17,6 +17,7 @@ from ds_train.data.loader import read_batch
 from ds_train.data.order import seed_host
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine.losses import read_weights, unpack_loss
+from ds_train.engine.sequence.degrees import allowed_degrees
 from ds_train.engine.state.extra_state import StepExtraState
 from ds_train.storage.module_state import as_stored, saved_buffers
 from ds_train.task import Task
@@ -87,6 +88,7 @@ def train_plainly(config: Config, folder: Path) -> None:
         "seconds": seconds,
         "active": sorted({task.active_net(step) for step in steps}),
         "nets": list(task.nets),
+        "degrees": allowed_degrees(task.sequence_parallel_heads),
         "buffers": list(_buffers(task)),
     }
     (folder / FINDINGS).write_text(json.dumps(findings | observer.findings()), encoding="utf-8")

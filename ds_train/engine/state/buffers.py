@@ -18,7 +18,7 @@ class StepBuffers:
     """Resets the buffers after each micro-batch, and ends the step on the mean of their results."""
 
     def __init__(self, nets: Mapping[str, nn.Module], micro_batches: int) -> None:
-        """Give all ranks rank 0's buffers. `micro_batches` is the number in one step, over all ranks."""
+        """Give all ranks rank 0's buffers. `micro_batches` sums those that each rank runs in a step."""
         self.locations = {
             f"{net}.{name}": (owner, attribute)
             for net, module in nets.items()
