@@ -120,9 +120,9 @@ def _kept_elements(x: Tensor, p: float, dim: int) -> Tensor:
 def parallelise(
     model: nn.Module,
     *,
+    self_attention: Sequence[str],
     split_inputs: Mapping[str, Mapping[str, int]] | None = None,
     split_outputs: Mapping[str, int] | None = None,
-    self_attention: Sequence[str] = (),
     join_outputs: Mapping[str, int] | None = None,
 ) -> None:
     """Make a model split its tokens, without a change to its code or to the names of its weights.

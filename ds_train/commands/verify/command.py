@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -29,6 +29,9 @@ from ds_train.weights.sources import open_model
 
 TOLERANCE = 1e-2
 """How far the weights may differ from the plain loop's, relative to how far that loop moved them."""
+SPLIT_TOLERANCE, ROUNDING_FACTOR = 1e-4, 10
+"""With sequence parallelism the limit is the first, or the second times the error without it. It is tighter,
+because an untrained model that attends to the wrong tokens may differ by less than `TOLERANCE`."""
 MICRO_BATCHES = 4
 # By default ZeRO-3 keeps small weights gathered, which would let a small faulty task pass by luck.
 STRICT_ZERO = {
@@ -46,6 +49,15 @@ MIXED_TOKENS = (
     "norm or a mean over them, or positions that start at 0 on each rank. Move it before the split or after "
     "the join."
 )
+
+
+class Outcome(NamedTuple):
+    """How one sharded run compares with the plain loop."""
+
+    text: str
+    failure: str | None
+    """None if the weights match, empty if they differ, and the end of standard error if the job failed."""
+    error: float = math.inf
 
 
 def verify(name: str, options: Sequence[str], steps: int) -> None:
@@ -68,14 +80,15 @@ def verify(name: str, options: Sequence[str], steps: int) -> None:
             error_class = UserError if status == UserError.exit_status else RunError
             raise error_class(f"{name}: the plain loop fails.\n{stderr}")
         findings = json.loads((folder / FINDINGS).read_bytes())
-        failures: dict[int, str] = {}
+        failures, rounding = dict[int, str](), 0.0
         for stage in range(4):
-            outcome, failure = _try_stage(stage, steps, path, findings)
+            outcome, failure, error = _try_stage(stage, steps, path, findings)
+            rounding = max(rounding, error)
             print(f"ZeRO-{stage} on two ranks, resumed after step {steps // 2}: {outcome}", flush=True)
             if failure is not None:
                 failures[stage] = failure
         # With another fault, these runs would fail too and tell nothing new.
-        split_failures = [] if failures else list(_try_sequence_parallelism(steps, path, findings))
+        split_failures = [] if failures else list(_try_sequence_parallelism(steps, path, findings, rounding))
     if findings["unrepeatable"]:
         print(f"One micro-batch, repeated in the plain loop: DIFFERENT {findings['unrepeatable']}")
     if failures or findings["unrepeatable"]:
@@ -126,11 +139,17 @@ def _test_config(config: Config, steps: int) -> dict[str, Any]:
     }
 
 
-def _try_sequence_parallelism(steps: int, config: Path, findings: dict[str, Any]) -> Iterator[str]:
-    """Print the results at the task's lowest degree above 1, if it has one, and yield the failures."""
+def _try_sequence_parallelism(
+    steps: int, config: Path, findings: dict[str, Any], rounding: float
+) -> Iterator[str]:
+    """Print the results at the task's lowest degree above 1, if it has one, and yield the failures.
+
+    `rounding` is the largest error of the runs without sequence parallelism.
+    """
+    tolerance = min(TOLERANCE, max(SPLIT_TOLERANCE, ROUNDING_FACTOR * rounding))
     for degree in findings["degrees"][1:2]:
         for stage, degrees in {2: (degree, 1), 3: (1, degree)}.items():
-            outcome, failure = _try_stage(stage, steps, config, findings, degrees)
+            outcome, failure, _ = _try_stage(stage, steps, config, findings, degrees, tolerance)
             setting = f"ZeRO-{stage} with sequence_parallel={degrees[0]}, resumed with {degrees[1]}"
             print(f"{setting}: {outcome}", flush=True)
             if failure is not None:
@@ -138,13 +157,14 @@ def _try_sequence_parallelism(steps: int, config: Path, findings: dict[str, Any]
 
 
 def _try_stage(
-    stage: int, steps: int, config: Path, findings: dict[str, Any], degrees: tuple[int, int] = (1, 1)
-) -> tuple[str, str | None]:
-    """Train at one ZeRO stage with a resume halfway. Return the outcome to print, and the failure.
-
-    The failure is None if the weights match the plain loop's, empty if they differ, and the end of the job's
-    standard error if it crashed or hung. `degrees` are those of sequence parallelism in the two halves.
-    """
+    stage: int,
+    steps: int,
+    config: Path,
+    findings: dict[str, Any],
+    degrees: tuple[int, int] = (1, 1),
+    tolerance: float = TOLERANCE,
+) -> Outcome:
+    """Train at one ZeRO stage with a resume halfway, and these `degrees` of sequence parallelism."""
     run = config.with_name("run")
     shutil.rmtree(run, ignore_errors=True)
     hang_timeout = 30 + 10 * findings["seconds"]  # These are the seconds of one step in the plain loop.
@@ -155,12 +175,15 @@ def _try_stage(
         status, stderr = cpu_ranks.run(work, max(2, degree), config.with_name("errors"))
         if status:
             tail = "\n".join(f"  {line}" for line in stderr.splitlines()[-12:])
-            return "HANGS" if "train.hang_timeout" in stderr else "FAILS", f"ZeRO-{stage} ended with:\n{tail}"
+            text = "HANGS" if "train.hang_timeout" in stderr else "FAILS"
+            return Outcome(text, f"ZeRO-{stage} ended with:\n{tail}")
     errors, worst = _differences(run, set(findings["buffers"]))
     figures = " and ".join(f"{kind} differ by {error:.1e}" for kind, error in errors.items())
-    if all(error <= TOLERANCE for error in errors.values()):
-        return f"the same, with {figures.replace(' differ by', ' within')}", None
-    return f"DIFFERENT: {figures}, most in {worst}", ""
+    if all(error <= tolerance for error in errors.values()):
+        return Outcome(
+            f"the same, with {figures.replace(' differ by', ' within')}", None, max(errors.values())
+        )
+    return Outcome(f"DIFFERENT: {figures}, most in {worst}", "")
 
 
 def _differences(run: Path, buffers: set[str]) -> tuple[dict[str, float], str]:

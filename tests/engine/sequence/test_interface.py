@@ -91,9 +91,9 @@ def test_a_call_that_cannot_be_exact_is_refused(work, words):
 def test_parallelise_refuses_wrong_names_and_a_module_that_attends_in_another_way():
     model = nn.ModuleDict({"blocks": nn.Sequential(nn.Linear(2, 2))})
     with pytest.raises(UserError, match=r"no submodule 'block\.0'\. Did you mean 'blocks\.0'"):
-        sequence.parallelise(model, join_outputs={"block.0": 1})
+        sequence.parallelise(model, self_attention=[], join_outputs={"block.0": 1})
     with pytest.raises(UserError, match=r"blocks\.0 has no argument 'inputs'\. Did you mean 'input'"):
-        sequence.parallelise(model, split_inputs={"blocks.*": {"inputs": 1}})
+        sequence.parallelise(model, self_attention=[], split_inputs={"blocks.*": {"inputs": 1}})
     sequence.parallelise(model, self_attention=["blocks.*"])
     twin = copy.deepcopy(model).requires_grad_(False)
     for parameter in twin.parameters():

@@ -1,10 +1,13 @@
 """Test that any degree of sequence parallelism trains and evaluates as one process does."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from ds_train.commands.verify import cpu_ranks
 from tests.engine.sequence.tasks import Sequences, denoise, reverse
-from tests.support.jobs import lines, quick, results, tensors, train
+from tests.support.jobs import Job, lines, quick, results, tensors, train, write_config
 from tests.support.plain import assert_same_state, train_plainly, update_of
 
 CHECKPOINTING = "engine.activation_checkpointing=True"
@@ -103,17 +106,27 @@ def test_what_would_depend_on_the_degree_is_refused(run, config, words):
     assert result.statuses == [2, 2] and words in result.err and "Traceback" not in result.err, result.err
 
 
+DIFFUSERS = {
+    "wan": (denoise("wan"), [*layout(2, 3), CHECKPOINTING]),
+    "ltx": (denoise("ltx", own_checkpointing=True), layout(2, 2)),
+    "cogvideox": (denoise("cogvideox", own_checkpointing=True), layout(2, 3)),
+}
+
+
+def train_models_of_diffusers(folder):
+    """Fork the ranks from this process, so that diffusers is imported once and not by each of them."""
+    from diffusers import CogVideoXTransformer3DModel as _  # noqa: F401
+
+    for name, (config, options) in DIFFUSERS.items():
+        path, options = write_config(config, folder / name), [*options, f"work_dir={folder / name}"]
+        status, stderr = cpu_ranks.run(partial(cpu_ranks.train_as_rank, path, options), 2, folder / "errors")
+        assert status == 0, stderr
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("config", "ranks", "options"),
-    [
-        (denoise("wan"), 2, (*layout(2, 3), CHECKPOINTING)),
-        (denoise("ltx", own_checkpointing=True), 2, layout(2, 2)),
-        (denoise("cogvideox", own_checkpointing=True), 2, layout(2, 3)),
-    ],
-    ids=["wan", "ltx", "cogvideox"],
-)
-def test_a_model_of_diffusers_trains_as_in_a_plain_loop(run, config, ranks, options):
-    train(config, run, *options, ranks=ranks).ok()
-    ours, plain = tensors(run), train_plainly(config).state
-    assert_same_state(ours, {key: plain[key] for key in plain if "/rope." not in key})  # They are not saved.
+def test_models_of_diffusers_train_as_in_a_plain_loop(tmp_path):
+    Job(train_models_of_diffusers, tmp_path).finish(300).ok()
+    for name, (config, _) in DIFFUSERS.items():
+        plain = train_plainly(config).state
+        saved = {key: plain[key] for key in plain if "/rope." not in key}
+        assert_same_state(tensors(tmp_path / name), saved)
