@@ -1,7 +1,8 @@
 """`ds-train verify` trains a few steps in a plain loop and at each ZeRO stage, and compares the weights.
 
 Each ZeRO run has two CPU ranks, and is stopped and resumed halfway. If a run differs, fails or hangs, the
-message names the likely causes among those that the plain loop observed (see causes.py).
+message names the likely causes among those that the plain loop observed (see causes.py). A task that splits
+its tokens is also trained with sequence parallelism, for one half of a run.
 """
 
 import json
@@ -11,7 +12,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -28,6 +29,9 @@ from ds_train.weights.sources import open_model
 
 TOLERANCE = 1e-2
 """How far the weights may differ from the plain loop's, relative to how far that loop moved them."""
+SPLIT_TOLERANCE, ROUNDING_FACTOR = 1e-4, 10
+"""With sequence parallelism the limit is the first, or the second times the error without it. It is tighter,
+because an untrained model that attends to the wrong tokens may differ by less than `TOLERANCE`."""
 MICRO_BATCHES = 4
 # By default ZeRO-3 keeps small weights gathered, which would let a small faulty task pass by luck.
 STRICT_ZERO = {
@@ -40,6 +44,20 @@ FINDING_LABELS = {
     "state": "Changing, and not saved",
     "generators": "Not seeded",
 }
+MIXED_TOKENS = (
+    "- Something but sequence.attention mixes or counts split tokens: another attention, a convolution, a "
+    "norm or a mean over them, or positions that start at 0 on each rank. Move it before the split or after "
+    "the join."
+)
+
+
+class Outcome(NamedTuple):
+    """How one sharded run compares with the plain loop."""
+
+    text: str
+    failure: str | None
+    """None if the weights match, empty if they differ, and the end of standard error if the job failed."""
+    error: float = math.inf
 
 
 def verify(name: str, options: Sequence[str], steps: int) -> None:
@@ -51,7 +69,7 @@ def verify(name: str, options: Sequence[str], steps: int) -> None:
         folder, path = Path(temporary), Path(temporary, "verified.json")
         values = _test_config(load_config(name, options, ranks=None), steps)
         path.write_text(json.dumps(values), encoding="utf-8")
-        prepare_process(config := load_config(str(path)), Ranks())
+        prepare_process(config := load_config(str(path), ranks=None), Ranks())
         # Every DeepSpeed engine imports this, which takes seconds. Forked ranks inherit it from here.
         import torch._inductor.compile_fx as _  # noqa: F401
 
@@ -62,12 +80,15 @@ def verify(name: str, options: Sequence[str], steps: int) -> None:
             error_class = UserError if status == UserError.exit_status else RunError
             raise error_class(f"{name}: the plain loop fails.\n{stderr}")
         findings = json.loads((folder / FINDINGS).read_bytes())
-        failures: dict[int, str] = {}
+        failures, rounding = dict[int, str](), 0.0
         for stage in range(4):
-            outcome, failure = _try_stage(stage, steps, path, findings)
+            outcome, failure, error = _try_stage(stage, steps, path, findings)
+            rounding = max(rounding, error)
             print(f"ZeRO-{stage} on two ranks, resumed after step {steps // 2}: {outcome}", flush=True)
             if failure is not None:
                 failures[stage] = failure
+        # With another fault, these runs would fail too and tell nothing new.
+        split_failures = [] if failures else list(_try_sequence_parallelism(steps, path, findings, rounding))
     if findings["unrepeatable"]:
         print(f"One micro-batch, repeated in the plain loop: DIFFERENT {findings['unrepeatable']}")
     if failures or findings["unrepeatable"]:
@@ -75,6 +96,12 @@ def verify(name: str, options: Sequence[str], steps: int) -> None:
         first_error = next(filter(None, failures.values()), "")
         lines = [f"{name} is not safe to shard.", *(f"- {cause}" for cause in causes), first_error]
         raise RunError("\n".join(lines).strip())
+    if split_failures:
+        lines = [
+            f"{name} is not safe to train with engine.sequence_parallel.",
+            split_failures[0] or MIXED_TOKENS,
+        ]
+        raise RunError("\n".join(lines))
     for key, label in FINDING_LABELS.items():
         if findings[key]:
             print(f"{label}, which made no difference in these steps: {first_few(findings[key])}.")
@@ -99,6 +126,7 @@ def _test_config(config: Config, steps: int) -> dict[str, Any]:
     data = {"batch_size": MICRO_BATCHES * config.data.micro_batch_size, "num_workers": 0, "test": None}
     evaluation = {"start": steps, "max_samples": 3, "micro_batch_size": 1, "previews": 1, "score": False}
     engine = {"precision": "fp32", "activation_checkpointing": config.engine.activation_checkpointing}
+    engine["sequence_parallel"] = config.engine.sequence_parallel  # The plain loop checks that it can work.
     kept = {key: values[key] for key in ("task", "init_from", "seed", "custom_imports")}
     return kept | {
         "data": values["data"] | data,
@@ -111,27 +139,51 @@ def _test_config(config: Config, steps: int) -> dict[str, Any]:
     }
 
 
-def _try_stage(stage: int, steps: int, config: Path, findings: dict[str, Any]) -> tuple[str, str | None]:
-    """Train at one ZeRO stage with a resume halfway. Return the outcome to print, and the failure.
+def _try_sequence_parallelism(
+    steps: int, config: Path, findings: dict[str, Any], rounding: float
+) -> Iterator[str]:
+    """Print the results at the task's lowest degree above 1, if it has one, and yield the failures.
 
-    The failure is None if the weights match the plain loop's, empty if they differ, and the end of the job's
-    standard error if it crashed or hung.
+    `rounding` is the largest error of the runs without sequence parallelism.
     """
+    tolerance = min(TOLERANCE, max(SPLIT_TOLERANCE, ROUNDING_FACTOR * rounding))
+    for degree in findings["degrees"][1:2]:
+        for stage, degrees in {2: (degree, 1), 3: (1, degree)}.items():
+            outcome, failure, _ = _try_stage(stage, steps, config, findings, degrees, tolerance)
+            setting = f"ZeRO-{stage} with sequence_parallel={degrees[0]}, resumed with {degrees[1]}"
+            print(f"{setting}: {outcome}", flush=True)
+            if failure is not None:
+                yield failure
+
+
+def _try_stage(
+    stage: int,
+    steps: int,
+    config: Path,
+    findings: dict[str, Any],
+    degrees: tuple[int, int] = (1, 1),
+    tolerance: float = TOLERANCE,
+) -> Outcome:
+    """Train at one ZeRO stage with a resume halfway, and these `degrees` of sequence parallelism."""
     run = config.with_name("run")
     shutil.rmtree(run, ignore_errors=True)
     hang_timeout = 30 + 10 * findings["seconds"]  # These are the seconds of one step in the plain loop.
     options = [f"work_dir={run}", f"engine.zero_stage={stage}", f"train.hang_timeout={hang_timeout}"]
-    for stop in (steps // 2, steps):
-        work = partial(cpu_ranks.train_as_rank, config, [*options, f"train.stop_at={stop}"])
-        status, stderr = cpu_ranks.run(work, 2, config.with_name("errors"))
+    for stop, degree in zip((steps // 2, steps), degrees, strict=True):
+        half = [f"train.stop_at={stop}", f"engine.sequence_parallel={degree}"]
+        work = partial(cpu_ranks.train_as_rank, config, options + half)
+        status, stderr = cpu_ranks.run(work, max(2, degree), config.with_name("errors"))
         if status:
             tail = "\n".join(f"  {line}" for line in stderr.splitlines()[-12:])
-            return "HANGS" if "train.hang_timeout" in stderr else "FAILS", f"ZeRO-{stage} ended with:\n{tail}"
+            text = "HANGS" if "train.hang_timeout" in stderr else "FAILS"
+            return Outcome(text, f"ZeRO-{stage} ended with:\n{tail}")
     errors, worst = _differences(run, set(findings["buffers"]))
     figures = " and ".join(f"{kind} differ by {error:.1e}" for kind, error in errors.items())
-    if all(error <= TOLERANCE for error in errors.values()):
-        return f"the same, with {figures.replace(' differ by', ' within')}", None
-    return f"DIFFERENT: {figures}, most in {worst}", ""
+    if all(error <= tolerance for error in errors.values()):
+        return Outcome(
+            f"the same, with {figures.replace(' differ by', ' within')}", None, max(errors.values())
+        )
+    return Outcome(f"DIFFERENT: {figures}, most in {worst}", "")
 
 
 def _differences(run: Path, buffers: set[str]) -> tuple[dict[str, float], str]:
