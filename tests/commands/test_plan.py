@@ -243,21 +243,15 @@ def test_the_cheapest_setting_gets_dearer_as_the_card_shrinks(run, planned, caps
 
 
 @pytest.mark.slow
-def test_a_model_does_not_fit_if_its_shards_do_but_its_whole_weights_do_not(
-    run, planned, capsys, monkeypatch
-):
+def test_a_model_fits_if_its_shards_do_although_its_whole_weights_do_not(run, planned, monkeypatch):
     monkeypatch.setattr(estimate, "_measure_setting", lambda *_: Activations(0, 0))
     config = regression(optim=dict(type="AdamW", lr=0.1), engine={})
     config["data"] |= dict(batch_size=64, micro_batch_size=1)
     config["task"] = dict(type="Deep", layers=400)
     words = str(write_config(config, run)), "--gpus", 64, "--card"
-    found = planned(*words, 24)
-    assert (
-        min(setting["total"] for setting in found["settings"]) < usable_bytes(24)
-        and found["cheapest"] is None
-    )
-    assert planned(*words, 40)["cheapest"]["unsharded"] == 4 * 400 * 4096**2
-    assert command("plan", *words, 24) == 0 and "whole, and take 25.0 GiB" in capsys.readouterr().out
+    cheapest = planned(*words, 24)["cheapest"]
+    assert usable_bytes(24) < 4 * 400 * 4096**2
+    assert (cheapest["zero_stage"], cheapest["unsharded"]) == (3, 4 * 4096**2)
 
 
 def test_without_the_data_it_gives_the_state_and_promises_nothing(capsys):

@@ -6,6 +6,7 @@ another. If they all pass, it runs the first steps on the CPU (trial.py), and th
 """
 
 import dataclasses
+import functools
 import logging
 import os
 import shutil
@@ -25,7 +26,6 @@ from ds_train.commands.check.trial import try_job
 from ds_train.commands.plan.command import format_bytes, max_checkpoints_on_disk
 from ds_train.commands.plan.state import checkpoint_bytes, count_nets
 from ds_train.config import deepspeed_json
-from ds_train.config.component import build_task
 from ds_train.config.deepspeed_settings import check_layout, check_settings
 from ds_train.config.files import find_config
 from ds_train.config.load import (
@@ -38,10 +38,9 @@ from ds_train.config.load import (
 from ds_train.config.overrides import as_mapping
 from ds_train.config.schema import Config, Data
 from ds_train.config.validate import validate
-from ds_train.config.workload import FIRST_SAMPLE, build_datasets, check_batch
+from ds_train.config.workload import FIRST_SAMPLE, build_datasets, build_seeded_task, check_batch
 from ds_train.data.batches import tensors_in
 from ds_train.data.loader import Samples, read_batch
-from ds_train.data.order import seed_host, stable_hash
 from ds_train.distributed.ranks import Ranks
 from ds_train.engine.sequence.degrees import degree_errors
 from ds_train.engine.unsupported import uninitialised_tensor_errors
@@ -92,8 +91,8 @@ def check(name: str, options: Sequence[str], ranks: int) -> None:
     if is_valid and uses_default_work_dir(config, path, options):
         problems += filter(None, [clash_in_default_folder(RunFolder(config.work_dir), path, config)])
 
-    seed_host(stable_hash(config.seed, "task"))
-    built = problems.attempt(build_task, config.task, key="task") if config.task else None
+    build = functools.partial(build_seeded_task, config.task, config.seed, deferred=True)
+    built = problems.attempt(build, key="task") if config.task else None
     task, net_arguments = built or (None, {})
     datasets = {}
     for split in ("train", "val", "test"):

@@ -130,7 +130,4 @@ def _advice(estimate: Estimate, cheapest: Row | None, gib: float | None) -> str:
     least = min(estimate.rows, key=lambda row: row.total)
     if least.fits(gib):
         return "Whether it fits depends on the activations."
-    if least.unsharded > usable_bytes(gib):
-        whole_weights = format_bytes(least.unsharded)
-        return f"Nothing fits {card}. The weights reach each GPU whole, and take {whole_weights}."
     return f"Nothing fits {card}. The least is {format_bytes(least.total)}: make the micro-batch smaller."

@@ -21,7 +21,7 @@ from ds_train.commands.plan.state import (
 )
 from ds_train.config.component import build_task
 from ds_train.config.schema import Config, Engine
-from ds_train.config.workload import build_datasets, check_batches
+from ds_train.config.workload import build_datasets, build_seeded_task, check_batches
 from ds_train.data.loader import Samples
 from ds_train.engine.blocks import recomputing_modules
 from ds_train.engine.unsupported import uninitialised_tensor_errors
@@ -55,7 +55,7 @@ class Row:
     host: int
     """CPU memory, which is not part of `total`."""
     unsharded: int
-    """The largest network's whole weights, which the GPU must hold once, at the start."""
+    """What the GPU must hold whole at the start: the largest network, or at stage 3 its largest parameter."""
 
     def fits(self, gib: float) -> bool:
         return max(self.total, self.unsharded) <= usable_bytes(gib)
@@ -87,8 +87,8 @@ def build_task_without_weights(config: Config) -> tuple[Task, list[NetCounts], M
         with (mode := MetaTensorMode()).building():
             task = build_task(config.task)[0]
     except Exception:
-        # The constructor may need real values, as `from_pretrained` does. A real bug is raised again here.
-        task, mode = build_task(config.task)[0], MetaTensorMode()
+        # The constructor may read or load values, as `from_pretrained` does. A real bug is raised again here.
+        task, mode = build_seeded_task(config.task, config.seed, deferred=True)[0], MetaTensorMode()
     if problems := "\n".join(uninitialised_tensor_errors(task)):
         raise UserError(problems)
     mode.drop_weights([*task.nets.values(), *task.helpers.values()])

@@ -66,7 +66,7 @@ class StateBytes:
     extra_in_step: int
     """What the optimizer step adds."""
     unsharded: int
-    """The whole weights. DeepSpeed moves each network to the GPU whole, before it shards or offloads it."""
+    """What is on the GPU whole at the start: the weights, or at stage 3 one parameter at a time."""
 
 
 def count_nets(config: Config, task: Task) -> list[NetCounts]:
@@ -177,12 +177,15 @@ def _net_state_bytes(config: Config, net: NetCounts, ranks: int) -> StateBytes:
     # DeepSpeed collects gradients in a bucket, and sums them over the ranks a bucket at a time.
     bucket = weight_size * zero_setting("reduce_bucket_size")
 
-    unsharded = weight_size * net.total
-    weights = unsharded // (ranks if stage == 3 else 1)
+    # Frozen weights keep their dtype, unless all weights are in half precision.
+    frozen = net.frozen_bytes if weight_size == 4 else min(net.frozen_bytes, weight_size * net.frozen)
+    weights = (weight_size * net.trained + frozen) // (ranks if stage == 3 else 1)
+    unsharded = weight_size * max(net.sizes) if stage == 3 else weights
     weights_are_masters = weight_size == 4 and not offloads_optimizer
     optimizer = 4 * (net.moments // shards + (0 if weights_are_masters else shard))
     ema = 4 * net.averaged // shards
-    host = 4 * net.frozen // ranks  # An fp32 copy of the frozen weights keeps them exact in checkpoints.
+    # Frozen weights that the engine rounds have a copy, which keeps them exact in checkpoints.
+    host = net.frozen_bytes // ranks if frozen < net.frozen_bytes else 0
     whole_gradients = weight_size * net.trained if stage < 2 else 0
     gradient_shard = 0 if stage < 2 else gradient_size * shard
 
