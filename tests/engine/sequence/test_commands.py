@@ -1,4 +1,4 @@
-"""Test that `verify`, `check`, `plan`, `eval` and the simulated cluster follow sequence parallelism."""
+"""Test that `verify`, `check`, `plan` and the simulated cluster follow sequence parallelism."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,6 @@ import deepspeed
 import pytest
 
 from ds_train.cli import main
-from ds_train.commands.eval import evaluate
 from ds_train.commands.plan.estimate import measure_activations
 from ds_train.config.load import load_config
 from ds_train.config.workload import build_datasets
@@ -15,7 +14,7 @@ from ds_train.simulation.passes import try_passes
 from ds_train.simulation.steps import simulate_steps
 from ds_train.training.setup import set_up
 from tests.engine.sequence.tasks import reverse
-from tests.support.jobs import Job, lines, train, write_config
+from tests.support.jobs import Job, write_config
 
 
 def simulate(path, options):
@@ -48,15 +47,6 @@ def test_plan_counts_the_activations_of_one_rank(run):
         saved[degree] = measure_activations(config, build_datasets(config, ("train",))["train"], False).saved
     assert saved[4] < 0.4 * saved[1]
     assert saved[1] - saved[4] == pytest.approx(1.5 * (saved[1] - saved[2]), rel=0.02)
-
-
-def test_eval_scores_a_split_run_in_one_process(run):
-    config = reverse() | dict(train=dict(length=1), ema=None, evaluation=dict(start=1, previews=0))
-    config["data"]["val"] = dict(type="Sequences", size=3)
-    train(config, run, "engine.sequence_parallel=2", ranks=2).ok()
-    assert evaluate(str(run), None, [], None)["val/error"] == pytest.approx(
-        lines(run)[-1]["val/error"], rel=1e-5
-    )
 
 
 @pytest.mark.slow

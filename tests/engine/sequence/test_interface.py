@@ -17,7 +17,7 @@ from ds_train.engine.sequence.exchange import Exchange
 from ds_train.engine.sequence.stand_in import StandInExchange
 from ds_train.errors import UserError
 from ds_train.training.setup import set_up
-from tests.engine.sequence.tasks import reverse
+from tests.engine.sequence.tasks import Reverse, reverse
 from tests.support.jobs import Job, write_config
 from tests.support.toys import regression
 
@@ -86,6 +86,16 @@ def concatenated(x):
 def test_a_call_that_cannot_be_exact_is_refused(work, words):
     with StandInExchange.of_degree(2).installed(), pytest.raises(UserError, match=words):
         work(torch.randn(1, 4, 7, 2))
+
+
+@pytest.mark.parametrize(
+    ("trait", "words"),
+    [("no join", "does not join them again"), ("penalty", "gradient through split tokens")],
+)
+def test_a_loss_that_would_differ_between_the_ranks_is_refused(trait, words):
+    exchange, batch = StandInExchange.of_degree(2), {"x": torch.randn(2, 7, 6)}
+    with exchange.installed(), pytest.raises(UserError, match=words):
+        exchange.forward(lambda: Reverse(trait).loss("main", batch, 0))
 
 
 def test_parallelise_refuses_wrong_names_and_a_module_that_attends_in_another_way():

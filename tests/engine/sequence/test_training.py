@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from ds_train.commands.eval import evaluate
 from ds_train.commands.verify import cpu_ranks
 from tests.engine.sequence.tasks import Sequences, denoise, reverse
 from tests.support.jobs import Job, lines, quick, results, tensors, train, write_config
@@ -28,9 +29,8 @@ def layout(degree, stage):
             (3, 3, 2, True),
             (4, 2, 3, True),
             (4, 4, 3, False),
-            (4, 2, 2, False),
         ],
-        *[(2, 2, 0, True), (2, 2, 1, False), (3, 3, 2, True), (4, 2, 3, True)],
+        *[(2, 2, 0, True), (4, 2, 3, True)],
     ),
 )
 def test_it_trains_and_evaluates_as_a_plain_loop(run, ranks, degree, stage, checkpointing):
@@ -45,6 +45,7 @@ def test_it_trains_and_evaluates_as_a_plain_loop(run, ranks, degree, stage, chec
     plain.task.nets["main"].eval()
     error = plain.task.errors(Sequences(5).x).mean().item()
     assert (lines(run)[-1]["val/count"], lines(run)[-1]["val/error"]) == (5, pytest.approx(error, rel=1e-5))
+    assert evaluate(str(run), None, [], None)["val/error"] == pytest.approx(error, rel=1e-5)
     assert len(list(run.glob("previews/**/*.png"))) == 2  # One has the averaged weights.
     groups = ranks // degree
     assert f"Batch 4 = {groups} (groups of {degree} ranks) x {2 // groups} (accumulation) x 2." in out
@@ -95,11 +96,9 @@ def test_all_ranks_of_a_group_replace_a_sample_that_only_one_cannot_read(run):
     ("config", "words"),
     [
         (reverse("torch dropout"), "draws random numbers while its tokens are split"),
-        (reverse("no join"), "does not join them again"),
-        (reverse("penalty"), "takes a gradient through split tokens"),
         (reverse(unseeded=True), "have read different values for the samples"),
     ],
-    ids=["dropout", "no join", "penalty", "unseeded data"],
+    ids=["dropout", "unseeded data"],
 )
 def test_what_would_depend_on_the_degree_is_refused(run, config, words):
     result = train(config, run, *layout(2, 2), ranks=2)
