@@ -28,6 +28,7 @@ METRICS_START = b'{"step": '
 PER_JOB_SETTINGS = (
     "work_dir",
     "engine.zero_stage",
+    "engine.sequence_parallel",
     "engine.activation_checkpointing",
     "engine.recompute_cheap_ops",
     "checkpoint.background",

@@ -122,8 +122,10 @@ class Node:
         if len(present) < len(self.hosts):
             from ds_train.config.load import load_config  # It imports torch, which a launcher seldom needs.
 
-            micro_batches = load_config(self.job.config, self.job.options, ranks=None).data.micro_batches
-            while micro_batches % sum(counts.values()):
+            config = load_config(self.job.config, self.job.options, ranks=None)
+            # If no count works, all ranks start, and say why they cannot run.
+            usable = next(filter(config.can_run_on, range(sum(counts.values()), 0, -1)), None)
+            while usable and sum(counts.values()) > usable:
                 counts[max(reversed(present), key=counts.__getitem__)] -= 1
         return counts
 
