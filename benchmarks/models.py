@@ -5,7 +5,7 @@
 `matmuls` is the median CPU time, divided by that of a 2048x2048x2048 product timed before and after it.
 `saved_mib` is the distinct storage that is saved for backward, parameters aside.
 The engine's defaults apply, so cheap operations are recomputed. `--compile` adds `engine.compile=True`, and
-the time that compiling takes is not counted.
+the time that compiling takes is not counted. The baseline `gan_step_usual` is never compiled.
 """
 
 import argparse
@@ -165,7 +165,7 @@ def main() -> None:
     for name in arguments.names or WORKS:
         torch.manual_seed(0)
         work = WORKS[name]()
-        if arguments.compile:
+        if arguments.compile and name != "gan_step_usual":
             work.compile()
         cost, saved = matmuls(work, arguments.passes), saved_mib(work)
         results[name] = {"matmuls": round(cost, 2), "saved_mib": round(saved, 1)}

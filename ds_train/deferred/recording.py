@@ -19,6 +19,8 @@ from ds_train.deferred.recipes import Geometry, Recipe, follow, is_random
 from ds_train.deferred.tensor import Deferred, is_pending, record, replace_data, settled, view_of
 from ds_train.patching import patched
 
+LOAD_IN_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
+
 
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
@@ -62,16 +64,28 @@ def recording() -> Iterator[None]:
         is_deferred = isinstance(old, Deferred) or isinstance(new, Deferred)
         return old.device == new.device if is_deferred else are_compatible(old, new)
 
-    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # What transformers does in other threads is not recorded.
     data = property(plain_data.__get__, set_data)  # type: ignore[attr-defined]
     with (
         patched(nn.Parameter, __new__=staticmethod(new_parameter), data=data),
         patched(torch, _has_compatible_shallow_copy_type=can_replace),
+        _transformers_loading_in_this_thread(),
         _Recorder(),
     ):
         yield
     with _disable_current_modes():
         randomness.forget_stand_ins()
+
+
+@contextmanager
+def _transformers_loading_in_this_thread() -> Iterator[None]:
+    """Keep transformers from loading weights in other threads, whose operations would not be recorded."""
+    was_unset = LOAD_IN_ONE_THREAD not in os.environ
+    os.environ.setdefault(LOAD_IN_ONE_THREAD, "1")
+    try:
+        yield
+    finally:
+        if was_unset:
+            del os.environ[LOAD_IN_ONE_THREAD]
 
 
 def not_recording() -> AbstractContextManager[Any]:
