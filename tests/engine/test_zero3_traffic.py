@@ -36,6 +36,7 @@ def watch_traces(arguments):
     return status
 
 
+@pytest.mark.slow
 def test_both_networks_of_a_gan_prefetch_in_both_steps_and_after_an_evaluation(run):
     config = gan(train=dict(length=10), evaluation=dict(every=7, previews=1))
     config["data"] |= dict(batch_size=2, val=dict(type="Noise", size=2))
