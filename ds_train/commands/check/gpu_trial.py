@@ -1,7 +1,7 @@
 """Tries a job on a simulated GPU and cluster, for `ds-train check`.
 
 This finds what a trial on the CPU cannot: a tensor that is left on the CPU, an operation that CUDA's autocast
-refuses, settings that do not fit the number of GPUs, and places where the host waits for the GPU.
+refuses, and places where the host waits for the GPU.
 """
 
 import json
@@ -25,8 +25,6 @@ from ds_train.errors import UserError, first_few
 from ds_train.simulation.device import MixedDevicesError
 from ds_train.simulation.passes import try_passes
 from ds_train.simulation.steps import simulate_steps
-
-log = logging.getLogger(__name__)
 
 MAX_SECONDS = 120
 REFUSED_BY_AUTOCAST = "unsafe to autocast"
